@@ -1,0 +1,33 @@
+"""The C++ files that ship with the code generator."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tvm_vx.codegen.calls import CALLS
+
+_FOLDER = Path(__file__).parent / "cpp"
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    trim_blocks=True,
+    keep_trailing_newline=True,
+    undefined=jinja2.StrictUndefined,
+)
+
+
+def source_file(name: str) -> str:
+    return (_FOLDER / name).read_text()
+
+
+def render(name: str, **values: Any) -> str:
+    return _ENVIRONMENT.get_template(f"{name}.j2").render(values)
+
+
+def headers(calls: Iterable[str]) -> dict[str, str]:
+    """The headers of regions that make these calls. Leaving out the rest suits a board's older TIM-VX."""
+    return {
+        "vx_graph.h": source_file("vx_graph.h"),
+        "vx_calls.h": render("vx_calls.h", calls={name: CALLS[name] for name in sorted(set(calls))}),
+    }

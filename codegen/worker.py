@@ -1,0 +1,51 @@
+"""Building an NPU graph in the driver without compiling C++ for it."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from tvm_vx.codegen import templates
+from tvm_vx.codegen.calls import CALLS, Value
+from tvm_vx.codegen.npu_graph import NpuGraph
+from tvm_vx.codegen.statements import DATA_TYPES, Declaration, statements
+from tvm_vx.runtime.driver import Driver, GraphHandle
+from tvm_vx.runtime.sdk import Sdk
+from tvm_vx.runtime.toolchain import cached_library
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    files = templates.headers(CALLS) | {
+        "vx_loader.h": templates.source_file("vx_loader.h"),
+        "worker.cc": templates.render("worker.cc", calls=CALLS, data_types=DATA_TYPES.values()),
+    }
+    return {name: text.encode() for name, text in files.items()}
+
+
+def worker_library(sdk: Sdk) -> Path:
+    return cached_library(_sources(), sdk.compile_flags + sdk.link_flags, sdk.version)
+
+
+def _words(*values: Value | str) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _words(len(value), *value)
+        else:
+            yield str(value)
+
+
+def serialize(graph: NpuGraph) -> str:
+    """The text that `worker.cc` reads: a statement a line, each list led by its length."""
+    lines = []
+    for item in statements(graph):
+        if isinstance(item, Declaration):
+            head = _words("tensor", item.role, item.id, item.scheme, item.data_type, *item.scheme_arguments)
+            words = [*head, *_words(item.shape, "" if item.offset is None else item.offset)]
+        else:
+            words = [*_words("call", item.name, item.inputs, item.outputs, *item.arguments.values())]
+        lines.append(" ".join(words))
+    return "\n".join(lines)
+
+
+def open_graph(driver: Driver, sdk: Sdk, graph: NpuGraph, name: str) -> GraphHandle:
+    return driver.open(name, worker_library(sdk), "vx_build", serialize(graph).encode(), graph.weights()[0])

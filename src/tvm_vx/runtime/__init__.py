@@ -1,0 +1,1 @@
+"""Running packages. Nothing here imports the compiler, so a board does not need it."""

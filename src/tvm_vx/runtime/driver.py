@@ -1,0 +1,184 @@
+"""The vendor's driver, in a child process: it aborts, hangs, writes files and fixes its chip for life."""
+
+import itertools
+import json
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tvm_vx.errors import InputError, SdkError
+from tvm_vx.files import cache_root, digest, write_bytes
+from tvm_vx.formats import Array, Shape
+from tvm_vx.runtime import driver_child
+from tvm_vx.runtime.sdk import Sdk
+
+_DEFAULT_TIMEOUT_SECONDS = 1800.0
+_FAILURE = re.compile(r"^(?:E \[|\[tvm-vx\]|.*\b(?:[Ff]ail(?:ed)? to|Assertion)\b).*", re.MULTILINE)
+_CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
+_CHIP_ID = re.compile(r"pid=(0x[0-9a-f]+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class GraphHandle:
+    id: int
+    name: str
+
+
+def _stop(process: subprocess.Popen[bytes], descriptors: Sequence[int], scratch: Path) -> None:
+    process.kill()
+    process.wait()
+    for descriptor in descriptors:
+        os.close(descriptor)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _timeout() -> float:
+    text = os.environ.get("TVM_VX_DRIVER_TIMEOUT", _DEFAULT_TIMEOUT_SECONDS)
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"TVM_VX_DRIVER_TIMEOUT is '{text}'. Set it to a number of seconds.") from None
+
+
+class Driver:
+    """One driver process. `simulator_id` picks the simulated chip; None means this board's own."""
+
+    def __init__(self, sdk: Sdk, simulator_id: str | None, *, cycles: bool = False, memory: int = 0) -> None:
+        self._timeout = _timeout()
+        self._simulator_id = simulator_id
+        self._ids = itertools.count()
+        self._scratch = Path(tempfile.mkdtemp(prefix="vxc-driver-"))
+        self._log_path = self._scratch / "driver.log"
+        self._log_offset = 0
+        self.last_log = ""
+        """What the driver printed during the latest call."""
+        environment = os.environ | sdk.environment(simulator_id) | (_CYCLE_MODEL if cycles else {})
+        if simulator_id and memory > int(environment["VSIMULATOR_CONTIGUOUS_SIZE"], 16):
+            environment["VSIMULATOR_CONTIGUOUS_SIZE"] = hex(min(1 << memory.bit_length(), 1 << 31))
+        their_requests, self._requests = os.pipe()
+        self._replies, their_replies = os.pipe()
+        theirs = (their_requests, their_replies)
+        # Linux ties the death signal to the starting thread, so only the main one may ask for it.
+        lifetime = "bound" if threading.current_thread() is threading.main_thread() else "free"
+        with self._log_path.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", driver_child.__file__, *map(str, theirs), lifetime],
+                cwd=self._scratch,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=theirs,
+            )
+        for descriptor in theirs:
+            os.close(descriptor)
+        self.stop = weakref.finalize(self, _stop, self._process, (self._requests, self._replies), self._scratch)
+
+    def __enter__(self) -> "Driver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def alive(self) -> bool:
+        return self.stop.alive
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def open(self, name: str, library: Path, symbol: str, *arguments: bytes) -> GraphHandle:
+        """Create a graph by calling `symbol` in `library`."""
+        graph = GraphHandle(next(self._ids), name)
+        self._call(graph, "open", arguments, library=str(library), symbol=symbol)
+        return graph
+
+    def compile(self, graph: GraphHandle) -> None:
+        self._call(graph, "compile")
+
+    def export(self, graph: GraphHandle) -> bytes:
+        """The precompiled (NBG) form of a graph that has not been compiled or run."""
+        return self._call(graph, "export")[0]
+
+    def run(self, graph: GraphHandle, inputs: Sequence[Array], outputs: Sequence[tuple[Shape, str]]) -> list[Array]:
+        sizes = [int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in outputs]
+        parts = self._call(graph, "run", [array.tobytes() for array in inputs], output_bytes=sizes)
+        return [np.frombuffer(part, dtype).reshape(shape).copy() for part, (shape, dtype) in zip(parts, outputs)]
+
+    def close(self, graph: GraphHandle) -> None:
+        self._call(graph, "close")
+
+    def _call(self, graph: GraphHandle, action: str, parts: Sequence[bytes] = (), **fields: Any) -> list[bytes]:
+        if not self.alive:
+            raise SdkError(f"The driver for {graph.name} has stopped. Open the package again.")
+        request = json.dumps({"action": action, "id": graph.id, **fields}).encode()
+        deadline = time.monotonic() + self._timeout
+        try:
+            with os.fdopen(self._requests, "wb", closefd=False) as stream:
+                stream.write(driver_child.pack([request, *parts]))
+            status, *result = driver_child.unpack(lambda size: self._read(size, deadline))
+        except TimeoutError:
+            self._fail(graph, f"gave no answer in {self._timeout:g} s (TVM_VX_DRIVER_TIMEOUT sets the limit)")
+        except (EOFError, BrokenPipeError):
+            code = self._process.wait()
+            self._fail(graph, f"crashed ({signal.Signals(-code).name if code < 0 else f'exit code {code}'})")
+        except BaseException:
+            self.stop()  # Half a message may be in the pipe.
+            raise
+        self._read_log()
+        if status != b"ok":
+            self._fail(graph, f"could not {action} it")
+        if _FAILURE.search(self.last_log):
+            self._fail(graph, "logged a failure, so its results cannot be trusted")
+        self._check_chip(graph)
+        return result
+
+    def _read(self, size: int, deadline: float) -> bytes:
+        received = bytearray()
+        waiting = select.poll()
+        waiting.register(self._replies)
+        while len(received) < size:
+            if not waiting.poll(max(deadline - time.monotonic(), 0) * 1000):
+                raise TimeoutError
+            if not (chunk := os.read(self._replies, min(size - len(received), 1 << 20))):
+                raise EOFError
+            received += chunk
+        return bytes(received)
+
+    def _read_log(self) -> None:
+        with self._log_path.open("rb") as stream:
+            stream.seek(self._log_offset)
+            fresh = stream.read()
+        self._log_offset += len(fresh)
+        self.last_log = fresh.decode(errors="surrogateescape")
+
+    def _check_chip(self, graph: GraphHandle) -> None:
+        """Given an id that it does not know, the simulator picks another chip and carries on."""
+        simulated = _CHIP_ID.search(self.last_log)
+        wanted = re.search(r"PID(0X[0-9A-F]+)", self._simulator_id or "")
+        if simulated and wanted and int(simulated[1], 16) != int(wanted[1], 16):
+            self._fail(graph, f"does not know the chip {self._simulator_id} (`vxc targets` lists known ones)")
+
+    def _fail(self, graph: GraphHandle, what: str) -> NoReturn:
+        log = self._log_path.read_bytes()
+        self.stop()
+        kept = cache_root() / "logs" / f"driver-{digest(log)[:12]}.log"
+        write_bytes(kept, log)
+        clue = _FAILURE.search(log.decode(errors="replace"))
+        said = f"\nIt said: {clue[0].strip()[:300]}" if clue else ""
+        raise SdkError(f"NPU region {graph.name}: the driver {what}.{said}\nIts log is kept in {kept}")
