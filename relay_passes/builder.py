@@ -1,0 +1,295 @@
+"""Making nodes: shapes are inferred, constants are folded, and no-ops are left out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError
+from tvm_vx.formats import Array, Format, Shape
+from tvm_vx.relay_passes import operators
+from tvm_vx.relay_passes.graph import Node, Origin
+
+Operand = Node | Array | float
+
+
+def parameter(name: str, shape: Shape, dtype: str) -> Node:
+    return Node("input", (), {"name": name}, tuple(shape), dtype, Origin(name, "Input"))
+
+
+def const(value: Any, number_format: Format | None = None, dtype: str | None = None) -> Node:
+    """A constant whose values already lie on the grid of `number_format`. Reals are float32."""
+    array = np.asarray(value, dtype)
+    if array.dtype == np.float64:
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32)
+    return Node("const", (), {}, array.shape, array.dtype.name, format=number_format, data=array)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InputError(f"axis {axis} is out of range for {rank} axes")
+    return int(axis) % rank
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return tuple(_plain(item) for item in value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _moved_format(op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Shape) -> Format | None:
+    """The format of a constant after a move, with a per-channel axis following its data."""
+    number_format = args[0].format
+    if op == "concat" and any(arg.format != number_format for arg in args):
+        return _joined_format(args) if attrs["axis"] == 0 else None
+    if number_format is None or number_format.axis is None:
+        return number_format
+    axis, before = number_format.axis, args[0].shape
+    if op == "transpose":
+        return replace(number_format, axis=attrs["axes"].index(axis))
+    if op == "reshape":
+        leading = math.prod(before[:axis])
+        found = [a for a in range(len(shape)) if (math.prod(shape[:a]), shape[a]) == (leading, before[axis])]
+        return replace(number_format, axis=found[0]) if found else None
+    if op == "slice":
+        kept = slice(attrs["begin"][axis], attrs["end"][axis], attrs["strides"][axis])
+        return Format.of(number_format.dtype, number_format.scales[kept], number_format.zero_points[kept], axis)
+    if op == "concat" and attrs["axis"] == 0 == axis:
+        return _joined_format(args)
+    untouched = len(shape) == len(before) and shape[axis] == before[axis] and attrs.get("axis") != axis
+    return number_format if untouched else None
+
+
+def _joined_format(parts: Sequence[Node]) -> Format | None:
+    formats = [part.format for part in parts if part.format and part.format.axis in (None, 0)]
+    if len(formats) < len(parts) or len({each.dtype for each in formats}) > 1:
+        return None
+    pairs = [np.broadcast_to([f.scales, f.zero_points], (2, part.shape[0])) for f, part in zip(formats, parts)]
+    scales, zero_points = np.concatenate(pairs, axis=1)
+    return Format.of(formats[0].dtype, scales, zero_points, 0)
+
+
+@dataclass(frozen=True)
+class Builder:
+    origin: Origin = Origin()
+
+    def role(self, role: str) -> "Builder":
+        return Builder(replace(self.origin, role=role))
+
+    def op(self, op: str, *operands: Operand, **attributes: Any) -> Node:
+        attrs = {name: _plain(value) for name, value in attributes.items()}
+        args = self._operands(op, operands)
+        shape = operators.result_shape(op, [arg.shape for arg in args], attrs)
+        dtype = operators.result_dtype(op, [arg.dtype for arg in args], attrs)
+        limits.check_shape(shape, "its result")
+        if 0 in shape:
+            return const(np.zeros(shape, dtype))
+        node = Node(op, args, attrs, shape, dtype, self.origin)
+        if op == "dequantize":
+            node = replace(node, format=attrs["format"])
+        if op in operators.FORMULAS and all(arg.is_const for arg in args):
+            value = operators.evaluate(op, [arg.value for arg in args], attrs, dtype)
+            moved = operators.copies_values(node)
+            return const(value, _moved_format(op, args, attrs, shape) if moved else node.format)
+        if operators.copies_values(node):
+            formats = {arg.format for arg in operators.data_args(node)}
+            if len(formats) == 1 and (shared := formats.pop()) and shared.axis is None:
+                return replace(node, format=shared)
+        return node
+
+    def _operands(self, op: str, operands: Sequence[Operand]) -> tuple[Node, ...]:
+        if op not in operators.BROADCASTING:
+            return tuple(item if isinstance(item, Node) else const(item) for item in operands)
+        typed = operands[1:] if op == "where" else operands
+        dtype = next((item.dtype for item in typed if isinstance(item, Node)), None)
+        args = [
+            item if isinstance(item, Node) else const(item, dtype="bool" if op == "where" and not at else dtype)
+            for at, item in enumerate(operands)
+        ]
+        rank = max(arg.rank for arg in args)
+        return tuple(self.reshape(arg, (1,) * (rank - arg.rank) + arg.shape) for arg in args)
+
+    def like(self, node: Node, *operands: Operand, **changes: Any) -> Node:
+        """`node`'s operator and format on other operands, with some attributes changed."""
+        return self.rounded(self.op(node.op, *operands, **{**node.attrs, **changes}), node.format, fresh=True)
+
+    def rounded(self, x: Node, number_format: Format | None, fresh: bool = False) -> Node:
+        """`x` in a format. A `fresh` node has no other user, so it can take the format itself."""
+        if number_format is None or x.format == number_format:
+            return x
+        if x.is_const or (fresh and x.format is None and x.op != "input" and not operators.copies_values(x)):
+            return x.with_format(number_format)
+        return self.op("convert", x).with_format(number_format)
+
+    def add(self, a: Operand, b: Operand) -> Node:
+        return self.op("add", a, b)
+
+    def subtract(self, a: Operand, b: Operand) -> Node:
+        return self.op("subtract", a, b)
+
+    def multiply(self, a: Operand, b: Operand) -> Node:
+        return self.op("multiply", a, b)
+
+    def divide(self, a: Operand, b: Operand) -> Node:
+        return self.op("divide", a, b)
+
+    def linear(self, x: Node, gain: float, offset: float = 0.0) -> Node:
+        return x if (gain, offset) == (1, 0) else self.op("linear", x, gain=float(gain), offset=float(offset))
+
+    def clip(self, x: Node, low: float, high: float) -> Node:
+        if not x.is_real:
+            x = self.op("maximum", x, low) if low > -math.inf else x
+            return self.op("minimum", x, high) if high < math.inf else x
+        if (low, high) == (0, math.inf):
+            return self.op("relu", x)
+        return self.op("clip", x, low=float(min(low, high)), high=float(high))
+
+    def astype(self, x: Node, dtype: str) -> Node:
+        return x if x.dtype == dtype else self.op("astype", x, dtype=dtype)
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        sizes = [int(extent) for extent in shape]
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+            sizes[sizes.index(-1)] = x.size // known
+        return x if tuple(sizes) == x.shape else self.op("reshape", x, shape=sizes)
+
+    def unsqueeze(self, x: Node, axis: int) -> Node:
+        axis = normal_axis(axis, x.rank + 1)
+        return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+    def squeeze(self, x: Node, axes: Sequence[int]) -> Node:
+        dropped = {normal_axis(axis, x.rank) for axis in axes}
+        return self.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+
+    def transpose(self, x: Node, axes: Sequence[int]) -> Node:
+        return x if list(axes) == [*range(x.rank)] else self.op("transpose", x, axes=axes)
+
+    def move_axis(self, x: Node, source: int, destination: int) -> Node:
+        axes = [*range(x.rank)]
+        axes.insert(normal_axis(destination, x.rank), axes.pop(normal_axis(source, x.rank)))
+        return self.transpose(x, axes)
+
+    def index(self, x: Node, ranges: Sequence[range]) -> Node:
+        """The elements at these in-range positions of each axis."""
+        forward = [each if each.step > 0 else each[::-1] for each in ranges]
+        if any(len(each) != extent for each, extent in zip(forward, x.shape)):
+            x = self.op(
+                "slice",
+                x,
+                begin=[each[0] if each else 0 for each in forward],
+                end=[each[-1] + 1 if each else 0 for each in forward],
+                strides=[each.step if len(each) > 1 else 1 for each in forward],
+            )
+        for axis, each in enumerate(ranges):
+            if each.step < 0 and len(each) > 1:
+                x = self.op("flip", x, axis=axis)
+        return x
+
+    def slice(self, x: Node, axis: int, begin: int | None, end: int | None, stride: int = 1) -> Node:
+        ranges = [range(extent) for extent in x.shape]
+        ranges[axis] = ranges[normal_axis(axis, x.rank)][begin:end:stride]
+        return self.index(x, ranges)
+
+    def split(self, x: Node, axis: int, lengths: int | Sequence[int]) -> list[Node]:
+        extent = x.shape[normal_axis(axis, x.rank)]
+        sizes = [extent // lengths] * lengths if isinstance(lengths, int) else [int(each) for each in lengths]
+        if sum(sizes) != extent or min(sizes) < 0:
+            raise InputError(f"parts of {sizes} do not add up to an axis of {extent}")
+        ends = np.cumsum(sizes).tolist()
+        return [self.slice(x, axis, end - size, end) for size, end in zip(sizes, ends)]
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        kept = [part for part in parts if part.size] or parts[:1]
+        return kept[0] if len(kept) == 1 else self.op("concat", *kept, axis=normal_axis(axis, kept[0].rank))
+
+    def stack(self, parts: Sequence[Node], axis: int = 0) -> Node:
+        return self.concat([self.unsqueeze(part, axis) for part in parts], axis)
+
+    def take(self, x: Node, indices: Node | Array, axis: int) -> Node:
+        """Constant indices become slices where they can, which cost the NPU nothing."""
+        axis = normal_axis(axis, x.rank)
+        extent = x.shape[axis]
+        if isinstance(indices, Node) and not indices.is_const:
+            return self.op("take", x, indices, axis=axis)
+        wanted = np.asarray(indices.value if isinstance(indices, Node) else indices, np.int64)
+        if wanted.size and not -extent <= wanted.min() <= wanted.max() < extent:
+            raise InputError(f"the indices reach from {wanted.min()} to {wanted.max()} in an axis of {extent}")
+        flat = wanted.ravel() % max(extent, 1)
+        steps = set(np.diff(flat).tolist()) or {1}
+        if flat.size and len(steps) == 1 and (step := steps.pop()) > 0:
+            picked = self.slice(x, axis, int(flat[0]), int(flat[-1]) + 1, step)
+        else:
+            picked = self.op("take", x, flat.astype(np.int32), axis=axis)
+        return self.reshape(picked, (*x.shape[:axis], *wanted.shape, *x.shape[axis + 1 :]))
+
+    def broadcast(self, x: Node, shape: Sequence[int]) -> Node:
+        full = operators.result_shape("add", [x.shape, tuple(map(int, shape))], {})
+        x = self.reshape(x, (1,) * (len(full) - x.rank) + x.shape)
+        return x if x.shape == full else self.op("tile", x, repeats=[a // b for a, b in zip(full, x.shape)])
+
+    def pad(
+        self, x: Node, before: Sequence[int], after: Sequence[int], mode: str = "constant", fill: float = 0.0
+    ) -> Node:
+        """Negative amounts crop. The modes are NumPy's."""
+        limits.check_shape([size + max(a, 0) + max(b, 0) for size, a, b in zip(x.shape, before, after, strict=True)])
+        x = self.index(x, [range(max(-a, 0), size - max(-b, 0)) for size, a, b in zip(x.shape, before, after)])
+        before, after = [max(int(each), 0) for each in before], [max(int(each), 0) for each in after]
+        if mode == "constant":
+            padded = any(before) or any(after)
+            return self.op("pad", x, before=before, after=after, mode=mode, fill=fill) if padded else x
+        for axis, amounts in enumerate(zip(before, after)):
+            if any(amounts):
+                positions = operators.MOVEMENT["pad"](np.arange(x.shape[axis]), amounts[:1], amounts[1:], mode, 0)
+                x = self.take(x, positions, axis)
+        return x
+
+    def reduce(self, op: str, x: Node, axes: Sequence[int], keep: bool = True) -> Node:
+        wanted = sorted({normal_axis(axis, x.rank) for axis in axes})
+        if x.size == 0:
+            raise InputError("it reduces an empty tensor")
+        moving = wanted if op.startswith("arg") else [axis for axis in wanted if x.shape[axis] > 1]
+        result = self.op(op, x, axes=moving) if moving else x
+        return result if keep else self.squeeze(result, wanted)
+
+    def dense(self, x: Node, weights: Operand, bias: Operand | None = None) -> Node:
+        """`x @ weights.T + bias` along the last axis."""
+        weights = weights if isinstance(weights, Node) else const(weights)
+        if not weights.is_const or not x.is_real:
+            product = self.matmul(x, self.transpose(weights, (1, 0)))
+            return product if bias is None else self.add(product, bias)
+        if isinstance(bias, Node) and not bias.is_const:
+            return self.add(self.dense(x, weights), bias)
+        offsets = np.zeros(weights.shape[0], np.float32) if bias is None else bias
+        rows = self.op("dense", self.reshape(x, (-1, x.shape[-1])), weights, offsets)
+        return self.reshape(rows, (*x.shape[:-1], weights.shape[0]))
+
+    def matmul(self, a: Node, b: Node) -> Node:
+        """NumPy's matmul. A constant matrix on either side makes it a dense layer."""
+        if a.rank == 1:
+            product = self.matmul(self.unsqueeze(a, 0), b)
+            return self.squeeze(product, [-2 if b.rank > 1 else -1])
+        if b.rank == 1:
+            return self.squeeze(self.matmul(a, self.unsqueeze(b, 1)), [-1])
+        shape = operators.result_shape("matmul", [a.shape, b.shape], {})
+        if a.is_real and b.is_const and b.size == math.prod(b.shape[-2:]):
+            return self.reshape(self.dense(a, self.transpose(self.reshape(b, b.shape[-2:]), (1, 0))), shape)
+        if a.is_real and a.is_const and a.size == math.prod(a.shape[-2:]):
+            turned = self.dense(self.move_axis(b, -1, -2), self.reshape(a, a.shape[-2:]))
+            return self.reshape(self.move_axis(turned, -1, -2), shape)
+        a, b = (self.broadcast(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))
+        return self.reshape(self.op("matmul", *(self.reshape(x, (-1, *x.shape[-2:])) for x in (a, b))), shape)
+
+    def conv2d(self, x: Node, weights: Operand, bias: Operand, **attrs: Any) -> Node:
+        plain = {"strides": (1, 1), "padding": (0, 0, 0, 0), "dilation": (1, 1), "groups": 1}
+        return self.op("conv2d", x, weights, bias, **(plain | attrs))
+
+    def normalize(self, x: Node, axes: Sequence[int], epsilon: float, centre: bool = True) -> Node:
+        """Zero mean and unit variance over `axes`."""
+        if centre:
+            x = self.subtract(x, self.reduce("mean", x, axes))
+        variance = self.reduce("mean", self.op("square", x), axes)
+        return self.divide(x, self.op("sqrt", self.linear(variance, 1, epsilon)))

@@ -1,0 +1,41 @@
+"""The choices that passes leave open. Rules give the defaults; the tuner searches the same options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.operators import multiply_accumulates
+
+Decision = tuple[str, str]
+"""What is decided, and the description of the layers it is decided for."""
+
+
+def describe(node: Node) -> str:
+    """Equal for layers that cost the same, in any model."""
+    operands = " ".join(f"{arg.format.dtype if arg.format else arg.dtype}{list(arg.shape)}" for arg in node.args)
+    attrs = " ".join(f"{name}={value}" for name, value in sorted(node.attrs.items()))
+    return f"{node.op} {operands} {attrs}".strip()
+
+
+@dataclass
+class Offer:
+    options: Sequence[str]
+    chosen: str
+    example: Node
+    weight: int = 0
+    """A rough share of the model's cost, so that the heaviest layers are tuned first."""
+
+
+@dataclass
+class Choices:
+    fixed: Mapping[Decision, str] = field(default_factory=dict)
+    offers: dict[Decision, Offer] = field(default_factory=dict)
+    """Every decision that the passes have come to."""
+
+    def pick(self, knob: str, node: Node, options: Sequence[str], default: str) -> str:
+        decision = (knob, describe(node))
+        wanted = self.fixed.get(decision)
+        chosen = wanted if wanted is not None and wanted in options else default
+        offer = self.offers.setdefault(decision, Offer(options, chosen, node))
+        offer.weight += multiply_accumulates(node) // 256 + node.size + sum(arg.size for arg in node.args)
+        return chosen

@@ -1,0 +1,171 @@
+"""A Relax function as passes see it: immutable nodes, with each quantize/dequantize pair as a format."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tvm_vx.formats import Array, Format, Shape
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node came from, which is how reports and quantization files name it."""
+
+    source: str = ""
+    op_type: str = ""
+    role: str = ""
+    """The node's part in a layer that became several nodes."""
+    step: int | None = None
+    """The position in the order of execution, inside an unrolled layer."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: str
+    args: tuple["Node", ...]
+    attrs: Mapping[str, Any]
+    shape: Shape
+    dtype: str
+    origin: Origin = Origin()
+    format: Format | None = None
+    """The result is rounded to this. Values stay real numbers; only `quantize` gives codes."""
+    data: Array | None = field(default=None)
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attrs[attribute]
+
+    def __repr__(self) -> str:
+        return f"{self.op}{list(self.shape)} of '{self.origin.source}'"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_const(self) -> bool:
+        return self.data is not None
+
+    @property
+    def is_real(self) -> bool:
+        return self.dtype == "float32"
+
+    @property
+    def is_time_slice(self) -> bool:
+        """Whether this is one step's part of a tensor that holds all steps."""
+        return self.op == "slice" and self.origin.step is not None and self.args[0].origin.step is None
+
+    @property
+    def value(self) -> Array:
+        assert self.data is not None
+        return self.data
+
+    def with_args(self, *args: "Node") -> "Node":
+        """The same operation on other operands of the same shapes."""
+        return self if args == self.args else replace(self, args=args)
+
+    def with_format(self, number_format: Format | None) -> "Node":
+        if number_format == self.format:
+            return self
+        rounded = number_format.round(self.value) if number_format and self.is_const else self.data
+        return replace(self, format=number_format, data=rounded)
+
+
+def in_order(outputs: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Operands before their users. It does not recurse, since unrolled graphs are thousands deep."""
+    done: dict[Node, None] = {}
+    pending = [(node, False) for node in reversed(list(outputs))]
+    while pending:
+        node, expanded = pending.pop()
+        if node in done:
+            continue
+        if expanded or stop(node):
+            done[node] = None
+        else:
+            pending.append((node, True))
+            pending.extend((arg, False) for arg in reversed(node.args) if arg not in done)
+    return list(done)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return in_order((*self.inputs, *self.outputs))
+
+    @functools.cached_property
+    def users(self) -> Mapping[Node, list[Node]]:
+        found: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for arg in dict.fromkeys(node.args):
+                found[arg].append(node)
+        return found
+
+    @functools.cached_property
+    def _output_set(self) -> frozenset[Node]:
+        return frozenset(self.outputs)
+
+    @functools.cached_property
+    def position(self) -> Callable[[Node], int]:
+        return {node: at for at, node in enumerate(self.nodes)}.__getitem__
+
+    def is_output(self, node: Node) -> bool:
+        return node in self._output_set
+
+    def used_once(self, node: Node) -> bool:
+        return len(self.users[node]) + self.is_output(node) == 1
+
+    def rewrite(self, rule: "Rule") -> "Graph":
+        """Rebuild from the inputs on. `rule` gets each node on its new operands, and the node as it was."""
+        new: dict[Node, Node] = {}
+        for old in self.nodes:
+            node = old.with_args(*(new[arg] for arg in old.args))
+            result = rule(node, old) or node
+            assert result.shape == old.shape or old.op == "input", f"{old} became {result}"
+            new[old] = result
+        outputs = tuple(new[node] for node in self.outputs)
+        return self if outputs == self.outputs else Graph(self.inputs, outputs)
+
+    def until_stable(self, step: Callable[["Graph"], "Graph"]) -> "Graph":
+        graph = self
+        while (changed := step(graph)) is not graph:
+            graph = changed
+        return graph
+
+
+Rule = Callable[[Node, Node], Node | None]
+
+
+def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    """A copy of what computes `outputs`, cut off at the replaced nodes."""
+    new = dict(replacements)
+    for node in in_order(outputs, stop=replacements.__contains__):
+        if node not in new:
+            new[node] = node.with_args(*(new[arg] for arg in node.args))
+    return tuple(new[node] for node in outputs)
+
+
+def redirect(graph: Graph, replacements: Mapping[Node, Node]) -> Graph:
+    """`graph` with each user of a replaced node using its replacement, which may itself use replaced nodes."""
+    if not replacements:
+        return graph
+    new: dict[Node, Node] = {}
+    pending = list(graph.outputs)
+    while pending:
+        node = pending[-1]
+        needed = [replacements[node]] if node in replacements else node.args
+        if missing := [each for each in needed if each not in new]:
+            pending.extend(missing)
+        elif pending.pop() not in new:
+            made = [new[each] for each in needed]
+            new[node] = made[0] if node in replacements else node.with_args(*made)
+    return Graph(graph.inputs, tuple(new[node] for node in graph.outputs))

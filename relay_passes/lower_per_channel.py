@@ -1,0 +1,93 @@
+"""Bring layers with a scale for each output channel to the NN engine, which takes one scale.
+
+    rescale       the codes stay as they are under one scale; the shader multiplies each channel back. Exact.
+    split         one layer for each run of channels with equal scales. Exact; for a few long runs.
+    requantize    new codes under one scale. The cheapest, and the only one that changes the numbers.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import tvm
+
+from tvm_vx.formats import FP16, Format
+from tvm_vx.relay_passes.builder import Builder, const
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.relay_passes.layers import along_outputs
+from tvm_vx.relay_passes.operators import WEIGHTED
+from tvm_vx.relay_passes.plan import LayerPlan, TensorPlan, names
+from tvm_vx.relay_passes.quantize import is_integer, rounded_weights
+
+FORMS = ("rescale", "split", "requantize")
+_MOST_RUNS = 4
+_FP16_TOP = 2.0**15
+
+
+def is_per_channel(node: Node) -> bool:
+    if node.op not in WEIGHTED or not is_integer(node.args[0].format):
+        return False
+    stored = node.args[1].format
+    return stored is not None and stored.axis == 0 and stored.dtype in ("int8", "uint8")
+
+
+def _runs(stored: Format) -> list[int]:
+    return [len(list(run)) for _, run in itertools.groupby(zip(stored.scales, stored.zero_points))]
+
+
+def exact_form(layer: Node) -> str:
+    """A call on the NN engine costs about as much as rescaling 1,500 outputs on the shader."""
+    assert layer.args[1].format is not None
+    runs = len(_runs(layer.args[1].format))
+    cheaper = runs <= _MOST_RUNS and (runs - 1) * 1_500 < layer.size and layer.shape[0] == 1
+    return "split" if cheaper and layer.attrs.get("groups", 1) == 1 else "rescale"
+
+
+def requantized(layer: Node) -> Node:
+    return layer.with_args(layer.args[0], *rounded_weights(layer, layer.args[0].format, LayerPlan(TensorPlan("uint8"))))
+
+
+def _split(layer: Node, stored: Format) -> Node:
+    build, (x, weights, bias) = Builder(layer.origin), layer.args
+    pairs = zip(build.split(weights, 0, _runs(stored)), build.split(bias, 0, _runs(stored)))
+    return build.concat([build.like(layer, x, *pair) for pair in pairs], 1)
+
+
+def _rescaled(layer: Node, stored: Format) -> Node:
+    build, (x, weights, bias) = Builder(layer.origin), layer.args
+    assert x.format is not None
+    scales = np.array(stored.scales, np.float64)
+    steps = np.rint(weights.value / along_outputs(scales, weights))
+    low, high = min(steps.min(), 0), max(steps.max(), 0)
+    if high - low > 255:
+        return layer  # The channels' zero points are too far apart for one.
+    # The one scale puts the largest possible sum at the top of fp16's range.
+    sums = np.abs(steps).reshape(len(steps), -1).sum(1) * max(map(abs, x.format.limits)) + np.abs(bias.value / scales)
+    shared = 2.0 ** np.floor(np.log2(min(_FP16_TOP / max(sums.max(), 1e-30), scales.max() * 16)))
+    if scales.max() / shared > _FP16_TOP:
+        return layer
+    filters = const(steps * shared, Format.of("uint8", shared, -low))
+    raw = replace(layer.with_args(x, filters, const(bias.value / scales * shared)), format=FP16)
+    gains = const(np.reshape(scales / shared, (1, -1, *[1] * (layer.rank - 2)))).with_format(FP16)
+    return build.multiply(raw, gains).with_format(layer.format)
+
+
+def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None) -> Graph:
+    named = names(graph)
+
+    def rule(node: Node, old: Node) -> Node | None:
+        if not is_per_channel(node) or (stored := node.args[1].format) is None:
+            return None
+        form = (forms or {}).get(named[old]) or exact_form(node)
+        if form == "requantize":
+            return requantized(node)
+        return (_split if form == "split" and node.attrs.get("groups", 1) == 1 else _rescaled)(node, stored)
+
+    return graph.rewrite(rule)
+
+
+def LowerPerChannel(forms: Mapping[str, str] | None = None) -> tvm.transform.Pass:
+    """`forms` gives the form of layers by their name in a plan; the others get the cheaper exact one."""
+    return graph_pass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms))

@@ -1,0 +1,85 @@
+"""Choose the form of each strided convolution.
+
+    native            the driver reshuffles the input on the TP engine first, unless the chip strides by itself
+    pool              stride 1, then a 1x1 max pool of stride 2, which the NN engine fuses
+    space_to_depth    one transpose moves the phases into channels; it merges with an NHWC input's transpose
+"""
+
+import math
+
+import numpy as np
+import tvm
+
+from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.relay_passes.choices import Choices
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.relay_passes.layers import rearranged
+from tvm_vx.relay_passes.operators import multiply_accumulates
+from tvm_vx.relay_passes.phases import Phases, phase_kernels, unit_stride_conv
+from tvm_vx.relay_passes.simplify import simplify
+from tvm_vx.relay_passes.views import View
+from tvm_vx.target import Chip
+
+
+def _phases(node: Node, axis: int) -> Phases:
+    stride = node["strides"][axis]
+    reach = np.arange(node.args[1].shape[2 + axis]) * node["dilation"][axis] - node["padding"][axis]
+    return Phases(stride, reach % stride, reach // stride)
+
+
+def _space_to_depth(node: Node) -> Node:
+    build, (x, weights, bias) = Builder(node.origin), node.args
+    rows, columns, batch = _phases(node, 0), _phases(node, 1), x.shape[0]
+    x = build.pad(x, [0] * 4, [0, 0, -x.shape[2] % rows.count, -x.shape[3] % columns.count])
+    height, width = x.shape[2] // rows.count, x.shape[3] // columns.count
+    tiles = build.transpose(build.reshape(x, (batch, -1, rows.count, width, columns.count)), (0, 2, 4, 1, 3))
+    spread = phase_kernels(weights.value, rows, columns).transpose(2, 0, 1, 3, 4, 5)
+    filters = rearranged(weights, spread.reshape(len(spread), -1, rows.taps, columns.taps))
+    deep = build.reshape(tiles, (batch, -1, height, width))
+    return unit_stride_conv(build, deep, filters, bias, (rows.first, columns.first), node.shape[2:], 1).with_format(node.format)
+
+
+def _pool(node: Node) -> Node:
+    build = Builder(node.origin)
+    every = build.like(node, *node.args, strides=(1, 1))
+    return build.op("max_pool2d", every, kernel=(1, 1), strides=(2, 2), padding=(0, 0, 0, 0))
+
+
+def _default(node: Node, chip: Chip, options: list[str]) -> str:
+    x, weights, _ = node.args
+    if chip.native_strides or max(weights.shape[2:]) == 1:
+        return "native"
+    if node["groups"] > 1:
+        return "pool" if "pool" in options and x.format and x.format.dtype == "int16" else "native"
+    divides = not any(np.mod(x.shape[2:], node["strides"]))
+    if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
+        return "space_to_depth"
+    # Pooling does four times the multiplications; the other forms copy the input once.
+    wasted, copied = 3 * multiply_accumulates(node) / chip.macs_per_cycle, 3_000 + x.size / 4
+    if "pool" in options and (wasted < copied or not divides):
+        return "pool"
+    return "space_to_depth" if "space_to_depth" in options and divides else "native"
+
+
+def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, optimize: bool = True) -> Graph:
+    def rule(node: Node, _: Node) -> Node | None:
+        if node.op != "conv2d" or max(node["strides"]) == 1:
+            return None
+        x, weights, _ = node.args
+        if max(weights.shape[2:]) > chip.kernel_limit and node["groups"] == 1:
+            return _space_to_depth(node)
+        if not x.format or x.format.is_float:
+            return None
+        options = ["native", *(["pool"] if node["strides"] == (2, 2) and node.format else [])]
+        if node["groups"] == 1 and math.prod(node["strides"]) <= 4 * math.prod(weights.shape[2:]):
+            options.append("space_to_depth")
+        default = _default(node, chip, options) if optimize else "native"
+        form = (choices or Choices()).pick("stride", node, options, default) if len(options) > 1 else "native"
+        return None if form == "native" else (_pool if form == "pool" else _space_to_depth)(node)
+
+    return simplify(graph.rewrite(rule))
+
+
+def LowerStrides(chip: Chip, choices: Choices | None = None, optimize: bool = True) -> tvm.transform.Pass:
+    return graph_pass("LowerStrides", lambda graph: lower_strides(graph, chip, choices, optimize))

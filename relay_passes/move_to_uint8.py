@@ -1,0 +1,28 @@
+"""Move int8 tensors to uint8, exactly: the codes and the zero point both grow by 128.
+
+The NN engine takes int8 only between two shader conversions. Per-channel weights keep their codes for
+`LowerPerChannel`.
+"""
+
+from dataclasses import replace
+
+import tvm
+
+from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.relay_passes.rounding import tidy_rounding
+
+
+def move_to_uint8(graph: Graph) -> Graph:
+    def rule(node: Node, _: Node) -> Node | None:
+        if node.format is None or node.format.dtype != "int8" or node.format.axis is not None:
+            return None
+        moved = node.format.as_uint8()
+        return Builder(node.origin).rounded(node, moved) if node.op == "dequantize" else replace(node, format=moved)
+
+    return tidy_rounding(graph.rewrite(rule))
+
+
+def MoveToUint8() -> tvm.transform.Pass:
+    return graph_pass("MoveToUint8", move_to_uint8)

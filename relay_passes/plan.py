@@ -1,0 +1,54 @@
+"""A quantization plan: the precision and range of each tensor and layer, by a name that lasts."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tvm_vx.formats import FP16, Format
+from tvm_vx.relay_passes.graph import Graph, Node
+
+PRECISIONS = ("uint8", "int16", "fp16", "fp32")
+FULL_LEVELS = 255
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    precision: str
+    low: float = 0.0
+    high: float = 0.0
+
+    @property
+    def format(self) -> Format | None:
+        if self.precision in ("fp16", "fp32"):
+            return FP16 if self.precision == "fp16" else None
+        return (Format.uint8 if self.precision == "uint8" else Format.int16)(self.low, self.high)
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    input: TensorPlan
+    """The weights get the same precision."""
+    levels: int = FULL_LEVELS
+    """The steps that uint8 weights spread over. Fewer compress better, and the NPU reads them faster."""
+    input_means: tuple[float, ...] = ()
+    """For each input channel; with them the bias makes up for the weights' rounding."""
+
+
+@dataclass
+class Plan:
+    tensors: dict[str, TensorPlan] = field(default_factory=dict)
+    layers: dict[str, LayerPlan] = field(default_factory=dict)
+    per_channel: dict[str, str] = field(default_factory=dict)
+    """For layers of a quantized model that have a scale for each channel, how they reach the NN engine."""
+
+
+def names(graph: Graph) -> dict[Node, str]:
+    """A name for each computed tensor. The time steps of an unrolled layer share theirs."""
+    seen: Counter[tuple[str, int | None]] = Counter()
+    found = {}
+    for node in graph.nodes:
+        if not node.is_const:
+            name = " | ".join(filter(None, (node.origin.source, node.origin.role, node.op)))
+            seen[name, node.origin.step] += 1
+            count = seen[name, node.origin.step]
+            found[node] = name if count == 1 else f"{name} {count}"
+    return found

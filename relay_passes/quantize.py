@@ -1,0 +1,123 @@
+"""Give each real tensor the format that a plan names. Tensors that have one already keep it.
+
+    conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is a quantize/dequantize pair
+"""
+
+import numpy as np
+import tvm
+
+from tvm_vx.formats import FP16, Array, Format
+from tvm_vx.relay_passes import operators
+from tvm_vx.relay_passes.builder import Builder, const
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.relay_passes.layers import response
+from tvm_vx.relay_passes.plan import LayerPlan, Plan, TensorPlan, names
+from tvm_vx.relay_passes.rounding import tidy_rounding
+
+BIAS_BITS = {"uint8": 31, "int16": 31}
+"""What the NN engine's bias holds, beside its sign."""
+_FP16_SAFE = 30_000.0
+
+
+def is_integer(number_format: Format | None) -> bool:
+    return number_format is not None and not number_format.is_float
+
+
+def weight_format(weights: Array, bias: Array, x: Format, levels: int) -> Format:
+    """Coarse enough that the bias fits, whose step is the product of the input's and the weights'."""
+    least_step = float(np.abs(bias).max()) / x.scale / 2 ** (BIAS_BITS[x.as_uint8().dtype] - 1)
+    low, high = float(weights.min()), float(weights.max())
+    if x.dtype == "int16":
+        return Format.int16(low, max(high, least_step * 2**15))
+    stretch = max(least_step * levels / max(max(high, 0) - min(low, 0), 1e-30), 1)
+    return Format.uint8(low * stretch, max(high * stretch, low * stretch + least_step * levels), levels)
+
+
+def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Node, Node]:
+    """The layer's weights and bias, for an input in the format `x`."""
+    _, weights, bias = layer.args
+    if x is None or x.is_float:
+        return const(weights.value).with_format(x), const(x.round(bias.value) if x else bias.value)
+    stored = weight_format(weights.value, bias.value, x, plan.levels)
+    rounded, offsets = const(weights.value).with_format(stored), bias.value.astype(np.float64)
+    if len(plan.input_means) == layer.args[0].shape[1]:
+        offsets = offsets - response(rounded.value - weights.value, np.array(plan.input_means), layer)
+    step = x.scale * stored.scale
+    return rounded, const(np.rint(offsets / step) * step)
+
+
+def keeps_its_numbers(layer: Node) -> bool:
+    """Whether the source model quantized this layer itself."""
+    return is_integer(layer.args[0].format) and is_integer(layer.args[1].format)
+
+
+def _constant_operand(value: Node, result: Format | None, others: list[Node]) -> Node:
+    if value.format or not value.is_real or result is None or any(each.is_real and not each.format for each in others):
+        return value
+    magnitudes = np.abs(value.value[value.value != 0])
+    return value.with_format(FP16) if not magnitudes.size or magnitudes.max() < _FP16_SAFE else value
+
+
+class Quantizer:
+    def __init__(self, graph: Graph, plan: Plan, fallback: str) -> None:
+        self._plan, self._names, self._fallback = plan, names(graph), TensorPlan(fallback)
+        self._weights: dict[tuple[Node, Node, Format | None, LayerPlan], tuple[Node, Node]] = {}
+        self._constants: dict[Node, Node] = {}
+        self._converted: dict[tuple[Node, Format | None], Node] = {}
+
+    def _convert(self, x: Node, wanted: Format | None) -> Node:
+        """With no format wanted, a rounded value is already an exact float32."""
+        if (x, wanted) not in self._converted:
+            self._converted[x, wanted] = Builder(x.origin).rounded(x, wanted)
+        return self._converted[x, wanted]
+
+    def _layer(self, node: Node, old: Node) -> Node:
+        if keeps_its_numbers(old):
+            return node
+        x = node.args[0]
+        plan = self._plan.layers.get(self._names[old], LayerPlan(self._fallback))
+        wanted = plan.input.format
+        usable = x.format and x.format.axis is None and (x.format.dtype != "int16" or x.format.fraction_bits is not None)
+        if x.format and wanted and usable and x.format.as_uint8().dtype == wanted.dtype:
+            wanted = x.format
+        if (key := (old.args[1], old.args[2], wanted, plan)) not in self._weights:
+            self._weights[key] = rounded_weights(old, wanted, plan)
+        return node.with_args(self._convert(x, wanted), *self._weights[key])
+
+    def _copy(self, node: Node, wanted: Format | None) -> Node:
+        moved = operators.data_args(node)
+        if node.op == "concat" or moved[0].is_const:
+            parts = [self._convert(part, wanted) for part in moved]
+            return node.with_args(*parts, *node.args[len(moved) :]).with_format(wanted)
+        own = moved[0].format
+        return self._convert(node.with_format(own if own and own.axis is None else None), wanted)
+
+    def rule(self, node: Node, old: Node) -> Node | None:
+        if node.is_const or node.dtype == "tuple":
+            return None
+        planned = self._plan.tensors.get(self._names[old])
+        wanted = old.format or (planned or self._fallback).format if node.is_real else None
+        if node.op in operators.WEIGHTED:
+            node = self._layer(node, old)
+        elif node.op in operators.BROADCASTING or node.op == "matmul":
+            others = [arg for arg in node.args if not arg.is_const]
+            for arg in node.args:
+                if arg.is_const and arg not in self._constants:
+                    self._constants[arg] = _constant_operand(arg, wanted, others)
+            node = node.with_args(*(self._constants.get(arg, arg) for arg in node.args))
+        if not node.is_real:
+            return node
+        if operators.copies_values(node):
+            inherits = planned is None and not old.format and node.op != "concat" and not node.args[0].is_const
+            return self._copy(node, node.args[0].format if inherits else wanted)
+        return self._convert(node, wanted) if node.op in ("input", "item") else node.with_format(wanted)
+
+
+def quantize(graph: Graph, plan: Plan, fallback: str = "fp16") -> Graph:
+    """`fallback`, fp16 or fp32, is the precision of whatever the plan leaves out."""
+    return tidy_rounding(graph.rewrite(Quantizer(graph, plan, fallback).rule))
+
+
+def Quantize(plan: Plan, fallback: str = "fp16") -> tvm.transform.Pass:
+    return graph_pass("Quantize", lambda graph: quantize(graph, plan, fallback))

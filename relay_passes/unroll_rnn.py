@@ -1,0 +1,183 @@
+"""Expand each recurrent layer into its time steps.
+
+    y = recurrent(x, W, R)      becomes      p = dense(x, W)                  once, for all steps
+                                             h1 = cell(p[0] + dense(h0, R))   all gates in one dense
+                                             ...
+                                             y = concat(h1, h2, ...)
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import tvm
+
+from tvm_vx.relay_passes.builder import Builder, const
+from tvm_vx.relay_passes.cells import CELL_ROLE, Step, gru_step, lstm_step, shares_one_sigmoid
+from tvm_vx.relay_passes.choices import Choices
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.relay_passes.recurrent import Cell, Direction, Weights, unpack
+
+# Up to here a step's fixed costs outweigh the zeros that joining two directions adds to the weights.
+_JOINED_WEIGHTS_LIMIT = 16_384
+
+
+@dataclass
+class _Unrolled:
+    outputs: list[Node]
+    """In the input's time order."""
+    states: list[Node]
+
+
+def _sum(build: Builder, a: Node | None, b: Node | None) -> Node | None:
+    return build.add(a, b) if a is not None and b is not None else a or b
+
+
+def _prepare(build: Builder, cell: Cell, weights: Weights, doubled: bool) -> list[Weights]:
+    """The weights in the form that each step takes."""
+    rows = weights.input.shape[0]
+    size = rows // len(cell.gates)
+    if not cell.linear_before_reset:
+        weights = replace(weights, bias=_sum(build, weights.bias, weights.recurrent_bias), recurrent_bias=None)
+    if doubled:
+        factors = np.where(np.arange(rows) < rows - size, 1, 2).astype(np.float32)
+        weights = replace(
+            weights,
+            input=build.multiply(weights.input, factors[:, None]),
+            recurrent=build.multiply(weights.recurrent, factors[:, None]),
+            bias=weights.bias and build.multiply(weights.bias, factors),
+        )
+    if cell.gates == "zrh" and not cell.linear_before_reset:
+        return [replace(weights, recurrent=part) for part in build.split(weights.recurrent, 0, [2 * size, size])]
+    return [weights]
+
+
+def _is_running(build: Builder, lengths: Node | None, time: int) -> Node | None:
+    """For each sequence of the batch, whether it reaches past `time`; None if all do."""
+    if lengths is None:
+        return None
+    running = build.op("greater", lengths, time + 0.5)
+    return None if running.is_const and running.value.all() else running
+
+
+def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None) -> _Unrolled:
+    cell, given = direction
+    (steps, batch, _), layer = x.shape, Step(build)
+    doubled = shares_one_sigmoid(cell, given)
+    parts = _prepare(build, cell, given, doubled)
+    weights = parts[0]
+    rows = layer["input"].reshape(x, (steps * batch, -1))
+    projected = layer["input"].dense(rows, weights.input, None if weights.norm else weights.bias)
+    hidden = weights.initial_hidden or const(np.zeros((batch, given.recurrent.shape[1]), np.float32))
+    state = weights.initial_cell or const(np.zeros((batch, projected.shape[1] // len(cell.gates)), np.float32))
+    outputs = []
+    for position, time in enumerate(range(steps)[:: -1 if cell.reverse else 1]):
+        step = Step(Builder(replace(build.origin, step=position)))
+        now, new_state = step["step input"].slice(projected, 0, time * batch, time * batch + batch), state
+        if cell.gates == "zrh":
+            new = gru_step(step, cell, parts, now, hidden)
+        else:
+            sums = step["sum"].add(now, step["recurrent"].dense(hidden, weights.recurrent))
+            if cell.is_lstm:
+                made = lstm_step(step, cell, weights, sums, state, doubled)
+                new, new_state = made["hidden"], made["cell"]
+            else:
+                new = cell.activations[0](step["hidden"], step.clip(sums, cell.gate_clip, "sum"))
+        output = new = step["hidden"].rounded(new, cell.hidden_format)
+        if (running := _is_running(step["running"], lengths, time)) is not None:
+            output = step["output"].op("where", running, new, 0.0)
+            new = step["held"].op("where", running, new, hidden)
+            new_state = step[f"held {CELL_ROLE}"].op("where", running, new_state, state)
+        hidden, state = new, new_state
+        outputs.append(output)
+    states = [hidden, state][: 1 + cell.is_lstm]
+    if (started := _is_running(layer["running"], lengths, 0)) is not None:
+        states = [layer["last"].op("where", started, each, 0.0) for each in states]
+    return _Unrolled(outputs[:: -1 if cell.reverse else 1], states)
+
+
+def _can_join(directions: list[Direction], lengths: Node | None) -> bool:
+    if len(directions) != 2 or lengths is not None:
+        return False
+    (forward, first), (backward, second) = directions
+    simple = all(
+        not (each.peepholes or each.norm or each.projection)
+        and all(matrix.is_const and matrix.format is None for matrix in (each.input, each.recurrent))
+        for each in (first, second)
+    )
+    return simple and not forward.reverse and replace(forward, reverse=True) == backward
+
+
+def _unroll_joined(build: Builder, x: Node, directions: list[Direction]) -> list[_Unrolled]:
+    """Run both directions as one layer of twice the size, whose weights are block-diagonal."""
+    cell, pair = directions[0][0], [weights for _, weights in directions]
+    gates, (rows, size) = len(cell.gates), pair[0].recurrent.shape
+
+    def by_gate(parts: list[Node]) -> Node:
+        blocks = [build.reshape(part, (gates, size, -1)) for part in parts]
+        return build.reshape(build.concat(blocks, 1), (2 * rows, *parts[0].shape[1:]))
+
+    def diagonal(first: Node, second: Node) -> Node:
+        width = first.shape[1]
+        return by_gate([build.pad(first, (0, 0), (0, width)), build.pad(second, (0, width), (0, 0))])
+
+    def filled(name: str, *shape: int) -> list[Node]:
+        return [getattr(each, name) or const(np.zeros(shape, np.float32)) for each in pair]
+
+    joined = Weights(
+        diagonal(*filled("input")),
+        diagonal(*filled("recurrent")),
+        by_gate(filled("bias", rows)),
+        by_gate(filled("recurrent_bias", rows)),
+        initial_hidden=build.role("initial hidden").concat(filled("initial_hidden", x.shape[1], size), 1),
+        initial_cell=build.role(f"initial {CELL_ROLE}").concat(filled("initial_cell", x.shape[1], size), 1),
+    )
+    both = _unroll(build, build.concat([x, build.slice(x, 0, None, None, -1)], 2), (cell, joined), None)
+    halves = [Builder(replace(each.origin, role="output")).split(each, 1, 2) for each in both.outputs]
+    states = [build.role("last").split(each, 1, 2) for each in both.states]
+    return [
+        _Unrolled([half[side] for half in halves][:: 1 - 2 * side], [state[side] for state in states])
+        for side in (0, 1)
+    ]
+
+
+def _expand(layer: Node, choices: Choices | None) -> list[Node]:
+    build = Builder(layer.origin)
+    x, directions, lengths = unpack(layer)
+    if lengths is not None:
+        lengths = build.role("lengths").astype(build.reshape(lengths, (-1, 1)), "float32")
+    small = directions[0][1].recurrent.size <= _JOINED_WEIGHTS_LIMIT and x.shape[:2] > (1, 1) and x.shape[1] == 1
+    if (
+        choices is not None
+        and _can_join(directions, lengths)
+        and choices.pick("directions", layer, ("apart", "joined"), "joined" if small else "apart") == "joined"
+    ):
+        runs = _unroll_joined(build, x, directions)
+    else:
+        names = [""] if len(directions) == 1 else ["forward", "backward"]
+        prefix = layer.origin.role
+        runs = [_unroll(build.role(f"{prefix} {name}".strip()), x, each, lengths) for name, each in zip(names, directions)]
+    in_time = [output for outputs in zip(*(run.outputs for run in runs)) for output in outputs]
+    stacks = [in_time, *zip(*(run.states for run in runs))]
+    ends = [Step(build)[role] for role in ("outputs", "last hidden", f"last {CELL_ROLE}")]
+    return [
+        end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer["results"])
+    ]
+
+
+def unroll_rnn(graph: Graph, choices: Choices | None = None) -> Graph:
+    expanded: dict[Node, list[Node]] = {}
+
+    def rule(node: Node, _: Node) -> Node | None:
+        if node.op != "item" or (layer := node.args[0]).op != "recurrent":
+            return None
+        if layer not in expanded:
+            expanded[layer] = _expand(layer, choices)
+        return expanded[layer][node["index"]]
+
+    return graph.rewrite(rule)
+
+
+def UnrollRNN(choices: Choices | None = None) -> tvm.transform.Pass:
+    """With `choices`, the two directions of a small layer share each step's operations."""
+    return graph_pass("UnrollRNN", lambda graph: unroll_rnn(graph, choices))

@@ -1,0 +1,174 @@
+"""Convolution and pooling of any rank, in terms of the two-dimensional operators."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.formats import Shape
+from tvm_vx.relay_passes.builder import Builder, const
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.opaque import relax_op
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field has one entry for each spatial axis."""
+
+    kernel: Sequence[int]
+    strides: Sequence[int]
+    dilation: Sequence[int]
+    before: Sequence[int]
+    after: Sequence[int]
+
+    def __post_init__(self) -> None:
+        if len({len(each) for each in (self.kernel, self.strides, self.dilation, self.before, self.after)}) > 1:
+            raise InputError(f"its strides, dilations and pads do not all fit a kernel of {list(self.kernel)}")
+        if min(*self.kernel, *self.strides, *self.dilation, 1) < 1:
+            raise InputError("its kernel, strides and dilations must be positive")
+        for each in (self.spans, self.strides, np.abs(self.before), np.abs(self.after)):
+            limits.check_shape(each, "its window")
+
+    @property
+    def spans(self) -> list[int]:
+        return [step * (size - 1) + 1 for size, step in zip(self.kernel, self.dilation)]
+
+    def padded(self, totals: Sequence[int], extra_first: bool = False) -> "Window":
+        """With each axis's total padding shared between its ends."""
+        halves = [total // 2 for total in totals], [total - total // 2 for total in totals]
+        return Window(self.kernel, self.strides, self.dilation, *(halves[::-1] if extra_first else halves))
+
+    def same(self, sizes: Shape, extra_first: bool = False) -> "Window":
+        """With the padding that gives ceil(size / stride) outputs."""
+        reach = [(math.ceil(size / stride) - 1) * stride for size, stride in zip(sizes, self.strides)]
+        return self.padded([max(r + span - size, 0) for r, span, size in zip(reach, self.spans, sizes)], extra_first)
+
+    def attrs(self) -> dict[str, Sequence[int]]:
+        """As attributes of a 2-D operator, where a 1-D window runs along the width."""
+        one, zero = ([1], [0]) if len(self.kernel) == 1 else ([], [])
+        return {
+            "strides": [*one, *self.strides],
+            "dilation": [*one, *self.dilation],
+            "padding": [*zero, *self.before, *zero, *self.after],
+        }
+
+
+def _check_rank(x: Node, window: Window) -> int:
+    if x.rank != len(window.kernel) + 2 or not 3 <= x.rank <= 5:
+        raise InputError(f"a kernel of {list(window.kernel)} does not fit an input of {list(x.shape)}")
+    return x.rank - 2
+
+
+def per_channel(build: Builder, values: Node, rank: int) -> Node:
+    return build.reshape(values, (1, values.size, *[1] * (rank - 2)))
+
+
+def _weighted(build: Builder, op: str, x: Node, weights: Node, bias: Node | None, window: Window, groups: int) -> Node:
+    flat = x.rank == 3
+    fixed = bias if bias is not None and bias.is_const else const(np.zeros(weights.shape[0], np.float32))
+    x, weights = (build.unsqueeze(each, 2) if flat else each for each in (x, weights))
+    result = build.op(op, x, weights, fixed, groups=groups, **window.attrs())
+    return _biased(build, build.squeeze(result, [2]) if flat else result, None if bias is fixed else bias)
+
+
+def _biased(build: Builder, x: Node, bias: Node | None) -> Node:
+    return x if bias is None else build.add(x, per_channel(build, bias, x.rank))
+
+
+def convolution(build: Builder, x: Node, weights: Node, bias: Node | None, window: Window, groups: int) -> Node:
+    rank = _check_rank(x, window)
+    if groups < 1 or min(*window.before, *window.after) < 0:
+        raise InputError("its group count must be positive and its pads not negative")
+    if rank < 3 and weights.is_const and x.is_real:
+        return _weighted(build, "conv2d", x, weights, bias, window, groups)
+    options = {"strides": window.strides, "padding": [*window.before, *window.after], "dilation": window.dilation}
+    make = getattr(relax.op.nn, f"conv{rank}d")
+    return _biased(build, relax_op(build.origin, make, x, weights, groups=groups, **options), bias)
+
+
+def swap_filter_channels(build: Builder, weights: Node, groups: int) -> Node:
+    """Between [C, K / groups, ...] and [K, C / groups, ...]."""
+    if groups < 1 or weights.shape[0] % groups:
+        raise InputError(f"{weights.shape[0]} channels do not divide into {groups} groups")
+    if groups == 1:
+        return build.move_axis(weights, 0, 1)
+    grouped = build.move_axis(build.reshape(weights, (groups, -1, *weights.shape[1:])), 1, 2)
+    return build.reshape(grouped, (-1, *grouped.shape[2:]))
+
+
+def transposed_convolution(
+    build: Builder, x: Node, weights: Node, bias: Node | None, window: Window, groups: int
+) -> Node:
+    """`weights` has its output channels first. Negative padding adds outputs that hold only the bias."""
+    rank = _check_rank(x, window)
+    native = rank < 3 and weights.is_const
+    # Relax's output padding stays below the stride.
+    before = [max(amount, 0) for amount in window.before]
+    after = [max(amount, 1 - stride if native else 0) for amount, stride in zip(window.after, window.strides)]
+    inner = Window(window.kernel, window.strides, window.dilation, before, after)
+    extra = [[0, 0, *np.subtract(*pair)] for pair in ((before, window.before), (after, window.after))]
+    if native and not np.any(extra):
+        return _weighted(build, "conv2d_transpose", x, weights, bias, inner, groups)
+    if native:
+        result = _weighted(build, "conv2d_transpose", x, weights, None, inner, groups)
+    elif max(window.dilation) > 1 or groups > 1:
+        raise UnsupportedError("dilation and groups need constant weights and at most two spatial axes")
+    else:
+        make = getattr(relax.op.nn, f"conv{rank}d_transpose")
+        filters = swap_filter_channels(build, weights, groups)
+        result = relax_op(build.origin, make, x, filters, strides=window.strides, padding=[*before, *after])
+    return _biased(build, build.pad(result, *extra), bias)
+
+
+def _ceil_padding(sizes: Shape, window: Window) -> list[int]:
+    """What ceil mode adds at each end. A window that would start in the padding is dropped."""
+    extra = []
+    for size, span, stride, before, after in zip(sizes, window.spans, window.strides, window.before, window.after):
+        last = math.ceil((size + before + after - span) / stride)
+        last -= last * stride >= size + before
+        extra.append(max(last * stride + span - size - before - after, 0))
+    return extra
+
+
+def _sliding(build: Builder, op: str, x: Node, window: Window, fill: float) -> Node:
+    """Combine each window's elements one axis at a time."""
+    x = build.pad(x, [0, 0, *window.before], [0, 0, *window.after], fill=fill)
+    for axis, (span, stride, step) in enumerate(zip(window.spans, window.strides, window.dilation), 2):
+        if (starts := x.shape[axis] - span + 1) < 1:
+            raise InputError(f"a window of {span} does not fit an input of {x.shape[axis]}")
+        taps = [build.slice(x, axis, offset, offset + starts, stride) for offset in range(0, span, step)]
+        x = functools.reduce(functools.partial(build.op, op), taps)
+    return x
+
+
+def pool(build: Builder, kind: str, x: Node, window: Window, ceil: bool = False, count_pad: bool = False) -> Node:
+    """`kind` is "max" or "avg"."""
+    rank = _check_rank(x, window)
+    if min(*window.before, *window.after) < 0:
+        raise InputError("its pads must not be negative")
+    extra = _ceil_padding(x.shape[2:], window) if ceil else [0] * rank
+    before, after = window.before, np.add(window.after, extra).tolist()
+    if count_pad and (any(extra) or rank == 3 or max(window.dilation) > 1):
+        x = build.pad(x, [0, 0, *window.before], [0, 0, *window.after])
+        before, after, count_pad = [0] * rank, extra, False
+    window = Window(window.kernel, window.strides, window.dilation, before, after)
+    if list(window.kernel) == list(x.shape[2:]) and not any((*before, *after)) and max(window.dilation) == 1:
+        return build.reduce("max" if kind == "max" else "mean", x, range(2, x.rank))
+    if rank < 3 and max(window.dilation) == 1:
+        planes = build.unsqueeze(x, 2) if rank == 1 else x
+        attrs = window.attrs()
+        counting = {"count_pad": count_pad or not any(attrs["padding"])} if kind == "avg" else {}
+        kernel = (1, *window.kernel)[-2:]
+        pooled = build.op(
+            f"{kind}_pool2d", planes, kernel=kernel, strides=attrs["strides"], padding=attrs["padding"], **counting
+        )
+        return build.squeeze(pooled, [2]) if rank == 1 else pooled
+    if kind == "max":
+        return _sliding(build, "maximum", x, window, -math.inf if x.is_real else np.iinfo(x.dtype).min)
+    counts = _sliding(build, "add", const(np.ones((1, 1, *x.shape[2:]), np.float32)), window, 0)
+    return build.divide(_sliding(build, "add", x, window, 0), counts)

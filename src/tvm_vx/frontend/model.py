@@ -1,0 +1,124 @@
+"""What an importer returns, and the options that every importer takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, UnsupportedError, choices_hint
+from tvm_vx.formats import Array, Shape
+from tvm_vx.relay_passes.graph import Graph
+from tvm_vx.relay_passes.graph_pass import module_of
+from tvm_vx.relay_passes.rounding import tidy_rounding
+from tvm_vx.runtime.ports import Port
+
+
+@dataclass(frozen=True)
+class Model:
+    """An imported model. `module["main"]` takes `inputs` and returns a tuple of `outputs`."""
+
+    path: Path
+    model_format: str
+    module: tvm.IRModule
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    state: Mapping[str, str] = field(default_factory=dict)
+    """For each output that is the next value of an input, that input's name."""
+    frozen: Mapping[str, Array] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        path: Path, model_format: str, graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], **more: Any
+    ) -> "Model":
+        if not outputs:
+            raise InputError("it has no outputs")
+        return Model(path, model_format, module_of(tidy_rounding(graph)), tuple(inputs), tuple(outputs), **more)
+
+    @property
+    def feeds(self) -> dict[str, int]:
+        """For each state input, the position of the output that is its next value."""
+        return {self.state[port.name]: at for at, port in enumerate(self.outputs) if port.name in self.state}
+
+    def with_state(self, state: Mapping[str, str]) -> "Model":
+        inputs, outputs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
+        pairs = dict(self.state)
+        for output, given in state.items():
+            for name, ports, kind in ((output, outputs, "output"), (given, inputs, "input")):
+                if name not in ports:
+                    hint = choices_hint(name, ports)
+                    raise InputError(f"--state {output}={given}: the model has no {kind} '{name}'. {hint}")
+            ends = [f"{port.dtype} {list(port.shape)}" for port in (outputs[output], inputs[given])]
+            if ends[0] != ends[1]:
+                raise InputError(f"--state {output}={given}: the output is {ends[0]} but the input is {ends[1]}.")
+            if given in pairs.values() and pairs.get(output) != given:
+                raise InputError(f"--state names the input '{given}' twice. Give each input one output.")
+            pairs[output] = given
+        return replace(self, state=pairs)
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    freeze: Mapping[str, Any] = field(default_factory=dict)
+
+    def check_names(self, names: Sequence[str]) -> None:
+        for flag, given in (("--input-shapes", self.shapes), ("--freeze", self.freeze)):
+            for name in given:
+                if name not in names:
+                    raise InputError(f"{flag} names '{name}', which is not an input. {choices_hint(name, names)}")
+
+    def resolve(self, declared: Mapping[str, Sequence[int | str] | None]) -> dict[str, Shape]:
+        """Fixed shapes for inputs whose open dimensions are given as text, or whose rank is unknown."""
+        shapes, missing = {}, []
+        for name, extents in declared.items():
+            wanted = self.shapes.get(name, extents)
+            if wanted is None or any(isinstance(extent, str) for extent in wanted):
+                missing.append(name)
+                continue
+            shapes[name] = shape = tuple(int(extent) for extent in wanted)
+            limits.check_shape(shape, f"the input '{name}'")
+            if 0 in shape:
+                raise InputError(f"the input '{name}' has the empty shape {list(shape)}")
+            if extents is not None and (
+                len(extents) != len(shape) or any(a != b for a, b in zip(extents, shape) if isinstance(a, int))
+            ):
+                raise InputError(f"--input-shapes gives '{name}' the shape {list(shape)}, but it is {list(extents)}")
+        if missing:
+            found = "; ".join(f"'{name}' is {list(declared[name] or ['?'])}" for name in missing)
+            guesses = {name: [1 if isinstance(e, str) else e for e in declared[name] or [1]] for name in missing}
+            flag = " ".join(f"{name}:{str(shape).replace(' ', '')}" for name, shape in guesses.items())
+            raise InputError(f'the NPU needs fixed shapes, but {found}. Give the sizes, as in --input-shapes "{flag}"')
+        return shapes
+
+    def frozen_value(self, name: str, dtype: str, extents: Sequence[int | str] | None) -> Array:
+        try:
+            value = Port(name, (), dtype).accept(np.asarray(self.freeze[name]))
+            shape = self.shapes.get(name) or [1 if isinstance(extent, str) else extent for extent in extents or ()]
+            limits.check_shape(shape)
+            fixed = extents is not None and all(isinstance(extent, int) for extent in extents)
+            return np.broadcast_to(value, shape).copy() if fixed or value.ndim == 0 else value
+        except ValueError as error:
+            raise InputError(f"--freeze {name}: the value does not suit {dtype} {extents}: {error}") from error
+
+
+class Refusals:
+    """Collects every node that cannot be imported, so that the user hears of them all at once."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[str, str], list[str]] = {}
+
+    def add(self, op_type: str, node: str, reason: str = "this operator is not supported") -> None:
+        self._nodes.setdefault((op_type, reason), []).append(node)
+
+    def raise_if_any(self) -> None:
+        if self._nodes:
+            lines = [
+                f"  {op_type} ({', '.join(repr(name) for name in dict.fromkeys(names))}): {reason}"
+                for (op_type, reason), names in self._nodes.items()
+            ]
+            remedy = "Export the model without them; `vxc ops` lists what is supported"
+            raise UnsupportedError("\n".join(["these nodes cannot be imported:", *lines, remedy]))

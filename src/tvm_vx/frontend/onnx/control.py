@@ -1,0 +1,76 @@
+"""If, Loop and Scan, which are resolved or unrolled as they are imported."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.relay_passes.builder import Builder, const
+from tvm_vx.relay_passes.graph import Node
+
+
+def _step(site: Site, position: int) -> Builder:
+    """A loop inside a loop keeps the outer one's step."""
+    origin = site.build.origin
+    return Builder(replace(origin, step=position if origin.step is None else origin.step))
+
+
+def _stacked(site: Site, rows: Sequence[Sequence[Node]], axes: Sequence[int], backward: Sequence[int]) -> list[Node]:
+    if not rows:
+        raise UnsupportedError("it runs no step, so its results are empty")
+    columns = zip(zip(*rows), axes, backward)
+    return [site.build.stack(column[:: -1 if reverse else 1], axis) for column, axis, reverse in columns]
+
+
+@converts("If")
+def _if(site: Site) -> list[Node]:
+    branches = site.attr("else_branch"), site.attr("then_branch")
+    return site.run_body(branches[bool(site.value(0, "condition").item())], [], None)
+
+
+@converts("Loop")
+def _loop(site: Site) -> list[Node]:
+    body, carried, rows = site.attr("body"), [site[at] for at in range(2, len(site.inputs))], []
+    counted, conditional = site.optional(0) is not None, site.optional(1) is not None
+    trips = int(site.value(0, "trip count").item()) if counted else limits.UNROLLED_STEPS + 1
+    if counted and not conditional:
+        limits.check_steps(trips)
+    going = site[1] if conditional else const(True)
+    for position in range(trips):
+        if conditional and not going.is_const:
+            raise UnsupportedError("its condition is known only at run time; the NPU needs a constant trip count")
+        if conditional and not going.value.item():
+            break
+        limits.check_steps(position + 1)
+        going, *results = site.run_body(body, [const(position, dtype="int64"), going, *carried], _step(site, position).origin)
+        carried, row = results[: len(carried)], results[len(carried) :]
+        rows.append(row)
+    zeros = [0] * (len(site.output_names) - len(carried))
+    return [*carried, *(_stacked(site, rows, zeros, zeros) if zeros else ())]
+
+
+@converts("Scan")
+def _scan(site: Site) -> list[Node]:
+    if site.opset < 9:
+        raise UnsupportedError("Scan needs opset 9 or later")
+    body, count = site.attr("body"), site.attr("num_scan_inputs")
+    carried, sequences = site.operands[:-count], site.operands[-count:]
+    axes, backward = (site.attr(f"scan_input_{name}", [0] * count) for name in ("axes", "directions"))
+    in_time = [site.build.move_axis(each, axis, 0) for each, axis in zip(sequences, axes, strict=True)]
+    if len(lengths := {each.shape[0] for each in in_time}) > 1:
+        raise InputError(f"its sequences have the lengths {sorted(lengths)}")
+    limits.check_steps(steps := lengths.pop())
+    rows = []
+    for position in range(steps):
+        step = _step(site, position)
+        now = [
+            step.role(f"step input {at}").take(each, const(-1 - position if reverse else position), 0)
+            for at, (each, reverse) in enumerate(zip(in_time, backward, strict=True))
+        ]
+        results = site.run_body(body, [*carried, *now], step.origin)
+        carried, row = results[: len(carried)], results[len(carried) :]
+        rows.append(row)
+    zeros = [0] * (len(body.output) - len(carried))
+    layout = [site.attr(f"scan_output_{name}", zeros) for name in ("axes", "directions")]
+    return [*carried, *_stacked(site, rows, *layout)]

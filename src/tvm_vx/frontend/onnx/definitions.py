@@ -1,0 +1,72 @@
+"""Operators with no converter, where ONNX's own package defines or can evaluate them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from tvm_vx.frontend.onnx.reading import subgraphs, working_array
+from tvm_vx.relay_passes.builder import const
+from tvm_vx.relay_passes.graph import Node
+
+# Their results are random, or their sizes follow from values that nothing has checked.
+_NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Sequence", "Optional", "Window", "Mel", "Grid", "Unpool")
+
+
+def _schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+    known = node.domain in ("", "ai.onnx") and isinstance(node.op_type, str) and onnx.defs.has(node.op_type, opset)
+    return onnx.defs.get_schema(node.op_type, opset) if known else None
+
+
+def has_body(node: onnx.NodeProto, opset: int) -> bool:
+    schema = _schema(node, opset)
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def _type(value: Node | None) -> bytes:
+    if value is None:
+        return b""
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
+    return bytes(onnx.helper.make_tensor_type_proto(element_type, value.shape).SerializeToString())
+
+
+def body(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> onnx.FunctionProto | None:
+    """The operator's definition in simpler ones, with this node's attributes filled in."""
+    schema = _schema(node, opset)
+    given = {attribute.name: attribute for attribute in node.attribute}
+    if schema is None or not has_body(node, opset) or subgraphs(node) or not set(given) <= set(schema.attributes):
+        return None
+    if schema.has_function:
+        text = schema.get_function_with_opset_version(max(schema.function_opset_versions))
+    else:
+        version = max(schema.context_dependent_function_opset_versions)
+        types = [_type(value) for value in inputs]
+        text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    function = onnx.FunctionProto.FromString(text)
+    defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    absent = {name for at, name in enumerate(function.input) if at >= len(inputs) or inputs[at] is None}
+    for inner in function.node:
+        inner.input[:] = ["" if name in absent else name for name in inner.input]
+        for attribute in list(inner.attribute):
+            if reference := attribute.ref_attr_name:
+                name = attribute.name
+                inner.attribute.remove(attribute)
+                if (value := (defaults | given).get(reference)) is not None:
+                    inner.attribute.append(value)
+                    inner.attribute[-1].name = name
+    del function.output[len(node.output) :]
+    return function if function.node else None
+
+
+def fold(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> list[Node] | None:
+    """The results of a node whose inputs are all constant."""
+    from onnx.reference import ReferenceEvaluator
+
+    if _schema(node, opset) is None or subgraphs(node) or any(word in node.op_type for word in _NOT_FOLDED):
+        return None
+    feeds = {name: value.value for name, value in zip(node.input, inputs) if value is not None}
+    try:
+        results = ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)
+        return [const(working_array(np.asarray(result))) for result in results]
+    except (AssertionError, RuntimeError, TypeError, ValueError):
+        return None

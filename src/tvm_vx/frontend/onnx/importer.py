@@ -1,0 +1,231 @@
+"""Walking an ONNX graph: each node is converted, expanded by its definition, or folded."""
+
+from collections import ChainMap, Counter
+from collections.abc import Iterable, MutableMapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend.model import InputOptions, Model, Refusals
+from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers its converters.
+    control,
+    definitions,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    quantized,
+    reading,
+    recurrent,
+    reductions,
+    resize,
+)
+from tvm_vx.frontend.onnx.site import CONVERTERS, Site
+from tvm_vx.relay_passes.builder import Builder, const, parameter
+from tvm_vx.relay_passes.graph import Graph, Node, Origin
+from tvm_vx.runtime.ports import Port
+
+# None stands for a value that a refused node would have made.
+Scope = MutableMapping[str, Node | None]
+
+
+class _AlreadyRefused(Exception):
+    pass
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, operands first, with unused outputs unnamed."""
+
+    def reads(node: onnx.NodeProto) -> list[str]:
+        inner = [name for graph in reading.subgraphs(node) for each in graph.node for name in reads(each)]
+        return [*node.input, *inner, *(out.name for graph in reading.subgraphs(node) for out in graph.output)]
+
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    pending = [(makers[name], False) for name in reversed(list(outputs)) if name in makers]
+    while pending:
+        at, expanded = pending.pop()
+        if expanded:
+            order[at] = None
+        elif at not in entered:
+            entered.add(at)
+            pending.append((at, True))
+            pending.extend((makers[name], False) for name in reversed(reads(nodes[at])) if name in makers)
+    return [nodes[at] for at in order]
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+        self.refusals = Refusals()
+        self._folder = folder
+        self._opsets = {entry.domain.replace("ai.onnx", "", 1): entry.version for entry in model.opset_import}
+        self._names: Counter[str] = Counter()
+        self._depth = self._count = 0
+        newest = onnx.defs.onnx_opset_version()
+        if not reading.OLDEST_OPSET <= (opset := self._opsets.setdefault("", newest)) <= newest:
+            raise UnsupportedError(
+                f"it has opset {opset}, and opsets {reading.OLDEST_OPSET} to {newest} are supported. "
+                "Convert it with onnx.version_converter"
+            )
+
+    def graph(self, graph: onnx.GraphProto, scope: Scope, within: Origin | None = None) -> list[Node]:
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse constants are not supported")
+        own = scope.maps[0] if isinstance(scope, ChainMap) else scope
+        for tensor in graph.initializer:
+            if tensor.name not in own:
+                scope[tensor.name] = reading.constant(tensor, self._folder)
+        return self._nodes(graph.node, [output.name for output in graph.output], scope, within)
+
+    def _nodes(
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope, within: Origin | None
+    ) -> list[Node]:
+        self._depth += 1
+        try:
+            if self._depth > limits.NESTING:
+                raise InputError(f"its graphs nest more than {limits.NESTING} deep")
+            for node in _needed(nodes, outputs):
+                self._node(node, scope, within)
+        finally:
+            self._depth -= 1
+        results = [self._look_up(name, scope) for name in outputs]
+        if None in results:
+            raise _AlreadyRefused
+        return [result for result in results if result is not None]
+
+    @staticmethod
+    def _look_up(name: str, scope: Scope) -> Node | None:
+        if name not in scope:
+            raise InputError(f"nothing in it makes the tensor '{name}'")
+        return scope[name]
+
+    def _origin(self, node: onnx.NodeProto, within: Origin | None) -> Origin:
+        name = str(node.name or next(filter(None, node.output), node.op_type))
+        if within is not None:
+            return replace(within, role=f"{within.role} {name}".strip())
+        self._names[name] += 1
+        return Origin(name if self._names[name] == 1 else f"{name}#{self._names[name]}", str(node.op_type))
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return reading.constant(value, self._folder)
+        if isinstance(value, list):
+            return [each.decode() if isinstance(each, bytes) else each for each in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    def _node(self, node: onnx.NodeProto, scope: Scope, within: Origin | None) -> None:
+        self._count += 1
+        if self._count > limits.NODES:
+            raise InputError(f"it unrolls to more than {limits.NODES:,} nodes")
+        origin, domain = self._origin(node, within), node.domain.replace("ai.onnx", "", 1)
+        op_type = f"{domain}.{node.op_type}" if domain else str(node.op_type)
+        inputs = [self._look_up(name, scope) if name else None for name in node.input]
+        results: Sequence[Node | None] = ()
+        try:
+            if all(value is not None for name, value in zip(node.input, inputs) if name):
+                results = self._convert(node, op_type, inputs, scope, origin, within)
+            elif op_type not in CONVERTERS and not definitions.has_body(node, self._opsets[""]):
+                self.refusals.add(op_type, origin.source)
+        except _AlreadyRefused:
+            pass
+        except UnsupportedError as error:
+            self.refusals.add(op_type, origin.source, str(error))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            if str(error).startswith("the node '"):
+                raise
+            raise InputError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
+        for at, name in enumerate(node.output):
+            if name and results and (at >= len(results) or results[at] is None):
+                self.refusals.add(op_type, origin.source, f"its output {at} is not supported")
+            scope[name] = results[at] if at < len(results) else None
+
+    def _convert(
+        self,
+        node: onnx.NodeProto,
+        op_type: str,
+        inputs: list[Node | None],
+        scope: Scope,
+        origin: Origin,
+        within: Origin | None,
+    ) -> Sequence[Node | None]:
+        opset = self._opsets[""]
+        constant = bool(inputs) and all(value is None or value.is_const for value in inputs)
+        if op_type not in CONVERTERS:
+            if body := definitions.body(node, inputs, opset):
+                return self._expand(body, inputs, origin)
+            if constant and (folded := definitions.fold(node, inputs, opset)):
+                return folded
+            raise UnsupportedError("this operator is not supported")
+
+        def run_body(graph: onnx.GraphProto, values: Sequence[Node], step: Origin | None) -> list[Node]:
+            given: Scope = dict(zip((each.name for each in graph.input), values, strict=True))
+            return self.graph(graph, ChainMap(given, scope), step or within)
+
+        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        site = Site(node.op_type, opset, Builder(origin), inputs, node.output, attributes, run_body)
+        converted = CONVERTERS[op_type](site)
+        if unread := sorted(set(attributes) - site.read):
+            raise UnsupportedError(f"the attribute '{unread[0]}' is not supported")
+        results = [converted] if isinstance(converted, Node) else converted
+        if constant and not all(each is None or each.is_const for each in results):
+            return definitions.fold(node, inputs, opset) or results
+        return results
+
+    def _expand(self, body: onnx.FunctionProto, inputs: list[Node | None], origin: Origin) -> list[Node]:
+        scope: Scope = {name: value for name, value in zip(body.input, inputs) if value is not None}
+        outer = self._opsets
+        self._opsets = outer | {entry.domain: entry.version for entry in body.opset_import}
+        try:
+            return self._nodes(body.node, body.output, scope, origin)
+        finally:
+            self._opsets = outer
+
+
+def _extents(value: onnx.ValueInfoProto) -> list[int | str] | None:
+    if not value.type.HasField("tensor_type"):
+        raise UnsupportedError(f"'{value.name}' is not a tensor, and sequences and maps are not supported")
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [d.dim_value if d.dim_value > 0 else str(d.dim_param or "?") for d in value.type.tensor_type.shape.dim]
+
+
+def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
+    model = reading.parse(content)
+    importer = _Importer(model, path.parent)
+    constants = {tensor.name for tensor in model.graph.initializer}
+    declared = {str(value.name): value for value in model.graph.input if value.name not in constants}
+    options.check_names(list(declared))
+    dtypes = {name: reading.declared_dtype(value.type.tensor_type.elem_type) for name, value in declared.items()}
+    extents = {name: _extents(value) for name, value in declared.items()}
+    frozen = {name: options.frozen_value(name, dtypes[name], extents.pop(name)) for name in options.freeze}
+    parameters = [parameter(name, shape, dtypes[name]) for name, shape in options.resolve(extents).items()]
+    scope: Scope = {name: const(reading.working_array(value)) for name, value in frozen.items()}
+    for each in parameters:
+        scope[each["name"]] = Builder(each.origin).astype(each, reading.working_dtype(each.dtype))
+    results = []
+    try:
+        results = importer.graph(model.graph, scope)
+    except _AlreadyRefused:
+        pass
+    importer.refusals.raise_if_any()
+    outputs = []
+    for value, result in zip(model.graph.output, results):
+        stated = value.type.tensor_type.elem_type
+        outputs.append(Builder(result.origin).astype(result, reading.declared_dtype(stated) if stated else result.dtype))
+    graph = Graph(tuple(parameters), tuple(outputs))
+
+    def input_port(node: Node) -> Port:
+        formats = {user["format"] if user.op == "dequantize" else None for user in graph.users[node]}
+        return Port(node["name"], node.shape, node.dtype, formats.pop() if len(formats) == 1 else None)
+
+    output_ports = [
+        Port(str(value.name), node.shape, node.dtype, node["format"] if node.op == "quantize" else None)
+        for value, node in zip(model.graph.output, outputs)
+    ]
+    return Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)

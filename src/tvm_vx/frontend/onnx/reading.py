@@ -1,0 +1,108 @@
+"""Parsing an ONNX file, with its external data and local functions."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, UnsupportedError, first_line
+from tvm_vx.formats import Array
+from tvm_vx.relay_passes.builder import const
+from tvm_vx.relay_passes.graph import Node
+
+OLDEST_OPSET = 7
+_NARROW = {"int4": "int8", "uint4": "uint8", "int2": "int8", "uint2": "uint8"}
+_WIDENED = ("float16", "bfloat16", "float64")
+
+
+def declared_dtype(element_type: int) -> str:
+    """The NumPy name of a type that tensors may have at run time."""
+    name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name if element_type else "undefined"
+    if name in ("bool", "float16", "float32", "float64") or (name.lstrip("u")[:3] == "int" and name not in _NARROW):
+        return name
+    raise UnsupportedError(f"the type {onnx.TensorProto.DataType.Name(element_type)} is not supported")
+
+
+def working_dtype(dtype: str) -> str:
+    """Every real type is computed in float32."""
+    return "float32" if dtype in _WIDENED else dtype
+
+
+def working_array(array: Array) -> Array:
+    name = _NARROW.get(array.dtype.name, working_dtype(array.dtype.name))
+    if name != "float32" and np.dtype(name).kind not in "iub":
+        raise UnsupportedError(f"constants of type {array.dtype.name} are not supported")
+    with np.errstate(over="ignore"):
+        return array.astype(name, copy=False)
+
+
+def _external_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    path = (folder / location).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise InputError(f"the external data '{location}' of '{tensor.name}' lies outside the model's folder")
+    if not path.is_file():
+        raise InputError(f"the external data file '{location}' is missing. Copy it next to the model")
+    offset, size = int(entries.get("offset", 0)), path.stat().st_size
+    length = int(entries.get("length", size - offset))
+    if min(offset, length) < 0 or offset + length > size or length > limits.FILE_BYTES:
+        raise InputError(f"the external data file '{location}' does not hold '{tensor.name}'. Copy it again")
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(length)
+
+
+def constant(tensor: onnx.TensorProto, folder: Path) -> Node:
+    """Integers of fewer than 8 bits are widened, and marked as narrow."""
+    limits.check_shape(tensor.dims, f"the constant '{tensor.name}'")
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        content = _external_bytes(tensor, folder)
+        tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
+    array = onnx.numpy_helper.to_array(tensor)
+    return replace(const(working_array(array)), attrs={"narrow": True} if array.dtype.name in _NARROW else {})
+
+
+def parse(content: bytes) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        raise InputError("it is not an ONNX or TFLite model, or it is truncated. Export it again") from error
+    if not model.HasField("graph") or not model.opset_import:
+        raise InputError("it holds no complete ONNX graph; it may be truncated. Export or download it again")
+    if not model.functions:
+        return model
+    _check_function_depth(model)
+    try:
+        return onnx.inliner.inline_local_functions(model)
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise InputError(f"its local functions cannot be inlined: {first_line(error)}") from error
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _check_function_depth(model: onnx.ModelProto) -> None:
+    """The inliner has no limits of its own, and a few nested functions can expand without end."""
+    bodies = {(function.domain, function.name): function.node for function in model.functions}
+    sizes: dict[tuple[str, str], int] = {}
+
+    def size(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        if depth > limits.NESTING:
+            raise InputError(f"its functions nest more than {limits.NESTING} deep")
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type)
+            if key in bodies and key not in sizes:
+                sizes[key] = size(bodies[key], depth + 1)
+            total += sizes.get(key, 1) + sum(size(graph.node, depth + 1) for graph in subgraphs(node))
+        return total
+
+    if size(model.graph.node, 0) > limits.NODES:
+        raise InputError(f"its functions expand to more than {limits.NODES:,} nodes")

@@ -1,0 +1,35 @@
+"""LSTM, GRU and RNN."""
+
+from tvm_vx.errors import InputError
+from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.relay_passes.activations import PARAMETERS, Activation
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.recurrent_builders import Options, onnx_layer
+
+
+
+
+def _activations(site: Site) -> list[Activation] | None:
+    """Each function takes as many values from the two lists as it has parameters."""
+    supplies = [iter(site.attr(f"activation_{name}", ())) for name in ("alpha", "beta")]
+    found = []
+    for name in site.attr("activations", ()):
+        count = len(PARAMETERS.get(name.lower(), ()))
+        found.append(Activation(name.lower(), *(next(supply, None) for supply in supplies[:count])))
+    return found or None
+
+
+@converts("GRU", "LSTM", "RNN")
+def _recurrent(site: Site) -> list[Node]:
+    kind = site.op_type.lower()
+    if (size := site.attr("hidden_size", site[2].shape[-1])) != site[2].shape[-1]:
+        raise InputError(f"hidden_size is {size} but the recurrent weights are {list(site[2].shape)}")
+    options = Options(
+        direction=site.one_of("direction", "forward", "reverse", "bidirectional"),
+        batch_first=bool(site.one_of("layout", 0, 1)),
+        activations=_activations(site),
+        clip=site.attr("clip", None),
+        input_forget=kind == "lstm" and bool(site.attr("input_forget", 0)),
+        linear_before_reset=kind == "gru" and bool(site.attr("linear_before_reset", 0)),
+    )
+    return onnx_layer(site.build, kind, options, site[0], site[1], site[2], *site.inputs[3:])

@@ -1,0 +1,156 @@
+"""Reductions, softmax and normalizations."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tvm_vx.errors import UnsupportedError
+from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.relay_passes.activations import log_softmax
+from tvm_vx.relay_passes.builder import Builder, const, normal_axis
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.relax_reader import batch_norm
+from tvm_vx.relay_passes.windows import per_channel
+
+# The operator before the reduction, the reduction, and the operator after it.
+_REDUCE = {
+    "ReduceL1": ("abs", "sum", None),
+    "ReduceL2": ("square", "sum", "sqrt"),
+    "ReduceLogSum": (None, "sum", "log"),
+    "ReduceLogSumExp": ("exp", "sum", "log"),
+    "ReduceMax": (None, "max", None),
+    "ReduceMean": (None, "mean", None),
+    "ReduceMin": (None, "min", None),
+    "ReduceProd": (None, "prod", None),
+    "ReduceSum": (None, "sum", None),
+    "ReduceSumSquare": ("square", "sum", None),
+}
+
+
+@converts(*_REDUCE)
+def _reduce(site: Site) -> Node:
+    build, (before, op, after) = site.build, _REDUCE[site.op_type]
+    x = site.real(0) if after or site[0].dtype == "bool" else site[0]
+    if not x.size:
+        raise UnsupportedError("it reduces an empty tensor")
+    nothing = site.attr("noop_with_empty_axes", 0)
+    axes = site.setting("axes", 1, None) or ([] if nothing else range(x.rank))
+    peak = build.reduce("max", x, axes) if before == "exp" else None
+    x = build.subtract(x, peak) if peak else x
+    x = build.reduce(op, build.op(before, x) if before else x, axes)
+    x = build.op(after, x) if after else x
+    x = build.astype(build.add(x, peak) if peak else x, site[0].dtype)
+    return x if site.attr("keepdims", 1) else build.squeeze(x, axes)
+
+
+@converts("ArgMax", "ArgMin")
+def _arg_extreme(site: Site) -> Node:
+    build, axis, last = site.build, site.attr("axis", 0), site.attr("select_last_index", 0)
+    x = build.slice(site[0], axis, None, None, -1) if last else site[0]
+    index = build.reduce(site.op_type.lower(), x, [axis], site.attr("keepdims", 1))
+    return build.subtract(x.shape[axis] - 1, index) if last else index
+
+
+@converts("CumSum")
+def _cumulative_sum(site: Site) -> Node:
+    """Doubling the reach at each step takes log2(n) additions."""
+    build, x = site.build, site[0]
+    axis, forward = normal_axis(int(site.value(1, "axis").item()), x.rank), not site.attr("reverse", 0)
+
+    def shifted(values: Node, distance: int) -> Node:
+        amounts = np.eye(x.rank, dtype=int)[axis] * (distance if forward else -distance)
+        return build.pad(values, amounts.tolist(), (-amounts).tolist())
+
+    if site.attr("exclusive", 0):
+        x = shifted(x, 1) if x.shape[axis] > 1 else build.multiply(x, 0)
+    for level in range((x.shape[axis] - 1).bit_length()):
+        x = build.add(x, shifted(x, 1 << level))
+    return x
+
+
+def _hardmax(build: Builder, x: Node, axis: int) -> Node:
+    classes = np.arange(x.shape[axis], dtype=np.float32).reshape(-1, *[1] * (x.rank - 1 - axis))
+    winner = build.astype(build.reduce("argmax", x, [axis]), "float32")
+    return build.astype(build.op("equal", winner, classes), "float32")
+
+
+_SOFTMAXES: dict[str, Callable[[Builder, Node, int], Node]] = {
+    "Hardmax": _hardmax,
+    "LogSoftmax": log_softmax,
+    "Softmax": lambda build, x, axis: build.op("softmax", x, axis=axis),
+}
+
+
+@converts(*_SOFTMAXES)
+def softmax(site: Site, x: Node | None = None, opset: int | None = None) -> Node:
+    build, x, apply = site.build, x or site[0], _SOFTMAXES[site.op_type.removeprefix("QLinear")]
+    flattens = (opset or site.opset) < 13
+    axis = normal_axis(site.attr("axis", 1 if flattens and not opset else -1), x.rank)
+    if flattens and axis < x.rank - 1:
+        return build.reshape(apply(build, build.reshape(x, (math.prod(x.shape[:axis]), -1)), 1), x.shape)
+    return apply(build, x, axis)
+
+
+@converts("BatchNormalization")
+def _batch_norm(site: Site) -> list[Node]:
+    build, x, epsilon, momentum = site.build, site[0], site.attr("epsilon", 1e-5), site.attr("momentum", 0.9)
+    site.one_of("spatial", 1)
+    scale, offset, mean, variance = (per_channel(build, each, x.rank) for each in site.operands[1:])
+    if not site.attr("training_mode", 0):
+        return [batch_norm(build, x, scale, offset, mean, variance, epsilon=epsilon)]
+    axes = [0, *range(2, x.rank)]
+    seen_mean = build.reduce("mean", x, axes)
+    seen_variance = build.reduce("mean", build.op("square", build.subtract(x, seen_mean)), axes)
+    running = [
+        build.reshape(build.add(build.linear(old, momentum), build.linear(seen, 1 - momentum)), (-1,))
+        for old, seen in ((mean, seen_mean), (variance, seen_variance))
+    ]
+    return [batch_norm(build, x, scale, offset, seen_mean, seen_variance, epsilon=epsilon), *running]
+
+
+@converts("InstanceNormalization", "GroupNormalization")
+def _group_norm(site: Site) -> Node:
+    build, x = site.build, site[0]
+    site.one_of("stash_type", 1)
+    groups = site.attr("num_groups") if site.op_type == "GroupNormalization" else x.shape[1]
+    normal = build.normalize(build.reshape(x, (x.shape[0], groups, -1)), [2], site.attr("epsilon", 1e-5))
+    rows = build.reshape(normal, (x.shape[0], site[1].size, -1))
+    scale, offset = (per_channel(build, each, 3) for each in site.operands[1:])
+    return build.reshape(build.add(build.multiply(rows, scale), offset), x.shape)
+
+
+@converts("LayerNormalization", "RMSNormalization")
+def _layer_norm(site: Site) -> list[Node]:
+    build, x, epsilon = site.build, site[0], site.attr("epsilon", 1e-5)
+    site.one_of("stash_type", 1)
+    axes = range(normal_axis(site.attr("axis", -1), x.rank), x.rank)
+    y = build.multiply(build.normalize(x, axes, epsilon, centre=site.op_type == "LayerNormalization"), site[1])
+    mean = build.reduce("mean", x, axes)
+    variance = build.reduce("mean", build.op("square", build.subtract(x, mean)), axes)
+    inverse_deviation = build.op("rsqrt", build.linear(variance, 1, epsilon))
+    return [y if site.optional(2) is None else build.add(y, site[2]), mean, inverse_deviation]
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(site: Site) -> Node:
+    return site.build.normalize(site[0], site.attr("axes", (0, 2, 3)), 1e-18)
+
+
+@converts("LpNormalization")
+def _lp_norm(site: Site) -> Node:
+    build, x, squares = site.build, site[0], site.one_of("p", 2, 1) == 2
+    total = build.reduce("sum", build.op("square" if squares else "abs", x), [site.attr("axis", -1)])
+    norm = build.op("sqrt", total) if squares else total
+    return build.divide(x, build.op("where", build.op("greater", norm, 0.0), norm, const(1.0)))
+
+
+@converts("LRN")
+def _local_response_norm(site: Site) -> Node:
+    build, x, size = site.build, site[0], site.attr("size")
+    channel = np.eye(x.rank, dtype=int)[1]
+    padded = build.pad(build.op("square", x), (channel * ((size - 1) // 2)).tolist(), (channel * (size // 2)).tolist())
+    total = functools.reduce(build.add, [build.slice(padded, 1, at, at + x.shape[1]) for at in range(size)])
+    base = build.linear(total, site.attr("alpha", 1e-4) / size, site.attr("bias", 1.0))
+    return build.multiply(x, build.op("exp", build.linear(build.op("log", base), -site.attr("beta", 0.75))))

@@ -1,0 +1,47 @@
+"""Data movement that both importers need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_vx.formats import Array
+from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.relay_passes.graph import Node
+
+# Slices and a concat copy nothing on the NPU, but each is a call; past this many a gather is simpler.
+_MOST_RUNS = 16
+
+
+def positions(x: Node, first: int = 0) -> Array:
+    """An array like `x` that holds each element's own flat index, counted from `first`."""
+    return np.arange(first, first + x.size).reshape(x.shape)
+
+
+def rearrange(build: Builder, sources: Sequence[Node], picks: Array) -> Node:
+    """The elements at the constant flat indices `picks`, counted through `sources` laid end to end."""
+    flat = [build.reshape(source, (-1,)) for source in sources]
+    wanted, starts = picks.ravel(), np.cumsum([0, *(source.size for source in sources)])
+    breaks = np.flatnonzero((np.diff(wanted) != 1) | np.isin(wanted[1:], starts)) + 1
+    if len(breaks) >= _MOST_RUNS or not wanted.size:
+        return build.take(build.concat(flat, 0), picks, 0)
+    runs = []
+    for run in np.split(wanted, breaks):
+        source = int(np.searchsorted(starts, run[0], "right")) - 1
+        begin = int(run[0] - starts[source])
+        runs.append(build.slice(flat[source], 0, begin, begin + len(run)))
+    return build.reshape(build.concat(runs, 0), picks.shape)
+
+
+def depth_to_space(build: Builder, x: Node, block: int, channels_first: bool = False) -> Node:
+    """On NCHW. With `channels_first`, the channel is the slowest part of the input's depth."""
+    batch, _, height, width = x.shape
+    depth, axes = ((-1, block, block), (0, 1, 4, 2, 5, 3)) if channels_first else ((block, block, -1), (0, 3, 4, 1, 5, 2))
+    moved = build.transpose(build.reshape(x, (batch, *depth, height, width)), axes)
+    return build.reshape(moved, (batch, -1, height * block, width * block))
+
+
+def space_to_depth(build: Builder, x: Node, block: int, channels_first: bool = False) -> Node:
+    batch, channels, height, width = x.shape
+    tiles = build.reshape(x, (batch, channels, height // block, block, width // block, block))
+    axes = (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4)
+    return build.reshape(build.transpose(tiles, axes), (batch, -1, height // block, width // block))

@@ -1,0 +1,140 @@
+"""Operators that move data."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tvm_vx import limits
+from tvm_vx.errors import UnsupportedError
+from tvm_vx.frontend import rearranging, resizing
+from tvm_vx.frontend.tflite.site import Site, converts
+from tvm_vx.relay_passes.builder import const
+from tvm_vx.relay_passes.filter_layout import relayout
+from tvm_vx.relay_passes.graph import Node
+
+
+def in_channel_order(site: Site, x: Node, apply: Callable[[Node], Node]) -> Node:
+    return relayout(site.build, apply(relayout(site.build, x, "NHWC", "NCHW")), "NCHW", "NHWC")
+
+
+converts("BROADCAST_TO")(lambda site: site.build.broadcast(site[0], site.ints(1, "shape")))
+converts("CONCATENATION")(lambda site: site.activated(site.build.concat(site.operands, site.option("Axis"))))
+converts("EXPAND_DIMS")(lambda site: site.build.unsqueeze(site[0], site.ints(1, "axis")[0]))
+converts("FILL")(lambda site: site.build.broadcast(site[1], site.ints(0, "shape")))
+converts("PACK")(lambda site: site.build.stack(site.operands, site.option("Axis")))
+converts("SHAPE")(lambda site: const(site[0].shape, dtype=site.outputs[0].dtype))
+converts("SPLIT")(lambda site: site.build.split(site[1], site.ints(0, "axis")[0], len(site.outputs)))
+converts("TILE")(lambda site: site.build.op("tile", site[0], repeats=site.ints(1, "repeat count")))
+converts("TRANSPOSE")(lambda site: site.build.transpose(site[0], np.mod(site.ints(1, "order"), site[0].rank).tolist()))
+converts("ZEROS_LIKE")(lambda site: const(np.zeros(site[0].shape, site[0].dtype)))
+
+
+@converts("RESHAPE")
+def _reshape(site: Site) -> Node:
+    if site.optional(1) is not None and site[1].rank == 1:
+        return site.build.reshape(site[0], site.ints(1, "shape"))
+    stated = site.options is not None and site.options.NewShapeLength()
+    return site.build.reshape(site[0], site.options.NewShapeAsNumpy() if stated else site.outputs[0].shape)
+
+
+@converts("SQUEEZE")
+def _squeeze(site: Site) -> Node:
+    units = [axis for axis, extent in enumerate(site[0].shape) if extent == 1]
+    return site.build.squeeze(site[0], site.options.SqueezeDimsAsNumpy() if site.option("SqueezeDimsLength") else units)
+
+
+@converts("UNPACK")
+def _unpack(site: Site) -> list[Node]:
+    axis = site.option("Axis")
+    return [site.build.squeeze(part, [axis]) for part in site.build.split(site[0], axis, len(site.outputs))]
+
+
+@converts("SPLIT_V")
+def _split_unevenly(site: Site) -> list[Node]:
+    lengths, axis = site.ints(1, "split"), site.ints(2, "axis")[0]
+    rest = site[0].shape[axis] - sum(lengths) - 1
+    return site.build.split(site[0], axis, [rest if length < 0 else length for length in lengths])
+
+
+@converts("SLICE")
+def _slice(site: Site) -> Node:
+    bounds = zip(site[0].shape, site.ints(1, "start"), site.ints(2, "size"), strict=True)
+    return site.build.index(site[0], [range(extent)[begin:][: size if size >= 0 else None] for extent, begin, size in bounds])
+
+
+@converts("STRIDED_SLICE")
+def _strided_slice(site: Site) -> Node:
+    x, entries = site[0], list(zip(*(site.ints(at, "range") for at in (1, 2, 3)), strict=True))
+
+    def flagged(mask: str, at: int) -> bool:
+        return bool(site.option(mask) >> at & 1)
+
+    consuming = sum(not (flagged("NewAxisMask", at) or flagged("EllipsisMask", at)) for at in range(len(entries)))
+    ranges: list[range] = []
+    shape: list[int] = []
+    for at, (begin, end, stride) in enumerate(entries):
+        if flagged("EllipsisMask", at):
+            whole = x.shape[len(ranges) :][: x.rank - consuming]
+            ranges, shape = [*ranges, *map(range, whole)], [*shape, *whole]
+        elif flagged("NewAxisMask", at):
+            shape.append(1)
+        elif flagged("ShrinkAxisMask", at):
+            only = range(x.shape[len(ranges)])[0 if flagged("BeginMask", at) else begin]
+            ranges.append(range(only, only + 1))
+        else:
+            end = begin + end if site.option("Offset") else end
+            bounds = (None if flagged(mask, at) else bound for mask, bound in (("BeginMask", begin), ("EndMask", end)))
+            ranges.append(range(x.shape[len(ranges)])[slice(*bounds, stride)])
+            shape.append(len(ranges[-1]))
+    rest = x.shape[len(ranges) :]
+    return site.build.reshape(site.build.index(x, [*ranges, *map(range, rest)]), (*shape, *rest))
+
+
+@converts("REVERSE_V2")
+def _reverse(site: Site) -> Node:
+    x = site[0]
+    for axis in site.ints(1, "axis"):
+        x = site.build.slice(x, axis, None, None, -1)
+    return x
+
+
+@converts("GATHER")
+def _gather(site: Site) -> Node:
+    if site.option("BatchDims"):
+        raise UnsupportedError("batch_dims is not supported")
+    return site.build.take(site[0], site[1], site.option("Axis"))
+
+
+@converts("PAD", "PADV2", "MIRROR_PAD")
+def _pad(site: Site) -> Node:
+    before, after = site.value(1, "padding").T.tolist()
+    if site.op_type == "MIRROR_PAD":
+        return site.build.pad(site[0], before, after, "symmetric" if site.option("Mode") else "reflect")
+    return site.build.pad(site[0], before, after, fill=site.value(2, "fill").item() if site.optional(2) else 0.0)
+
+
+@converts("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
+def _depth_and_space(site: Site) -> Node:
+    move = getattr(rearranging, site.op_type.lower())
+    return in_channel_order(site, site[0], lambda x: move(site.build, x, site.option("BlockSize")))
+
+
+@converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+def _resize(site: Site) -> Node:
+    corners, centres, sizes = site.option("AlignCorners"), site.option("HalfPixelCenters"), site.ints(1, "size")
+    limits.check_shape(sizes, "its result")
+    if corners and centres:
+        raise UnsupportedError("align_corners and half_pixel_centers exclude each other")
+
+    def taps(before: int, after: int) -> resizing.Taps:
+        scale = np.float32((before - 1) / (after - 1) if corners and after > 1 else before / after)
+        at = (np.arange(after, dtype=np.float32) + np.float32(centres / 2)) * scale
+        if site.op_type == "RESIZE_BILINEAR":
+            return resizing.filtered(at - np.float32(centres / 2), before)
+        return resizing.nearest(np.floor(at + corners / 2), before)
+
+    def apply(x: Node) -> Node:
+        changed = {axis: size for axis, size in zip((2, 3), sizes, strict=True) if size != x.shape[axis]}
+        return resizing.resize(site.build, x, {axis: taps(x.shape[axis], size) for axis, size in changed.items()})
+
+    return in_channel_order(site, site[0], apply)

@@ -1,0 +1,87 @@
+"""One TFLite operator as its converter sees it, and the table of converters."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.formats import Array, Format, Shape
+from tvm_vx.relay_passes.activations import Activation
+from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.relay_passes.graph import Node
+
+_ACTIVATIONS = ("identity", "relu", "relu1", "relu6", "tanh")
+
+
+@functools.cache
+def enum_names(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if isinstance(value, int)}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: Shape
+    dtype: str
+    format: Format | None
+
+
+@dataclass
+class Site:
+    """Quantized operands arrive as real numbers, and the importer rounds each result to its format."""
+
+    op_type: str
+    build: Builder
+    inputs: list[Node | None]
+    input_infos: list[TensorInfo | None]
+    outputs: list[TensorInfo]
+    options: Any
+    custom_options: bytes
+    assign: Callable[[int, Node], None]
+    """Gives the variable tensor at an input position its next value."""
+
+    def option(self, name: str, default: Any = 0) -> Any:
+        return default if self.options is None else getattr(self.options, name)()
+
+    def optional(self, index: int) -> Node | None:
+        node = self.inputs[index] if index < len(self.inputs) else None
+        return node if node is not None and node.size else None
+
+    def __getitem__(self, index: int) -> Node:
+        if index >= len(self.inputs) or (node := self.inputs[index]) is None:
+            raise InputError(f"input {index} is missing")
+        return node
+
+    @property
+    def operands(self) -> list[Node]:
+        return [self[index] for index in range(len(self.inputs))]
+
+    def value(self, index: int, what: str) -> Array:
+        if not self[index].is_const:
+            raise UnsupportedError(f"its {what} is known only at run time; make it constant, or use --freeze")
+        return self[index].value
+
+    def ints(self, index: int, what: str) -> list[int]:
+        return [int(each) for each in self.value(index, what).ravel()]
+
+    @property
+    def activation(self) -> Activation:
+        if not 0 <= (code := self.option("FusedActivationFunction")) < len(_ACTIVATIONS):
+            raise UnsupportedError(f"the fused activation {code} is not supported")
+        return Activation(_ACTIVATIONS[code])
+
+    def activated(self, x: Node) -> Node:
+        return self.activation(self.build, x)
+
+
+Converter = Callable[[Site], Node | Sequence[Node]]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register

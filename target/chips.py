@@ -1,0 +1,45 @@
+"""The chips, read from `chips.toml`."""
+
+import functools
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tvm_vx.errors import InputError, choices_hint
+
+_SIMULATOR_ID = re.compile(r"[A-Z0-9_]+_PID0X[0-9A-F]+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Chip:
+    """The defaults are the cautious ones, which an unlisted chip gets."""
+
+    name: str
+    simulator_id: str
+    product: str = "an unlisted chip"
+    macs_per_cycle: int = 1152
+    stream_processor: bool = False
+    native_strides: bool = False
+    kernel_limit: int = 8
+    convolutions: Mapping[str, Sequence[str]] = field(
+        default_factory=lambda: {"uint8": ["uint8"], "int16": ["uint8", "int16"]}, hash=False
+    )
+
+
+@functools.cache
+def chips() -> dict[str, Chip]:
+    tables = tomllib.loads(Path(__file__).with_name("chips.toml").read_text())
+    return {name: Chip(name, **table) for name, table in tables.items()}
+
+
+def find_chip(name: str) -> Chip:
+    """A chip by its name, or by the simulator's id for it."""
+    for chip in chips().values():
+        if name.lower() in (chip.name, chip.simulator_id.lower()):
+            return chip
+    if _SIMULATOR_ID.fullmatch(name.upper()):
+        return Chip(name.upper(), name.upper())
+    hint = choices_hint(name, [*chips(), "llvm"])
+    raise InputError(f"--target: '{name}' is not a known chip. {hint} A simulator id works too.")
