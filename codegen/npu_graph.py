@@ -56,6 +56,12 @@ class NpuGraph:
         used = (tensor for call in self.operations for tensor in (*call.inputs, *call.outputs))
         return list(dict.fromkeys((*self.inputs, *self.outputs, *used)))
 
+    @property
+    def memory_needed(self) -> int:
+        """A generous guess at the bytes that the simulator needs for this graph."""
+        operands = sum(tensor.byte_size for call in self.operations for tensor in (*call.inputs[1:], *call.outputs))
+        return 4 * operands + 32_768 * len(self.operations)
+
     def weights(self) -> tuple[bytes, dict[Tensor, int]]:
         """All constants in one block, equal ones stored once, and where each starts."""
         block = bytearray()

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from tvm_vx.codegen.calls import CALLS
+from tvm_vx.runtime.precompiled import CPP_FOLDER
 
 _FOLDER = Path(__file__).parent / "cpp"
 _ENVIRONMENT = jinja2.Environment(
@@ -18,16 +19,16 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 def source_file(name: str) -> str:
-    return (_FOLDER / name).read_text()
+    return next(folder / name for folder in (_FOLDER, CPP_FOLDER) if (folder / name).exists()).read_text()
 
 
-def render(name: str, **values: Any) -> str:
+def render(name: str, /, **values: Any) -> str:
     return _ENVIRONMENT.get_template(f"{name}.j2").render(values)
 
 
 def headers(calls: Iterable[str]) -> dict[str, str]:
     """The headers of regions that make these calls. Leaving out the rest suits a board's older TIM-VX."""
     return {
-        "vx_graph.h": source_file("vx_graph.h"),
+        **{name: source_file(name) for name in ("vx_region.h", "vx_loader.h", "vx_graph.h")},
         "vx_calls.h": render("vx_calls.h", calls={name: CALLS[name] for name in sorted(set(calls))}),
     }

@@ -1,29 +1,22 @@
 """Building an NPU graph in the driver without compiling C++ for it."""
 
 import functools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 from tvm_vx.codegen import templates
 from tvm_vx.codegen.calls import CALLS, Value
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.statements import DATA_TYPES, Declaration, statements
+from tvm_vx.formats import Array
 from tvm_vx.runtime.driver import Driver, GraphHandle
-from tvm_vx.runtime.sdk import Sdk
-from tvm_vx.runtime.toolchain import cached_library
 
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
     files = templates.headers(CALLS) | {
-        "vx_loader.h": templates.source_file("vx_loader.h"),
         "worker.cc": templates.render("worker.cc", calls=CALLS, data_types=DATA_TYPES.values()),
     }
     return {name: text.encode() for name, text in files.items()}
-
-
-def worker_library(sdk: Sdk) -> Path:
-    return cached_library(_sources(), sdk.compile_flags + sdk.link_flags, sdk.version)
 
 
 def _words(*values: Value | str) -> Iterator[str]:
@@ -47,5 +40,12 @@ def serialize(graph: NpuGraph) -> str:
     return "\n".join(lines)
 
 
-def open_graph(driver: Driver, sdk: Sdk, graph: NpuGraph, name: str) -> GraphHandle:
-    return driver.open(name, worker_library(sdk), "vx_build", serialize(graph).encode(), graph.weights()[0])
+def open_graph(driver: Driver, graph: NpuGraph, name: str) -> GraphHandle:
+    return driver.open(name, driver.sdk.library(_sources()), "vx_build", serialize(graph).encode(), graph.weights()[0])
+
+
+def run_graph(driver: Driver, graph: NpuGraph, inputs: Sequence[Array], name: str) -> list[Array]:
+    handle = open_graph(driver, graph, name)
+    results = driver.run(handle, inputs, [(tensor.shape, tensor.dtype) for tensor in graph.outputs])
+    driver.close(handle)
+    return results

@@ -4,16 +4,15 @@
 
 #include <array>
 #include <cstdint>
-#include <cstdlib>
 #include <initializer_list>
 #include <memory>
-#include <string>
 #include <vector>
 
 #include "tim/vx/context.h"
 #include "tim/vx/graph.h"
 #include "tim/vx/operation.h"
 #include "tim/vx/tensor.h"
+#include "vx_region.h"
 
 namespace tvm_vx {
 
@@ -53,30 +52,6 @@ inline Format FixedPoint(DataType type, int fraction_bits) {
 }
 inline Format PerChannel(DataType type, int axis, List<float> scales) {
   return {type, tim::vx::QuantType::SYMMETRIC_PER_CHANNEL, 0, axis, scales};
-}
-
-// What a caller can do with a region, whether it was built call by call or loaded precompiled.
-class Region {
- public:
-  virtual ~Region() = default;
-  virtual bool Compile() = 0;
-  virtual bool Run(const void* const* inputs, void* const* outputs) = 0;
-  virtual const std::vector<char>* Export() { return nullptr; }
-};
-
-// The driver reads its graph transforms from the environment. Its software pipelining gives every
-// branch of a Split or Slice the same data, with no error, so it is always turned off.
-inline void SetDriverFlags() {
-  const char* name = "VIV_VX_ENABLE_GRAPH_TRANSFORM";
-  std::string flags = std::getenv(name) ? std::getenv(name) : "";
-  const std::string option = "-swPipeline:";
-  size_t found = flags.find(option);
-  if (found == std::string::npos) {
-    flags += (flags.empty() ? "" : " ") + option + "0";
-  } else {
-    flags.replace(found + option.size(), 1, "0");
-  }
-  setenv(name, flags.c_str(), 1);
 }
 
 class Graph final : public Region {

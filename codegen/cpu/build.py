@@ -1,0 +1,154 @@
+"""Compiling graphs for the CPU: fused kernels, called from TVM's virtual machine."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tvm_vx.codegen.cpu.fusion import Group, fuse, is_view
+from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel
+from tvm_vx.codegen.cpu.machine import Machine
+from tvm_vx.codegen.cpu.schedules import Schedule, default_schedule
+from tvm_vx.errors import UnsupportedError, first_line
+from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.relay_passes.choices import describe
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.lower_deconv import subpixel
+from tvm_vx.relay_passes.opaque import relax_type
+from tvm_vx.relay_passes.relax_writer import FunctionWriter, relax_const
+
+_WIDEST_CONCAT = 32
+
+
+def layer_name(layer: Node) -> str:
+    """How tuning records name a layer. The CPU computes every format in float32."""
+    return describe(layer.with_args(*(replace(arg, format=None) for arg in layer.args)))
+
+
+def _narrowed(build: Builder, parts: list[Node], axis: int) -> Node:
+    while len(parts) > _WIDEST_CONCAT:
+        parts = [build.concat(parts[at : at + _WIDEST_CONCAT], axis) for at in range(0, len(parts), _WIDEST_CONCAT)]
+    return build.concat(parts, axis)
+
+
+def for_cpu(graph: Graph) -> Graph:
+    def rule(node: Node, _: Node) -> Node | None:
+        if node.op == "concat" and len(node.args) > _WIDEST_CONCAT:
+            return _narrowed(Builder(node.origin), list(node.args), node["axis"]).with_format(node.format)
+        return subpixel(node) if node.op == "conv2d_transpose" else None
+
+    return graph.rewrite(rule)
+
+
+@dataclass
+class _Module:
+    machine: Machine
+    schedules: Mapping[str, Schedule]
+    offloaded: bool
+    builder: Any = field(default_factory=relax.BlockBuilder)
+    callees: dict[str, Any] = field(default_factory=dict)
+    kernels: dict[Any, tuple[Any, Kernel]] = field(default_factory=dict)
+    tables: dict[Any, Any] = field(default_factory=dict)
+
+    def _kernel(self, group: Group) -> tuple[Any, Kernel]:
+        if (signature := group.signature()) not in self.kernels:
+            anchor, lanes = group.anchor, self.machine.lanes
+            tuned = self.schedules.get(layer_name(anchor)) if anchor and self.schedules else None
+            kernel = make_kernel(group, tuned or default_schedule(anchor, group.root.size, lanes), lanes)
+            variable = self.builder.add_func(kernel.function, f"{(anchor or group.root).op}_{len(self.kernels)}")
+            self.kernels[signature] = variable, kernel
+        return self.kernels[signature]
+
+    def _arguments(self, group: Group, kernel: Kernel, writer: FunctionWriter) -> Iterator[Any]:
+        nodes = group.nodes()
+        for operand in kernel.operands:
+            node = nodes[operand.position]
+            if operand.table is None and not node.is_const:
+                yield writer.value(node)
+                continue
+            # The steps of an unrolled layer share their packed weights.
+            key = (id(operand), *node.args[1:]) if node.args[1:] else node
+            if key not in self.tables:
+                self.tables[key] = relax_const(operand.table(node) if operand.table else node.value)
+            yield self.tables[key]
+
+    def function(self, graph: Graph) -> Any:
+        graph = for_cpu(graph)
+        groups, writer = fuse(graph), FunctionWriter(graph, self.callees)
+        fused = {member for group in groups.values() for member in group.members}
+        for node in graph.nodes:
+            if node in groups:
+                variable, kernel = self._kernel(groups[node])
+                args = relax.Tuple(list(self._arguments(groups[node], kernel, writer)))
+                call = relax.Call(tvm.ir.Op.get("relax.call_tir"), [variable, args], ty_args=[relax_type(node)])
+                result = writer.bind(call, node)
+                per_channel = node.format is not None and node.format.axis is not None
+                writer.values[node] = writer.rounded(result, node) if per_channel else result
+            elif node.op == "call" and self.offloaded:
+                args = relax.Tuple([writer.value(arg) for arg in node.args])
+                call = relax.Call(_CALL_PACKED, [relax.ExternFunc(node["name"]), args], ty_args=[relax_type(node)])
+                writer.values[node] = writer.bind(call, node)
+            elif node not in fused:
+                if node.op == "call" and node["name"] not in self.callees:
+                    self.callees[node["name"]] = self.builder.add_func(self.function(node["graph"]), node["name"])
+                plain = node.with_format(None) if is_view(node) else node
+                writer.write(plain)
+                if plain is not node:
+                    writer.values[node] = writer.values[plain]
+        return writer.finish(graph.outputs, as_tuple=True)
+
+
+_CALL_PACKED = tvm.ir.Op.get("relax.call_dps_packed")
+
+
+@tvm.transform.module_pass(opt_level=0, name="LowerKernels")
+def _lower_kernels(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+    """Our kernels need three passes, and TVM's simplifier would inline every `let` in them."""
+    functions = dict(module.functions_items())
+    theirs = {name: function for name, function in functions.items() if function.attrs.get("s_tir")}
+    ours = tvm.IRModule({name: function for name, function in functions.items() if name not in theirs})
+    passes = tvm.tirx.transform
+    steps = [passes.FlattenBuffer(), passes.VectorizeLoop(True), passes.MakePackedAPI()]
+    lowered = tvm.transform.Sequential(steps)(ours)
+    if theirs:
+        lowered.update(tvm.tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(theirs)))
+    return lowered
+
+
+TIR_PIPELINE = "tvm_vx"
+tvm.tirx.register_tir_pipeline(TIR_PIPELINE, lambda: (_lower_kernels, *tvm.tirx.get_tir_pipeline("s_tir")[1:]))
+
+
+def _pipeline() -> Any:
+    passes = relax.transform
+    return tvm.transform.Sequential(
+        [
+            relax.backend.DispatchSortScan(),
+            passes.LegalizeOps(skip_ops=["relax.reshape"]),
+            passes.ToNonDataflow(),
+            passes.RemovePurityChecking(),
+            passes.CallTIRRewrite(),
+            passes.StaticPlanBlockMemory(),
+            passes.LowerAllocTensor(),
+            passes.KillAfterLastUse(),
+            passes.LowerRuntimeBuiltin(),
+            passes.ComputePrimValue(),
+            passes.VMShapeLower(),
+            passes.AttachGlobalSymbol(),
+        ]
+    )
+
+
+def build(graph: Graph, machine: Machine, schedules: Mapping[str, Schedule] | None = None, offloaded: bool = False) -> Any:
+    """An executable whose `main` returns a tuple. With `offloaded`, regions are calls to functions of their names."""
+    module = _Module(machine, schedules or {}, offloaded)
+    module.builder.add_func(module.function(graph).with_attr("global_symbol", "main"), "main")
+    try:
+        return relax.build(module.builder.get(), machine.target, relax_pipeline=_pipeline(), tir_pipeline=TIR_PIPELINE)
+    except (RuntimeError, TypeError, ValueError) as error:
+        opaque = sorted({f"'{node.origin.source}' ({node['name']})" for node in graph.nodes if node.op == "relax"})
+        if not opaque:
+            raise
+        raise UnsupportedError(f"TVM cannot compile {', '.join(opaque)} for the CPU: {first_line(error)}") from error

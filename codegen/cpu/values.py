@@ -1,0 +1,138 @@
+"""One element of any node of a group, as an expression of the kernel's operands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from tvm_vx.codegen.cpu import formulas
+from tvm_vx.codegen.cpu.formulas import number
+from tvm_vx.codegen.cpu.fusion import Group
+from tvm_vx.codegen.cpu.loops import Buffer, Code, Expr
+from tvm_vx.formats import Array, Shape
+from tvm_vx.relay_passes.graph import Node
+
+Index = Sequence[Expr]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument of a kernel, found again in any group with the same signature."""
+
+    position: int
+    """In `Group.nodes()`."""
+    table: Callable[[Node], Array] | None = None
+    """Makes a constant from that node, such as packed weights. Without it, the node's value is passed."""
+
+
+def _reshaped(index: Index, before: Shape, after: Shape) -> list[Expr]:
+    moving = iter(at for at, extent in zip(index, before) if extent > 1)
+    return [next(moving) if extent > 1 else 0 for extent in after]
+
+
+def _replaced(index: Index, axis: int, *values: Expr) -> list[Expr]:
+    return [*index[:axis], *values, *index[axis + 1 :]]
+
+
+class Values:
+    def __init__(self, group: Group, lanes: int) -> None:
+        self.code, self.group = Code(lanes), group
+        self._positions = {node: at for at, node in enumerate(group.nodes())}
+        self._buffers: dict[Any, tuple[Operand, Buffer]] = {}
+        self._known: dict[Any, Expr] = {}
+        self.output = tirx.decl_buffer(group.root.shape, group.root.dtype, "output")
+
+    def table(self, node: Node, make: Callable[[Node], Array]) -> Buffer:
+        if (node, "table") not in self._buffers:
+            example = make(node)
+            buffer = tirx.decl_buffer(example.shape, example.dtype.name, "table")
+            self._buffers[node, "table"] = Operand(self._positions[node], make), buffer
+        return self._buffers[node, "table"][1]
+
+    def finish(self) -> tuple[Any, list[Operand]]:
+        operands, buffers = [each for each, _ in self._buffers.values()], [each for _, each in self._buffers.values()]
+        return self.code.function([*buffers, self.output]), operands
+
+    def read(self, node: Node, index: Index) -> Expr:
+        self._known = {}
+        return self._at(node, index)
+
+    def write(self, index: Index, anchored: Expr | None = None) -> None:
+        """Store the root's element. With `anchored`, that is the anchor's value and `index` is in its axes."""
+        root, anchor = self.group.root, self.group.anchor
+        self._known = {}
+        if anchored is not None and anchor is not None:
+            self._known[anchor] = self.rounded(anchor, anchored)
+            index = _reshaped(index, anchor.shape, root.shape)
+        self.code.store(self.output, index, self._at(root, index))
+
+    def rounded(self, node: Node, value: Expr) -> Expr:
+        stored = self.group.rounding(node)
+        return self.code.let(formulas.rounded(self.code.let(value), stored) if stored else value)
+
+    def _at(self, node: Node, index: Index) -> Expr:
+        index = [at if extent > 1 else 0 for at, extent in zip(index, node.shape)]
+        if node not in self.group.members:
+            if node not in self._buffers:
+                self._buffers[node] = Operand(self._positions[node]), tirx.decl_buffer(node.shape, node.dtype, "x")
+            return self.code.let(tirx.BufferLoad(self._buffers[node][1], index))
+        if node in self._known:
+            return self._known[node]
+        key = (node, *map(id, index))
+        if key not in self._known:
+            self._known[key] = self.rounded(node, self._computed(node, index))
+            self._known[key, "alive"] = index  # An id is unique only while its object lives.
+        return self._known[key]
+
+    def _computed(self, node: Node, index: Index) -> Expr:
+        x = node.args[0]
+        match node.op:
+            case "reshape":
+                return self._at(x, _reshaped(index, node.shape, x.shape))
+            case "transpose":
+                return self._at(x, [index[node["axes"].index(axis)] for axis in range(node.rank)])
+            case "slice":
+                begin = node["begin"]
+                if node.is_time_slice:  # With the start as an operand, one kernel serves every step.
+                    starts = self.table(node, lambda each: np.array(each["begin"], np.int32))
+                    begin = [tirx.BufferLoad(starts, [axis]) if x.shape[axis] > node.shape[axis] else 0 for axis in range(x.rank)]
+                return self._at(x, [first + at * step for first, at, step in zip(begin, index, node["strides"])])
+            case "flip":
+                return self._at(x, _replaced(index, node["axis"], x.shape[node["axis"]] - 1 - index[node["axis"]]))
+            case "tile":
+                return self._at(x, [at % has if count > 1 else at for at, has, count in zip(index, x.shape, node["repeats"])])
+            case "take":
+                axis, picks = node["axis"], node.args[1]
+                picked = tirx.Cast("int32", self._at(picks, index[axis : axis + picks.rank]))
+                inside = picked if picks.is_const else tirx.floormod(picked, x.shape[axis])
+                return self._at(x, [*index[:axis], self.code.let(inside), *index[axis + picks.rank :]])
+            case "pad":
+                return self._padded(node, index)
+            case "resize2d":
+                return self._bilinear(node, index)
+        return formulas.FORMULAS[node.op](self.code, *(self._at(arg, index) for arg in node.args), **node.attrs)
+
+    def _padded(self, node: Node, index: Index) -> Expr:
+        x, inner, inside = node.args[0], list(index), []
+        for axis, (before, has) in enumerate(zip(node["before"], x.shape)):
+            if has != node.shape[axis]:
+                at = self.code.let(index[axis] - before)
+                inner[axis] = tirx.max(tirx.min(at, has - 1), 0)
+                inside.append(tirx.EQ(at, inner[axis]))
+        return tirx.Select(tirx.all(*inside), self._at(x, inner), number(node["fill"], node.dtype))
+
+    def _bilinear(self, node: Node, index: Index) -> Expr:
+        x, let, sides = node.args[0], self.code.let, []
+        for at, before, after in zip(index[2:], x.shape[2:], node.shape[2:]):
+            step = (before - 1) / max(after - 1, 1) if node["coordinates"] == "align_corners" else before / after
+            shift = (step - 1) / 2 if node["coordinates"] == "half_pixel" else 0
+            real = tirx.Cast("float32", at) if not isinstance(at, int) else number(at)
+            position = let(formulas.clip(let(real * number(step) + number(shift)), 0, before - 1))
+            low = let(tirx.Cast("int32", position))
+            sides.append((low, let(tirx.min(low + 1, before - 1)), let(position - tirx.Cast("float32", low))))
+        (top, bottom, down), (left, right, across) = sides
+        corners = [[self._at(x, [*index[:2], row, column]) for column in (left, right)] for row in (top, bottom)]
+        upper, lower = (let(a + (b - a) * across) for a, b in corners)
+        return upper + (lower - upper) * down

@@ -1,0 +1,65 @@
+"""From a region to its NPU graph. Trying this on one node is the test of whether the NPU can run it."""
+
+from tvm_vx.codegen import ops  # noqa: F401  Importing it fills the table.
+from tvm_vx.codegen.lowering import OPS, Lowering, Refusal, blank
+from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.target import Chip
+
+
+
+def _lower_node(lowering: Lowering, node: Node) -> None:
+    name = node["name"] if node.op == "relax" else node.op
+    if name not in OPS:
+        if name in ("quantize", "dequantize"):
+            raise Refusal("the model computes on quantized codes as plain integers")
+        if name == "recurrent":
+            raise Refusal("it was not unrolled", "Do not disable the pass UnrollRNN.")
+        if "conv" in name:
+            raise Refusal("the NPU's convolutions have 1 or 2 spatial axes and constant real weights", "Use --freeze.")
+        raise Refusal(f"the NPU has no operator for {name}")
+    lowering.source = node.origin.source
+    lowering.tensors[node] = OPS[name].lower(lowering, node)
+
+
+def refusal(node: Node, chip: Chip) -> Refusal | None:
+    lowering = Lowering(chip)
+    try:
+        if node.op == "relax" and node["name"] not in OPS:
+            _lower_node(lowering, node)
+        lowering.tensors |= {arg: blank(arg) for arg in node.args if not arg.is_const}
+        blank(node)
+        _lower_node(lowering, node)
+    except Refusal as found:
+        return found
+    return None
+
+
+def _needed(operations: list[Operation], outputs: list[Tensor]) -> list[Operation]:
+    wanted, kept = set(outputs), []
+    for operation in reversed(operations):
+        if wanted.intersection(operation.outputs):
+            wanted.update(operation.inputs)
+            kept.append(operation)
+    return kept[::-1]
+
+
+def lower_region(region: Graph, chip: Chip) -> NpuGraph:
+    """`region` takes and returns codes: each real input is dequantized first and each real output quantized last."""
+    lowering = Lowering(chip)
+    for node in region.inputs:
+        decoded = next((user for user in region.users[node] if user.op == "dequantize"), node)
+        lowering.tensors[node] = lowering.tensors[decoded] = blank(decoded)
+        lowering.graph.inputs.append(lowering.tensors[node])
+    for node in region.nodes:
+        if node.op == "quantize":
+            lowering.tensors[node] = lowering.convert(lowering.tensor(node.args[0]), node["format"])
+        elif node not in lowering.tensors and not node.is_const:
+            _lower_node(lowering, node)
+    for node in region.outputs:
+        tensor = lowering.tensor(node)
+        if lowering.claim(tensor):
+            tensor = lowering.copy(tensor)
+        lowering.graph.outputs.append(tensor)
+    lowering.graph.operations = _needed(lowering.graph.operations, lowering.graph.outputs)
+    return lowering.graph

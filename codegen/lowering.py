@@ -1,0 +1,228 @@
+"""What an operator's lowering works with: the table of operators, and a graph under construction."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
+from tvm_vx.formats import FP16, FP32, Array, Format, Shape
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.target import Chip
+
+MAX_EXTENT = 65_535
+MAX_RANK = 4
+REAL_DTYPES = ("uint8", "int16", "float16", "float32")
+
+
+class Refusal(Exception):
+    """Why a node cannot run on the NPU, and what the user can do about it."""
+
+    def __init__(self, reason: str, remedy: str = "Rewrite this part of the model, or accept the CPU.") -> None:
+        super().__init__(reason)
+        self.remedy = remedy
+
+
+Lower = Callable[["Lowering", Node], Tensor]
+
+
+@dataclass(frozen=True)
+class NpuOp:
+    name: str
+    lower: Lower
+
+    @property
+    def note(self) -> str:
+        """The lowering's docstring, which the operator page prints."""
+        return " ".join((self.lower.__doc__ or "").split())
+
+
+OPS: dict[str, NpuOp] = {}
+
+
+def lowers(*names: str) -> Callable[[Lower], Lower]:
+    """Register how graph operators, or Relax operators by their full names, become TIM-VX calls."""
+
+    def register(lower: Lower) -> Lower:
+        OPS.update({name: NpuOp(name, lower) for name in names})
+        return lower
+
+    return register
+
+
+def stored_format(tensor: Tensor) -> Format:
+    return tensor.format or Format(tensor.dtype)
+
+
+def tensor_in(number_format: Format, shape: Sequence[int]) -> Tensor:
+    return Tensor(tuple(shape) or (1,), number_format.dtype, None if number_format.is_float else number_format)
+
+
+def npu_format(node: Node) -> Format:
+    """How the NPU stores a node's real values."""
+    if not node.is_real:
+        raise Refusal(f"it works on {node.dtype}, and the NPU computes only on real numbers")
+    stored = (node.format or FP32).as_uint8()
+    if stored.axis is not None:
+        raise Refusal("its activations have a scale for each channel", "Quantize activations per tensor.")
+    if stored.dtype not in REAL_DTYPES or (stored.dtype == "int16" and stored.fraction_bits is None):
+        raise Refusal(
+            f"the NPU takes 16-bit codes only with a power-of-two scale, not this {stored.dtype} format",
+            "Compile the float model with --precision int16.",
+        )
+    return stored
+
+
+def blank(node: Node) -> Tensor:
+    """A tensor for a node's value."""
+    if node.dtype == "bool":
+        return Tensor(node.shape or (1,), "bool")
+    if node.dtype == "int32" or (node.op in ("argmax", "argmin")) or (node.op == "reshape" and is_index(node)):
+        return Tensor(node.shape or (1,), "int32")
+    return tensor_in(npu_format(node), node.shape)
+
+
+def is_index(node: Node) -> bool:
+    """Whether an int64 node holds positions, which the NPU keeps as int32."""
+    while node.op == "reshape":
+        node = node.args[0]
+    return node.op in ("argmax", "argmin")
+
+
+def constant(values: Array, number_format: Format) -> Tensor:
+    tensor = tensor_in(number_format, values.shape)
+    tensor.data = np.ascontiguousarray(number_format.encode(values) if number_format != FP32 else values, tensor.dtype)
+    tensor.data = tensor.data.reshape(tensor.shape)
+    return tensor
+
+
+def wider(tensor: Tensor) -> Format:
+    """The int16 format that covers a uint8 tensor."""
+    return Format.int16(*(1.001 * limit for limit in stored_format(tensor).limits))
+
+
+class Lowering:
+    """Builds the NPU graph of one region."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip, self.graph = chip, NpuGraph()
+        self.tensors: dict[Node, Tensor] = {}
+        self.source = ""
+        self._converted: dict[tuple[Tensor, Format], Tensor] = {}
+        self._reshaped_from: dict[Tensor, Tensor] = {}
+        self._claimed: set[Tensor] = set()
+        self.shared: dict[Any, Tensor] = {}
+        """Constants that several nodes use, such as the weights of an unrolled layer."""
+
+    def tensor(self, node: Node) -> Tensor:
+        if node not in self.tensors:
+            assert node.is_const, f"{node} is used before it is made"
+            self.tensors[node] = tensor = blank(node)
+            tensor.data = constant(node.value, npu_format(node)).data if node.is_real else node.value.reshape(tensor.shape)
+        return self.tensors[node]
+
+    def emit(self, call: str, inputs: Sequence[Tensor], output: Tensor, **parameters: Any) -> Tensor:
+        for tensor in () if call == "Reshape" else (*inputs, output):
+            if max(tensor.shape) > MAX_EXTENT or len(tensor.shape) > MAX_RANK:
+                raise Refusal(
+                    f"it needs a tensor of {list(tensor.shape)}, and the NPU takes {MAX_RANK} axes of {MAX_EXTENT:,}",
+                    "Use smaller inputs, or split the tensor.",
+                )
+        self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
+        return output
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        wanted: Shape = tuple(map(int, shape)) or (1,)
+        if wanted == tensor.shape:
+            return tensor
+        if tensor.data is not None:
+            return Tensor(wanted, tensor.dtype, tensor.format, tensor.data.reshape(wanted))
+        tensor = self._reshaped_from.get(tensor, tensor)
+        if wanted == tensor.shape:
+            return tensor
+        result = self.emit("Reshape", [tensor], tensor.like(wanted), shape=wanted)
+        self._reshaped_from[result] = tensor
+        return result
+
+    def claim(self, tensor: Tensor) -> bool:
+        """Note that a tensor is to lie inside a concat's result or an output. True if it cannot, and needs a copy."""
+        base = self._reshaped_from.get(tensor, tensor)
+        taken = base in self._claimed or base in self.graph.inputs or base.data is not None
+        self._claimed.add(base)
+        return taken
+
+    def as_matrix(self, tensor: Tensor) -> Tensor:
+        """Any shape serves elementwise work, and the TP engine is several times faster on one plane."""
+        size = tensor.size
+        columns = size if size <= 1024 else next(n for n in range(min(size, 8192), 0, -1) if size % n == 0)
+        return self.reshape(tensor, (size // columns, columns)) if size // columns <= MAX_EXTENT else tensor
+
+    def copy(self, tensor: Tensor, number_format: Format | None = None) -> Tensor:
+        """A new tensor with the same values. The shader does this in a fraction of DataConvert's cycles."""
+        flat = self.as_matrix(tensor)
+        result = tensor_in(number_format, flat.shape) if number_format else flat.like(flat.shape)
+        kinds = {tensor.dtype, result.dtype}
+        if kinds == {"uint8", "int16"}:  # Add is the one shader operation that takes this pair.
+            zero = constant(np.zeros((1, 1), np.float32), stored_format(tensor))
+            self.emit("Add", [flat, zero], result)
+        elif kinds <= {"uint8", "int16", "float16"} and not self.chip.stream_processor:
+            self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
+        else:
+            self.emit("DataConvert", [flat], result)
+        return self.reshape(result, tensor.shape)
+
+    def convert(self, tensor: Tensor, number_format: Format) -> Tensor:
+        if stored_format(tensor) == number_format:
+            return tensor
+        if (tensor, number_format) not in self._converted:
+            fixed = tensor.data is not None and constant(stored_format(tensor).decode(tensor.data), number_format)
+            self._converted[tensor, number_format] = fixed or self.copy(tensor, number_format)
+        return self._converted[tensor, number_format]
+
+    def finish(self, tensor: Tensor, node: Node) -> Tensor:
+        """`tensor` in the node's shape and format."""
+        shaped = self.reshape(tensor, node.shape)
+        return self.convert(shaped, npu_format(node)) if node.is_real else shaped
+
+    def mixed(self, inputs: Sequence[Tensor], wanted: Format) -> tuple[list[Tensor], Format]:
+        """Operands and a result format that an elementwise call takes together.
+
+        fp16 goes with uint8 or with int16. Any call that mixes those two is refused by the driver, is left to
+        its software, or is wrong; and fp32 goes with nothing else.
+        """
+        kinds = {tensor.dtype for tensor in inputs}
+        if "float32" in (*kinds, wanted.dtype):
+            return [self.convert(tensor, FP32) for tensor in inputs], FP32
+        if "int16" not in (*kinds, wanted.dtype):
+            return list(inputs), wanted
+        widened = [self.convert(tensor, wider(tensor)) if tensor.dtype == "uint8" else tensor for tensor in inputs]
+        return widened, FP16 if wanted.dtype == "uint8" else wanted
+
+    def uniform(
+        self, inputs: Sequence[Tensor], wanted: Format, dtypes: Sequence[str] = REAL_DTYPES
+    ) -> tuple[list[Tensor], Format]:
+        """Operands and a result format of one type, which is among `dtypes`."""
+        kinds = {wanted.dtype, *(tensor.dtype for tensor in inputs)}
+        if len(kinds) == 1 and wanted.dtype in dtypes:
+            return list(inputs), wanted
+        common = FP32 if "float32" in kinds or "float16" not in dtypes else FP16
+        return [self.convert(tensor, common) for tensor in inputs], common
+
+
+def merged_axes(kinds: Sequence[Any], mergeable: Callable[[Any], bool], shape: Shape) -> list[list[int]]:
+    """Runs of neighbouring axes of one mergeable kind, with unit axes left out, within the extent limit."""
+    runs: list[list[int]] = []
+    for axis, kind in enumerate(kinds):
+        if shape[axis] == 1 and mergeable(kind):
+            continue
+        fits = runs and int(np.prod([shape[each] for each in runs[-1]])) * shape[axis] <= MAX_EXTENT
+        if fits and mergeable(kind) and kinds[runs[-1][0]] == kind:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def merged_shape(shape: Shape, runs: Sequence[Sequence[int]]) -> Shape:
+    return tuple(int(np.prod([shape[axis] for axis in run])) for run in runs) or (1,)

@@ -1,0 +1,182 @@
+"""Activations, arithmetic, comparisons and conversions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_vx.codegen.lowering import (
+    MAX_RANK,
+    Lowering,
+    Refusal,
+    blank,
+    constant,
+    is_index,
+    lowers,
+    merged_axes,
+    merged_shape,
+    npu_format,
+    stored_format,
+    tensor_in,
+)
+from tvm_vx.codegen.npu_graph import Tensor
+from tvm_vx.formats import FP16, FP32, Shape
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.operators import WEIGHTED
+
+_UNARY = {name.lower(): name for name in "Abs Erf Exp Linear Log Relu Rsqrt Sigmoid Sin Sqrt Square Tanh".split()} | {
+    "hard_sigmoid": "HardSigmoid",
+    "hard_swish": "HardSwish",
+    "leakyrelu": "LeakyRelu",
+    "negative": "Neg",
+    "silu": "Swish",
+    "softplus": "SoftRelu",
+}
+_STEPS = {name.lower(): name for name in ("Ceil", "Floor", "Round", "Sign")}
+_ARITHMETIC = {"add": "Add", "divide": "Div", "multiply": "Multiply", "subtract": "Sub"}
+_ONE_TYPE = {"maximum": "Maximum", "minimum": "Minimum", "power": "Pow"}
+_COMPARISONS = {
+    "equal": "Equal",
+    "greater": "Greater",
+    "greater_equal": "GreaterOrEqual",
+    "less": "Less",
+    "less_equal": "LessOrEqual",
+    "not_equal": "NotEqual",
+}
+_FLOATS = ("float16", "float32")
+
+
+def _real(lowering: Lowering, node: Node) -> Tensor:
+    npu_format(node)
+    return lowering.tensor(node)
+
+
+def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
+    """Operands that broadcast to `shape`, and the result's shape, with as few axes as can be."""
+    if len(shape) == MAX_RANK and all(tensor.shape == shape for tensor in tensors):
+        return list(tensors), shape  # Left as images, the driver can keep them in its SRAM between layers.
+    shape = shape or (1,)
+    pattern = [tuple(tensor.shape[axis] == 1 for tensor in tensors) for axis in range(len(shape))]
+    runs = merged_axes(pattern, lambda _: True, shape)
+    return [lowering.reshape(tensor, merged_shape(tensor.shape, runs)) for tensor in tensors], merged_shape(shape, runs)
+
+
+def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:
+    (x,), result = lowering.mixed([x], npu_format(node))
+    fuses = call == "Relu" and node.args[0].op in WEIGHTED
+    x = x if fuses else lowering.as_matrix(x)
+    return lowering.finish(lowering.emit(call, [x], tensor_in(result, x.shape), **parameters), node)
+
+
+@lowers(*_UNARY)
+def unary(lowering: Lowering, node: Node) -> Tensor:
+    """A ReLU fuses with the convolution before it."""
+    return _apply(lowering, _UNARY[node.op], _real(lowering, node.args[0]), node, **node.attrs)
+
+
+@lowers("clip")
+def clip(lowering: Lowering, node: Node) -> Tensor:
+    """Dropped where the number format already saturates at its limits."""
+    x = _real(lowering, node.args[0])
+    lowest, highest = (FP32 if x.dtype == "float32" else FP16 if x.format is None else x.format).limits
+    low, high = max(node["low"], min(lowest, node["high"])), min(node["high"], max(highest, node["low"]))
+    return _apply(lowering, "Clip", x, node, low=low, high=high)
+
+
+@lowers("cos")
+def cosine(lowering: Lowering, node: Node) -> Tensor:
+    """As a shifted sine, in fp32."""
+    x = lowering.as_matrix(lowering.convert(_real(lowering, node.args[0]), FP32))
+    shifted = lowering.emit("Linear", [x], x.like(x.shape), gain=1.0, offset=np.pi / 2)
+    return lowering.finish(lowering.emit("Sin", [shifted], x.like(x.shape)), node)
+
+
+@lowers(*_STEPS)
+def step(lowering: Lowering, node: Node) -> Tensor:
+    """In floating point."""
+    (x,), result = lowering.uniform([_real(lowering, node.args[0])], npu_format(node), _FLOATS)
+    x = lowering.as_matrix(x)
+    return lowering.finish(lowering.emit(_STEPS[node.op], [x], tensor_in(result, x.shape)), node)
+
+
+@lowers("convert")
+def convert(lowering: Lowering, node: Node) -> Tensor:
+    """Between any two number formats."""
+    return lowering.finish(_real(lowering, node.args[0]), node)
+
+
+@lowers(*_ARITHMETIC, *_ONE_TYPE)
+def arithmetic(lowering: Lowering, node: Node) -> Tensor:
+    """Broadcasts over at most 4 runs of axes."""
+    operands, wanted = [_real(lowering, arg) for arg in node.args], npu_format(node)
+    if node.op in ("add", "multiply", "subtract"):
+        operands, result = lowering.mixed(operands, wanted)
+    else:
+        operands, result = lowering.uniform(operands, wanted, _FLOATS)
+    operands, shape = _aligned(lowering, operands, node.shape)
+    return lowering.finish(lowering.emit((_ARITHMETIC | _ONE_TYPE)[node.op], operands, tensor_in(result, shape)), node)
+
+
+@lowers("prelu")
+def prelu(lowering: Lowering, node: Node) -> Tensor:
+    """As `relu(x) + slope * minimum(x, 0)`, or as one maximum where no slope is above 1."""
+    (x, slope), result = lowering.uniform([_real(lowering, arg) for arg in node.args], npu_format(node), _FLOATS)
+    (x, slope), shape = _aligned(lowering, [x, slope], node.shape)
+
+    def call(name: str, *operands: Tensor) -> Tensor:
+        return lowering.emit(name, operands, tensor_in(result, shape))
+
+    if x.shape != shape:
+        raise Refusal("its slope is larger than its input")
+    if node.args[1].is_const and node.args[1].value.max() <= 1:
+        return lowering.finish(call("Maximum", x, call("Multiply", x, slope)), node)
+    zero = constant(np.zeros([1] * len(shape), np.float32), result)
+    return lowering.finish(call("Add", call("Maximum", x, zero), call("Multiply", call("Minimum", x, zero), slope)), node)
+
+
+@lowers(*_COMPARISONS)
+def compare(lowering: Lowering, node: Node) -> Tensor:
+    """Of real numbers, in floating point."""
+    operands = [_real(lowering, arg) for arg in node.args]
+    exact = FP16 if all(tensor.dtype == "float16" for tensor in operands) else FP32
+    operands, shape = _aligned(lowering, [lowering.convert(tensor, exact) for tensor in operands], node.shape)
+    return lowering.finish(lowering.emit(_COMPARISONS[node.op], operands, Tensor(shape, "bool")), node)
+
+
+@lowers("logical_and", "logical_not", "logical_or")
+def logic(lowering: Lowering, node: Node) -> Tensor:
+    """On booleans."""
+    if any(arg.dtype != "bool" for arg in node.args):
+        raise Refusal("its operands are not booleans")
+    operands, shape = _aligned(lowering, [lowering.tensor(arg) for arg in node.args], node.shape)
+    return lowering.finish(lowering.emit(node.op.title().replace("_", ""), operands, Tensor(shape, "bool")), node)
+
+
+@lowers("where")
+def select(lowering: Lowering, node: Node) -> Tensor:
+    """Between real numbers."""
+    values, result = lowering.uniform([_real(lowering, arg) for arg in node.args[1:]], npu_format(node))
+    operands, shape = _aligned(lowering, [lowering.tensor(node.args[0]), *values], node.shape)
+    return lowering.finish(lowering.emit("Select", operands, tensor_in(result, shape)), node)
+
+
+@lowers("astype")
+def cast(lowering: Lowering, node: Node) -> Tensor:
+    """Between real numbers, booleans and int32."""
+    (source,) = node.args
+    kinds = ("int32" if is_index(source) else source.dtype, node.dtype)
+    if not set(kinds) <= {"bool", "float32", "int32"}:
+        raise Refusal(f"the NPU has no cast from {source.dtype} to {node.dtype}", "Use int32 or float32 here.")
+    x = lowering.as_matrix(lowering.tensor(source))
+    if kinds[0] == "bool":
+        working = stored_format(blank(node)) if node.format == FP16 else FP32
+        one, zero = (constant(np.full((1, 1), value, np.float32), working) for value in (1, 0))
+        x = lowering.emit("Select", [x, one, zero], tensor_in(working, x.shape))
+    elif kinds[0] == "float32":
+        x = lowering.convert(x, FP32)
+    elif kinds[1] != "int32":
+        x = lowering.emit("Cast", [x], tensor_in(FP32, x.shape))
+    if kinds[1] == "bool":
+        x = lowering.emit("NotEqual", [x, constant(np.zeros((1, 1), np.float32), FP32)], Tensor(x.shape, "bool"))
+    elif kinds[1] == "int32" and x.dtype != "int32":
+        x = lowering.emit("Cast", [x], Tensor(x.shape, "int32"))
+    return lowering.finish(x, node)

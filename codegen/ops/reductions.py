@@ -1,0 +1,50 @@
+"""Reductions and softmax."""
+
+import itertools
+import math
+
+from tvm_vx.codegen.lowering import Lowering, lowers, npu_format, stored_format, tensor_in
+from tvm_vx.codegen.npu_graph import Tensor
+from tvm_vx.codegen.ops.movement import around
+from tvm_vx.formats import FP32
+from tvm_vx.relay_passes.graph import Node
+
+
+def _neighbours(axes: tuple[int, ...]) -> list[list[int]]:
+    return [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])]
+
+
+@lowers("max", "mean", "min", "prod", "sum")
+def reduce(lowering: Lowering, node: Node) -> Tensor:
+    """Over any axes. Sums and products of codes go through floating point."""
+    wanted, runs, shape = npu_format(node), _neighbours(node["axes"]), list(node.args[0].shape)
+    in_codes = node.op in ("max", "mean", "min") and len(runs) == 1
+    dtypes = ("uint8", "float16", "float32") if in_codes else ("float32",)
+    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], wanted, dtypes)
+    for run in runs:
+        outer, inner = math.prod(shape[: run[0]]), math.prod(shape[run[-1] + 1 :])
+        shape[run[0] : run[-1] + 1] = [1] * len(run)
+        rows = lowering.reshape(x, (outer, x.size // outer // inner, inner)[: 2 + (inner > 1)])
+        reduced = tensor_in(result, (outer, 1, inner)[: len(rows.shape)])
+        x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[1], keep_dims=True)
+    return lowering.finish(x, node)
+
+
+@lowers("argmax", "argmin")
+def arg_extreme(lowering: Lowering, node: Node) -> Tensor:
+    """The NPU gives int32, which the host widens."""
+    npu_format(node.args[0])
+    x = lowering.tensor(node.args[0])
+    outer, _, inner = shape = around(x.shape, node["axes"][0])
+    rows = lowering.reshape(lowering.convert(x, FP32 if x.dtype == "int16" else stored_format(x)), shape)
+    call = "ArgMax" if node.op == "argmax" else "ArgMin"
+    return lowering.finish(lowering.emit(call, [rows], Tensor((outer, inner), "int32"), axis=1), node)
+
+
+@lowers("softmax")
+def softmax(lowering: Lowering, node: Node) -> Tensor:
+    """Along any axis."""
+    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16", "float32"))
+    shape = around(x.shape, node["axis"])
+    rows = lowering.reshape(x, shape[: 2 + (shape[2] > 1)])
+    return lowering.finish(lowering.emit("Softmax", [rows], tensor_in(result, rows.shape), beta=1.0, axis=1), node)

@@ -1,0 +1,110 @@
+"""Deciding which nodes run on the NPU, and in which region."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from tvm_vx.codegen.chunks import Chunk
+from tvm_vx.codegen.lower import refusal
+from tvm_vx.codegen.lowering import Refusal
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.operators import multiply_accumulates
+from tvm_vx.target import Chip
+
+# Starting a graph and waiting for it takes the CPU about as long as this many elementwise operations.
+_COST_OF_A_CALL = 50_000
+_CPU = "cpu"
+
+
+def _converts_a_port(node: Node, graph: Graph) -> bool:
+    if node.op == "dequantize":
+        return node.args[0].op == "input"
+    return node.op == "quantize" and not graph.users[node]
+
+
+def working_nodes(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op not in ("input", "const") and not _converts_a_port(node, graph)]
+
+
+def _signature(node: Node) -> Hashable:
+    operands = tuple(arg if arg.is_const else (arg.op, arg.shape, arg.dtype, arg.format) for arg in node.args)
+    attrs = node if node.op in ("relax", "item") else tuple(node.attrs.items())
+    return node.op, attrs, node.format, operands
+
+
+def _islands(nodes: list[Node]) -> list[list[Node]]:
+    leaders = {node: node for node in nodes}
+
+    def leader(node: Node) -> Node:
+        while leaders[node] is not node:
+            leaders[node] = leaders[leaders[node]]
+            node = leaders[node]
+        return node
+
+    for node in nodes:
+        for arg in node.args:
+            if arg in leaders:
+                leaders[leader(arg)] = leader(node)
+    islands = defaultdict(list)
+    for node in nodes:
+        islands[leader(node)].append(node)
+    return list(islands.values())
+
+
+def _pays(island: list[Node], graph: Graph) -> bool:
+    if any(map(multiply_accumulates, island)):
+        return True
+    members = set(island)
+    entering = {arg for node in island for arg in node.args if arg not in members and not arg.is_const}
+    leaving = [node for node in island if graph.is_output(node) or not members.issuperset(graph.users[node])]
+    saved = sum(node.size for node in island if node.op != "reshape")
+    return saved > _COST_OF_A_CALL + sum(node.size for node in (*entering, *leaving))
+
+
+def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[Node]]]:
+    """Groups with one label each, in an order in which they can run. A node joins the earliest that it can."""
+    stages: list[tuple[Any, list[Node]]] = []
+    by_label: dict[Any, list[int]] = defaultdict(list)
+    stage_of: dict[Node, int] = {}
+    for node in graph.nodes:
+        stage_of[node] = earliest = max((stage_of[arg] for arg in node.args), default=0)
+        if node in labels:
+            fitting = by_label[labels[node]]
+            if not fitting or fitting[-1] < earliest:
+                fitting.append(len(stages))
+                stages.append((labels[node], []))
+            stage_of[node] = next(at for at in fitting if at >= earliest)
+            stages[stage_of[node]][1].append(node)
+    # A stage that nothing waits for can run with the next one of its kind.
+    for fitting in by_label.values():
+        for at, later in zip(fitting, fitting[1:]):
+            nodes = stages[at][1]
+            if not any(at < stage_of[user] < later for node in nodes for user in graph.users[node]):
+                stages[later][1][:0] = nodes
+                nodes.clear()
+    return [stage for stage in stages if stage[1]]
+
+
+def place(graph: Graph, chip: Chip, chunks: Mapping[Node, Chunk]) -> tuple[list[list[Node]], dict[Node, Refusal]]:
+    """The regions, and why each other node stays on the CPU."""
+    nodes, verdicts = working_nodes(graph), dict[Hashable, Refusal | None]()
+    refused: dict[Node, Refusal] = {}
+    for node in nodes:
+        if (key := _signature(node)) not in verdicts:
+            verdicts[key] = refusal(node, chip)
+        inherited = (refused[arg] for arg in node.args if arg in refused and arg.dtype in ("tuple", "int64"))
+        if found := next(inherited, None) or verdicts[key]:
+            refused[node] = found
+
+    def regions() -> list[list[Node]]:
+        labels = {node: _CPU if node in refused else chunks.get(node) for node in nodes}
+        return [members for label, members in _stages(graph, labels) if label != _CPU]
+
+    if refused:
+        too_small = Refusal(
+            "it is cut off by nodes on the CPU, and reaching the NPU would cost more than it saves",
+            "Bring the neighbouring nodes to the NPU.",
+        )
+        for island in (island for region in regions() for island in _islands(region) if not _pays(island, graph)):
+            refused |= dict.fromkeys(island, too_small)
+    return regions(), refused
