@@ -1,0 +1,39 @@
+"""Compile ONNX and TFLite models for VeriSilicon NPUs.
+
+Each name is imported when it is first used, so that a board, and TVM's plugin hook, load none of the compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tvm_vx.api import compile, inspect, verify
+    from tvm_vx.codegen.byoc import partition_for_vx
+    from tvm_vx.errors import InputError, SdkError, UnsupportedError, VxError
+    from tvm_vx.frontend import load
+    from tvm_vx.options import Options
+    from tvm_vx.runtime.package import Package
+    from tvm_vx.runtime.runner import Runner, run
+    from tvm_vx.tuning.session import tune
+
+_HOMES = {
+    "api": ("compile", "inspect", "verify"),
+    "codegen.byoc": ("partition_for_vx",),
+    "errors": ("InputError", "SdkError", "UnsupportedError", "VxError"),
+    "frontend": ("load",),
+    "options": ("Options",),
+    "runtime.package": ("Package",),
+    "runtime.runner": ("Runner", "run"),
+    "tuning.session": ("tune",),
+}
+__all__ = [
+    "InputError", "Options", "Package", "Runner", "SdkError", "UnsupportedError", "VxError",
+    "compile", "inspect", "load", "partition_for_vx", "run", "tune", "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for home, offered in _HOMES.items():
+        if name in offered:
+            return getattr(importlib.import_module(f"tvm_vx.{home}"), name)
+    raise AttributeError(f"module 'tvm_vx' has no attribute '{name}'")

@@ -73,7 +73,7 @@ def digest(*parts: str | bytes) -> str:
     return state.hexdigest()[:32]
 
 
-def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The cache's folder for `key`, made by `fill` once, however many processes ask at a time."""
     folder = cache_root() / kind / key
     if folder.is_dir():

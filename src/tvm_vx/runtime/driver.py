@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -57,7 +57,8 @@ def _timeout() -> float:
 class Driver:
     """One driver process. `simulator_id` picks the simulated chip; None means this board's own."""
 
-    def __init__(self, sdk: Sdk, simulator_id: str | None, *, cycles: bool = False, memory: int = 0) -> None:
+    def __init__(self, sdk: Sdk, simulator_id: str | None, *, cycles: bool = False, memory: int = 0, listener: Callable[[str], None] | None = None) -> None:
+        self.sdk, self._listener = sdk, listener
         self._timeout = _timeout()
         self._simulator_id = simulator_id
         self._ids = itertools.count()
@@ -166,6 +167,8 @@ class Driver:
             fresh = stream.read()
         self._log_offset += len(fresh)
         self.last_log = fresh.decode(errors="surrogateescape")
+        if self._listener:
+            self._listener(self.last_log)
 
     def _check_chip(self, graph: GraphHandle) -> None:
         """Given an id that it does not know, the simulator picks another chip and carries on."""
@@ -175,6 +178,7 @@ class Driver:
             self._fail(graph, f"does not know the chip {self._simulator_id} (`vxc targets` lists known ones)")
 
     def _fail(self, graph: GraphHandle, what: str) -> NoReturn:
+        self._read_log()
         log = self._log_path.read_bytes()
         self.stop()
         kept = cache_root() / "logs" / f"driver-{digest(log)[:12]}.log"

@@ -9,11 +9,13 @@ import sys
 import tarfile
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tvm_vx.errors import InputError, SdkError, first_line
 from tvm_vx.files import PathLike, cache_root, cached_folder, digest, write_text
+from tvm_vx.runtime.toolchain import cached_library
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,10 @@ class Sdk:
     def link_flags(self) -> list[str]:
         search = ["-Xlinker", "-rpath-link", "-Xlinker", str(self.lib)]
         return [f"-L{self.lib}", *search, "-Wl,--no-as-needed", "-ltim-vx", "-lOpenVX"]
+
+    def library(self, files: Mapping[str, bytes], *flags: str) -> Path:
+        """The shared library built from these files against this SDK."""
+        return cached_library(files, [*self.compile_flags, *self.link_flags, *flags], self.version)
 
     def environment(self, simulator_id: str | None) -> dict[str, str]:
         """The variables that the driver needs; with a simulator id, those that simulate that chip."""

@@ -10,9 +10,13 @@ from tvm_vx.errors import SdkError
 from tvm_vx.files import cached_folder, digest
 
 
+def default_compiler() -> str:
+    return os.environ.get("CXX") or "c++"
+
+
 def link_library(folder: Path, output: str, flags: Sequence[str] = (), compiler: str | None = None) -> Path:
     """Build every C++ source and object file in `folder` into one shared library."""
-    command = shlex.split(compiler or os.environ.get("CXX") or "c++")
+    command = shlex.split(compiler or default_compiler())
     inputs = [f"./{path.name}" for path in sorted(folder.iterdir()) if path.suffix in (".cc", ".o")]
     command += ["-std=c++17", "-shared", "-fPIC", "-I.", *inputs, "-o", output, *flags]
     try:

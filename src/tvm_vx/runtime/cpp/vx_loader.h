@@ -2,7 +2,7 @@
 #ifndef TVM_VX_LOADER_H_
 #define TVM_VX_LOADER_H_
 
-#include "vx_graph.h"
+#include "vx_region.h"
 
 extern "C" {
 

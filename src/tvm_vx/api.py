@@ -1,0 +1,120 @@
+"""The Python calls behind the commands of `vxc`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm_vx import export
+from tvm_vx.calibrate.interpreter import Kernels
+from tvm_vx.calibrate.plan_file import parse_plan, plan_text
+from tvm_vx.compiler import Compilation
+from tvm_vx.errors import InputError
+from tvm_vx.files import PathLike, write_text
+from tvm_vx.formats import Array
+from tvm_vx.frontend.model import Model
+from tvm_vx.options import Options
+from tvm_vx.packaging import PLAN_FILE, Packager
+from tvm_vx.relay_passes.choices import Choices
+from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.relay_passes.plan import Plan
+from tvm_vx.report.departures import departures
+from tvm_vx.report.inspection import Report, inspect_package
+from tvm_vx.report.layer_errors import layer_errors
+from tvm_vx.report.verification import Verification, compare, frozen_inputs
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.driver import Driver
+from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.runner import Runner
+from tvm_vx.runtime.samples import Batch
+from tvm_vx.target import Target
+from tvm_vx.tuning.records import Records
+
+_SAMPLES_PER_LAYER = 8
+
+
+def compile(
+    model: PathLike | Model,
+    target: str | Target,
+    output: PathLike | None = None,
+    *,
+    output_format: str = "tar",
+    tuning_records: PathLike | None = None,
+    save_quantization: PathLike | None = None,
+    dump_code: Sequence[str] = (),
+    pass_times: dict[str, float] | None = None,
+    **options: Any,
+) -> Package:
+    """Compile a model, and write the result if `output` is given. `options` are the fields of `Options`.
+
+    `pass_times` is filled with the seconds that each pass took.
+    """
+    export.check_request(output, output_format, dump_code)
+    records = Records.read(tuning_records) if tuning_records is not None else Records()
+    compilation = Compilation(model, target, Options(**options))
+    if save_quantization is not None and not compilation.is_planned:
+        raise InputError("--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision.")
+    tuned = records.for_compilation(compilation)
+    plan = tuned.plan or compilation.plan
+    compilation.explain(plan)
+    lowered = compilation.lowered(compilation.quantized(plan), tuned.choices)
+    packager = Packager(compilation, lowered, tuned.schedules)
+    package = packager.package(plan)
+    if planner := compilation.planner:
+        rows = layer_errors(compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels)
+        accuracy = {row.name: round(row.accumulated_db, 1) for row in rows}
+        for layer in package.manifest["layers"]:
+            layer["sqnr_db"] = accuracy.get(layer["name"])
+    if output is not None:
+        export.write(package, output, output_format)
+        export.dump(packager, lowered, compilation.target, output, dump_code)
+    if save_quantization is not None:
+        write_text(save_quantization, plan_text(plan))
+    if pass_times is not None:
+        pass_times |= compilation.pipeline.seconds
+    return package
+
+
+def _add_layers(verification: Verification, model: PathLike, package: Package, batch: Batch) -> None:
+    """Runs the passes again, with the plan that the package holds."""
+    stored = package.manifest["options"]
+    shapes = {port.name: port.shape for port in package.inputs}
+    state = {port.name: package.manifest["state"][port.name] for port in package.outputs if port.name in package.manifest["state"]}
+    precision = stored["precision"] if stored["precision"].startswith("fp") else "auto"
+    options = Options(shapes, frozen_inputs(package), state, precision=precision, opt_level=stored["opt_level"], disabled_pass=stored["disabled_pass"])
+    plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
+    compilation = Compilation(model, package.manifest["simulator_id"] or "llvm", options, plan)
+    kernels, fallback = Kernels(), compilation.fallback_precision
+    samples = compilation.complete_samples(batch, _SAMPLES_PER_LAYER, kernels)
+    verification.layers = layer_errors(compilation.real_graph, plan or Plan(), fallback, samples, kernels)
+    if verification.device == "sim" and (chip := compilation.target.chip):
+        choices = Choices({(knob, layer): value for knob, layer, value in package.manifest["choices"]})
+        graph = graph_of(compilation.pipeline.lower(compilation.quantized(plan or Plan()), choices)["main"])
+        memory = 2 * sum(entry["memory"] * entry["runs"] for entry in package.manifest["regions"])
+        with Driver(sdk.require(), chip.simulator_id, memory=memory) as driver:
+            verification.first_departure = next(departures(graph, chip, samples[-1], driver, kernels), None)
+
+
+def verify(
+    model: PathLike | Model,
+    package: PathLike | Package,
+    inputs: PathLike | Mapping[str, Any] | Array,
+    *,
+    device: str = "cpu",
+    labels: PathLike | Array | None = None,
+    per_layer: bool = False,
+    min_sqnr: float = 20.0,
+    reset_state: bool = False,
+    **runner_options: Any,
+) -> Verification:
+    """Compare a package with its source model in onnxruntime or LiteRT. `runner_options` go to `Runner`."""
+    path = model.path if isinstance(model, Model) else model
+    with Runner(package, device, **runner_options) as runner:
+        batch = runner.batch(inputs)
+        verification = compare(path, runner, batch, device, labels, min_sqnr, reset_state)
+    if per_layer:
+        _add_layers(verification, path, runner.package, batch)
+    return verification
+
+
+def inspect(package: PathLike | Package) -> Report:
+    """A package's layers, fallbacks and, with the SDK, its estimated cycles."""
+    return inspect_package(Package.open(package))

@@ -1,0 +1,1 @@
+"""Choosing number formats by running a model on sample data."""

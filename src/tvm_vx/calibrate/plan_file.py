@@ -1,0 +1,121 @@
+"""A quantization plan as a TOML file that users can edit."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.errors import InputError, choices_hint, first_line
+from tvm_vx.files import PathLike, read_text
+from tvm_vx.relay_passes.graph import Graph
+from tvm_vx.relay_passes.lower_per_channel import FORMS, is_per_channel
+from tvm_vx.relay_passes.operators import WEIGHTED
+from tvm_vx.relay_passes.plan import FULL_LEVELS, PRECISIONS, LayerPlan, Plan, TensorPlan, names
+from tvm_vx.relay_passes.quantize import keeps_its_numbers
+
+FORMAT_VERSION = 1
+_HEADER = """\
+# A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
+# A precision is uint8, int16, fp16 or fp32. A layer's precision is that of its input and its weights.
+"""
+_LARGEST_RANGE = 1e30
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _lines(plan: Plan) -> Iterator[str]:
+    def fields(entry: TensorPlan) -> str:
+        return f'precision = "{entry.precision}", range = [{entry.low:.9g}, {entry.high:.9g}]'
+
+    yield f"{_HEADER}format_version = {FORMAT_VERSION}\n\n[tensors]"
+    yield from (f"{_quoted(name)} = {{ {fields(entry)} }}" for name, entry in plan.tensors.items())
+    yield "\n[layers]"
+    for name, layer in plan.layers.items():
+        yield f"{_quoted(name)} = {{ {fields(layer.input)}, weight_levels = {layer.levels} }}"
+    yield "\n[per_channel]"
+    yield from (f'{_quoted(name)} = "{form}"' for name, form in plan.per_channel.items())
+    yield "\n[input_means]"
+    yield from (f"{_quoted(name)} = {list(layer.input_means)}" for name, layer in plan.layers.items() if layer.input_means)
+
+
+def plan_text(plan: Plan) -> str:
+    return "\n".join(_lines(plan)) + "\n"
+
+
+def _numbers(values: Any, what: str) -> list[float]:
+    if not isinstance(values, list) or not all(type(each) in (int, float) and abs(each) < _LARGEST_RANGE for each in values):
+        raise InputError(f"{what} must be a list of finite numbers")
+    return [float(each) for each in values]
+
+
+def _known_keys(table: Any, known: tuple[str, ...], where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table")
+    if unknown := [key for key in table if key not in known]:
+        raise InputError(f"{where} has the unknown key '{unknown[0]}'. {choices_hint(unknown[0], known)}")
+    return table
+
+
+def _tensor(name: str, entry: Any, *more_keys: str) -> TensorPlan:
+    precision = str(_known_keys(entry, ("precision", "range", *more_keys), f"'{name}'").get("precision"))
+    if precision not in PRECISIONS:
+        raise InputError(f"'{name}' has the precision '{precision}'. {choices_hint(precision, PRECISIONS)}")
+    limits = _numbers(entry.get("range", [0, 0] if precision.startswith("fp") else None), f"the range of '{name}'")
+    if len(limits) != 2 or limits[0] > limits[1]:
+        raise InputError(f"the range of '{name}' must be [low, high]")
+    return TensorPlan(precision, *(float(np.float32(end)) for end in limits))
+
+
+def parse_plan(text: str) -> Plan:
+    content = tomllib.loads(text)
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise InputError(f"its format_version is {version!r}, and this tvm-vx reads {FORMAT_VERSION}. Upgrade tvm-vx if the file is newer")
+    sections = ("tensors", "layers", "per_channel", "input_means")
+    _known_keys(content, ("format_version", *sections), "the file")
+    tensors, layers, forms, means = (content.get(name, {}) for name in sections)
+    if wrong := [name for name in sections if not isinstance(content.get(name, {}), dict)]:
+        raise InputError(f"'{wrong[0]}' must be a table")
+    plan = Plan({name: _tensor(name, entry) for name, entry in tensors.items()}, per_channel=dict(forms))
+    for name, entry in layers.items():
+        given, levels = _tensor(name, entry, "weight_levels"), entry.get("weight_levels", FULL_LEVELS)
+        if type(levels) is not int or not 2 <= levels <= FULL_LEVELS:
+            raise InputError(f"the weight_levels of '{name}' must be a whole number from 2 to {FULL_LEVELS}")
+        plan.layers[name] = LayerPlan(given, levels, tuple(_numbers(means.get(name, []), f"the input means of '{name}'")))
+    if stray := [name for name in means if name not in layers]:
+        raise InputError(f"[input_means] names '{stray[0]}', which is not in [layers]")
+    for name, form in forms.items():
+        if form not in FORMS:
+            raise InputError(f"'{name}' has the per-channel form '{form}'. {choices_hint(str(form), FORMS)}")
+    return plan
+
+
+def _check_names(plan: Plan, graph: Graph) -> None:
+    named = names(graph)
+    layers = {name: node for node, name in named.items() if node.op in WEIGHTED and not keeps_its_numbers(node)}
+    tensors = {name for node, name in named.items() if node.is_real and node.format is None}
+    per_channel = {name for node, name in named.items() if is_per_channel(node)}
+    for section, given, known in (("tensors", plan.tensors, tensors), ("layers", plan.layers, set(layers)), ("per_channel", plan.per_channel, per_channel)):
+        if unknown := [name for name in given if name not in known]:
+            hint = choices_hint(unknown[0], sorted(known))
+            raise InputError(f"[{section}] names '{unknown[0]}', which this model lacks at this -O level. {hint}")
+        if section != "per_channel" and (missing := sorted(known - set(given))):
+            raise InputError(f"[{section}] has no entry for '{missing[0]}'. Add one, or save the plan again")
+    for name, layer in plan.layers.items():
+        if len(layer.input_means) not in (0, channels := layers[name].args[0].shape[1]):
+            raise InputError(f"'{name}' has {channels} input channels but {len(layer.input_means)} input means")
+
+
+def read_plan(path: PathLike, graph: Graph) -> Plan:
+    text = read_text(path, "quantization file")
+    try:
+        plan = parse_plan(text)
+        _check_names(plan, graph)
+    except InputError as error:
+        raise InputError(f"The quantization file '{path}' cannot be used: {str(error).rstrip('.')}.") from None
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"The quantization file '{path}' is not valid TOML: {first_line(error)}. Correct it.") from error
+    return plan

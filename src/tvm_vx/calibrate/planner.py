@@ -1,0 +1,127 @@
+"""From calibration samples to a quantization plan."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm_vx.calibrate.interpreter import Interpreter, Kernels
+from tvm_vx.calibrate.search import WIDE, Decisions, Space, cheapest, cycles_of
+from tvm_vx.calibrate.sensitivity import Change, Judge
+from tvm_vx.calibrate.statistics import observe
+from tvm_vx.calibrate.ties import Ties
+from tvm_vx.formats import Array, decibels
+from tvm_vx.relay_passes.graph import Graph
+from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
+from tvm_vx.relay_passes.plan import FULL_LEVELS, Plan
+from tvm_vx.relay_passes.quantize import quantize
+from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.samples import Sample
+from tvm_vx.target import Chip
+
+
+# Accuracy is only given away if the target holds on every run of this many samples, not just on average.
+_BLOCK = 8
+_NAMED_LAYERS = 5
+
+
+@dataclass(frozen=True)
+class Goal:
+    precision: str = "auto"
+    min_sqnr: float = 30.0
+    method: str = "auto"
+    narrow_weights: bool = True
+    requantize: bool = True
+    rounds: int = 7
+    """How many plans each bisection may try."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    sqnr_db: float
+    """Of the worst output, on the samples set aside, or on all if there are too few to set any aside."""
+    method: str
+    shortfall: str | None = None
+
+
+class Planner:
+    """Observes the samples once, and can then plan for several goals."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], feeds: Mapping[str, int], samples: Iterable[Sample], chip: Chip) -> None:
+        self._graph, self._chip, self.kernels = graph, chip, Kernels()
+        reference = Interpreter(graph, self.kernels)
+        self._observed = observe(reference, samples, inputs, feeds)
+        self._carried = {*(node for node in graph.inputs if node["name"] in feeds), *(graph.outputs[at] for at in feeds.values())}
+        self._judge = Judge(reference, self.kernels, outputs, self._observed.fitted, self._observed.set_aside)
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self._judge.samples
+
+    def _errors(self, plan: Plan) -> Array:
+        return self._judge.errors(lower_per_channel(quantize(self._graph, plan), plan.per_channel))
+
+    def _sqnr(self, errors: Array, strict: bool = False) -> float:
+        count, aside = len(errors), self._judge.set_aside
+        parts = [slice(aside or count), slice(None)]
+        parts += [slice(first, first + _BLOCK) for first in range(0, count - _BLOCK + 1, _BLOCK)] if strict else []
+        return decibels(1, max(self._judge.noise(errors, part) for part in parts))
+
+    def _space(self, goal: Goal) -> tuple[Space, str, Array]:
+        """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
+        found = []
+        for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
+            ties = Ties(self._graph, self._observed.distributions, method, self._carried)
+            space = Space(ties, self._observed.input_means, self._chip, goal.requantize and goal.precision == "auto")
+            found.append((space, method, self._errors(space.plan(space.uniform(FULL_LEVELS)))))
+        # Cutting ranges has to earn its risk on data that calibration has not seen.
+        return max(found, key=lambda each: self._sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))
+
+    def _search(self, space: Space, goal: Goal, errors: Array) -> Decisions | None:
+        plain, exact = space.uniform(FULL_LEVELS), space.uniform(WIDE)
+        enough = self._sqnr(errors) >= goal.min_sqnr
+        narrowing = goal.narrow_weights and space.can_narrow()
+        if enough and not narrowing and plain != exact:
+            return plain
+        space.measure(self._judge)
+
+        def search(strict: bool) -> Decisions | None:
+            def passes(decisions: Decisions) -> bool:
+                return self._sqnr(self._errors(space.plan(decisions)), strict) >= goal.min_sqnr
+
+            return cheapest(space.units, strict, passes, goal.rounds)
+
+        requantizing = any(choice == WIDE for choice in plain.values())
+        best = plain if enough and not requantizing else search(strict=requantizing)
+        if best is None or not narrowing:
+            return best
+        most_saved = -sum(min(0, *(cycles for _, cycles in unit.options.values())) for unit in space.units)
+        if most_saved < 0.05 * cycles_of(best):
+            return best
+        return min(best, search(strict=True) or best, key=cycles_of)
+
+    def _noisiest(self, plan: Plan) -> list[str]:
+        """The source nodes whose formats in `plan` do the most harm."""
+        ties = Ties(self._graph, self._observed.distributions, "minmax", self._carried)
+        planned = {tie: stored for name, tie in ties.of.items() if (stored := plan.tensors[name].format)}
+        noises = self._judge.sensitivities([Change(dict.fromkeys(tie.nodes, stored)) for tie, stored in planned.items()])
+        worst = sorted(zip(noises, planned), key=lambda pair: -pair[0])
+        return list(dict.fromkeys(tie.nodes[0].origin.source for _, tie in worst))[:_NAMED_LAYERS]
+
+    def plan(self, goal: Goal) -> Outcome:
+        space, method, errors = self._space(goal)
+        if goal.precision == "auto":
+            plan = space.plan(self._search(space, goal, errors) or space.uniform(WIDE))
+        else:
+            plan = space.plan(space.uniform(FULL_LEVELS if goal.precision == "uint8" else WIDE), goal.precision.replace("uint8", "") or None)
+        errors = self._errors(plan)
+        reached = decibels(1, self._judge.noise(errors, slice(self._judge.set_aside or None)))
+        shortfall = None
+        if self._sqnr(errors) < goal.min_sqnr and math.isfinite(goal.min_sqnr):
+            nodes = ", ".join(f"'{name}'" for name in self._noisiest(plan))
+            remedy = "Lower --min-sqnr, or calibrate on more samples" if goal.precision == "auto" else "Try --precision auto"
+            shortfall = (
+                f"The target of {goal.min_sqnr:g} dB is not reached: the calibration samples give "
+                f"{self._sqnr(errors):.1f} dB. The most noise comes from the layers {nodes or 'that the model quantized'}. {remedy}."
+            )
+        return Outcome(plan, reached, method, shortfall)

@@ -1,0 +1,105 @@
+"""How much noise reaches a model's outputs: from one tensor or layer alone, or from a whole plan."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
+from tvm_vx.formats import Array, Format
+from tvm_vx.progress import progress
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.operators import multiply_accumulates
+from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.samples import Sample
+
+# Work is counted in multiply-accumulates, so that the same model always gets the same plan.
+_WORK_PER_NODE, _WORK_PER_ELEMENT = 15_000, 12
+_SENSITIVITY_WORK, _CHECK_WORK = 4e11, 2.5e10
+
+
+@dataclass
+class Change:
+    """A departure from the real-valued graph."""
+
+    roundings: dict[Node, Format] = field(default_factory=dict)
+    input_roundings: dict[Node, Format] = field(default_factory=dict)
+    weights: dict[Node, tuple[Node, Node]] = field(default_factory=dict)
+
+
+class Judge:
+    """Compares variants of a graph with the graph itself. Noise is relative to each output's own power."""
+
+    def __init__(self, reference: Interpreter, kernels: Kernels, ports: Sequence[Port], fitted: Sequence[Sample], set_aside: Sequence[Sample]) -> None:
+        self._reference, self._kernels, self._ports = reference, kernels, ports
+        nodes = [node for node in reference.graph.nodes if not node.is_const]
+        self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + multiply_accumulates(node) for node in nodes)
+        room = max(int(_CHECK_WORK / self._work), 6)
+        aside = list(set_aside[: max(room // 2, 3)])
+        self.samples, self.set_aside = [*aside, *fitted[: room - len(aside)]], len(aside)
+        self._expected = [self._real(reference.run(sample)) for sample in self.samples]
+        self._power = np.array([[np.sum(np.nan_to_num(each, posinf=0, neginf=0) ** 2) for each in outputs] for outputs in self._expected])
+
+    def _real(self, outputs: Sequence[Array]) -> list[Array]:
+        return [port.real(each).astype(np.float64) for port, each in zip(self._ports, outputs)]
+
+    def _errors(self, outputs: Sequence[Array], sample: int) -> list[float]:
+        pairs = zip(self._real(outputs), self._expected[sample])
+        with np.errstate(all="ignore"):
+            return [float(np.nan_to_num(np.sum((got - wanted) ** 2, where=np.isfinite(wanted)), nan=1e30, posinf=1e30)) for got, wanted in pairs]
+
+    def errors(self, variant: Graph) -> Array:
+        """The squared error of each output, for each sample."""
+        interpreter = Interpreter(variant, self._kernels)
+        return np.array([self._errors(interpreter.run(sample), at) for at, sample in enumerate(self.samples)])
+
+    def noise(self, errors: Array, samples: slice = slice(None)) -> float:
+        """Of the worst output."""
+        power = self._power[: len(errors)][samples].sum(0)
+        return float(np.max(errors[samples].sum(0) / np.where(power > 0, power, 1)))
+
+    def _steps(self, change: Change) -> Mapping[Node, list[Step]]:
+        reference, steps = self._reference, {}
+        for node in {*change.weights, *change.input_roundings}:
+            x: Node | Storage = node.args[0]
+            steps[node] = []
+            if stored := change.input_roundings.get(node):
+                x = Storage(node.args[0].shape, "float32")
+                steps[node].append(rounding_step(reference.storage(node.args[0]), stored, x))
+            steps[node].append(reference.kernel_step(node, (x, *change.weights.get(node, node.args[1:]))))
+        for node, stored in change.roundings.items():
+            if node.op != "reshape":
+                place = reference.storage(node)
+                steps[node] = [*steps.get(node, reference.steps[node]), rounding_step(place, stored, place)]
+        return steps
+
+    def sensitivities(self, changes: Sequence[Change]) -> list[float]:
+        """The noise that each change makes alone, summed over the outputs."""
+        reference, nodes = self._reference, self._reference.graph.nodes
+        position = {node: at for at, node in enumerate(nodes)}
+        count = min(max(int(_SENSITIVITY_WORK / (self._work * max(len(changes), 1))), 3), len(self.samples))
+        # Both kinds of samples take part; those set aside show what a tight range cuts off.
+        chosen = np.unique(np.linspace(0, len(self.samples) - 1, count).round().astype(int)).tolist()
+        plain = [step for node in nodes for step in reference.steps[node]]
+        starts = np.cumsum([0, *(len(reference.steps[node]) for node in nodes)]).tolist()
+        programs = {}
+        for number, change in enumerate(changes):
+            own, program = self._steps(change), list[Step]()
+            places = sorted(position[node] for node in own)
+            for at, following in zip(places, [*places[1:], len(nodes)]):
+                program += own[nodes[at]] + plain[starts[at + 1] : starts[following]]
+            programs[number] = (places[0] if places else len(nodes), program, any(node.op == "input" for node in own))
+        # Going from the last change to the first, each finds what lies before it still undisturbed.
+        order = sorted(programs, key=lambda number: -programs[number][0])
+        errors = np.zeros((len(changes), len(self._ports)))
+        for at in progress(chosen, "Measuring sensitivity"):
+            outputs = reference.run(self.samples[at])
+            for number in order:
+                _, program, rounds_an_input = programs[number]
+                if program:
+                    execute(program)
+                    errors[number] += self._errors(outputs, at)
+                if rounds_an_input:
+                    reference.run(self.samples[at])
+        power = self._power[chosen].sum(0)
+        return list((errors / np.where(power > 0, power, 1)).sum(1))

@@ -1,0 +1,136 @@
+"""What calibration remembers of each tensor, in memory that does not grow with the samples."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tvm_vx.calibrate.interpreter import Interpreter
+from tvm_vx.errors import InputError
+from tvm_vx.formats import Array
+from tvm_vx.progress import progress
+from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.operators import WEIGHTED
+from tvm_vx.relay_passes.plan import names
+from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.samples import Sample
+
+_BINS = 2048
+_COUNTED_PER_SAMPLE = 8192
+_KEPT_SHARE = 0.9999
+_KEPT_SAMPLES = 64
+_KEPT_BYTES = 64 << 20
+_SET_ASIDE_EVERY = 4
+
+
+@dataclass
+class Distribution:
+    """A histogram over [-reach, reach], which doubles its reach when a larger value comes."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    reach: float = 2.0**-40
+    counts: Array = field(default_factory=lambda: np.zeros(_BINS))
+
+    def _widen(self, peak: float) -> None:
+        if peak > self.reach:
+            factor = 2 ** math.ceil(math.log2(peak / self.reach))
+            moved = (np.arange(_BINS) - _BINS // 2) // min(factor, _BINS) + _BINS // 2
+            self.counts, self.reach = np.bincount(moved, self.counts, _BINS), self.reach * factor
+
+    def add(self, values: Array) -> None:
+        low, high = float(values.min()), float(values.max())
+        self.low, self.high = float(np.minimum(self.low, low)), float(np.maximum(self.high, high))
+        if math.isfinite(low) and math.isfinite(high):
+            self._widen(max(-low, high))
+            stride = values.size // _COUNTED_PER_SAMPLE | 1
+            bins = (values[::stride] * np.float64(_BINS / 2 / self.reach) + _BINS // 2).astype(np.intp)
+            self.counts += np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS) * stride
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    def range(self, method: str, wanted: tuple[float, float]) -> tuple[float, float]:
+        """The range for uint8, where values outside `wanted` are as good as its ends."""
+        low, high = np.clip([min(self.low, 0), max(self.high, 0)], min(wanted[0], 0), max(wanted[1], 0)).tolist()
+        filled = np.flatnonzero(self.counts)
+        if method == "minmax" or not filled.size:
+            return low, high
+        centres = np.clip((filled + 0.5 - _BINS // 2) * (2 * self.reach / _BINS), low, high)
+        counts = self.counts[filled]
+        if method == "percentile":
+            shares = np.cumsum(counts) / counts.sum()
+            first, last = centres[np.minimum(np.searchsorted(shares, [1 - _KEPT_SHARE, _KEPT_SHARE]), len(centres) - 1)]
+            return max(min(first - self.reach / _BINS, 0), low), min(max(last + self.reach / _BINS, 0), high)
+        shrink = np.linspace(1, 0.3, 29)[:, None]
+        below, above = (np.maximum(each, 0) ** 2 @ counts for each in (low * shrink - centres, centres - high * shrink))
+        rounding = ((high * shrink.T - low * shrink) / 255) ** 2 / 12 * counts[np.abs(centres) > self.reach / _BINS].sum()
+        row, column = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
+        return low * float(shrink[row, 0]), high * float(shrink[column, 0])
+
+
+@dataclass
+class Observed:
+    distributions: dict[str, Distribution]
+    input_means: dict[str, Array]
+    """For each layer, of each input channel."""
+    fitted: list[Sample]
+    """Some of the samples that the ranges come from, each with every input."""
+    set_aside: list[Sample]
+
+
+def _checked(sample: Sample, number: int) -> Sample:
+    for name, array in sample.items():
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(f"--calibration: sample {number} of '{name}' holds NaN or infinity. Clean or remove it.")
+    return sample
+
+
+def streamed(
+    interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]
+) -> Iterator[tuple[int, Sample]]:
+    """Runs each sample, carrying the state that it lacks, and yields it complete."""
+    starts = {port.name: port.start() for port in ports if port.name in feeds}
+    state, resettable = dict(starts), {port.name: starts[port.name] for port in ports if port.internal}
+    for number, given in enumerate(samples):
+        _checked(given, number)
+        if resettable and number:
+            # Users may reset state that lives inside the model before each sample, or never.
+            interpreter.run(fresh := state | resettable | given)
+            yield number, fresh
+        outputs = interpreter.run(complete := state | given)
+        state = {name: outputs[at].copy() for name, at in feeds.items()}
+        yield number, complete
+
+
+def observe(interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]) -> Observed:
+    """`feeds` gives, for each state input, the position of the output that is its next value."""
+    by_name: dict[str, list[Node]] = defaultdict(list)
+    for node, name in names(interpreter.graph).items():
+        if node.is_real:
+            by_name[name].append(node)
+    arrays = {name: [interpreter[node].reshape(-1) for node in nodes] for name, nodes in by_name.items()}
+    layers = {name: [interpreter[node.args[0]] for node in nodes] for name, nodes in by_name.items() if nodes[0].op in WEIGHTED}
+    observed = Observed({name: Distribution() for name in by_name}, dict.fromkeys(layers, np.zeros(())), [], [])
+    seen, random = [0, 0], np.random.default_rng(0)
+    for number, sample in streamed(interpreter, progress(samples, "Calibrating"), ports, feeds):
+        aside = number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
+        kept = observed.set_aside if aside else observed.fitted
+        seen[aside] += 1
+        room = min(_KEPT_SAMPLES, max(_KEPT_BYTES // max(sum(each.nbytes for each in sample.values()), 1), 2))
+        if (slot := len(kept) if len(kept) < room else int(random.integers(seen[aside]))) < room:
+            kept[slot : slot + 1] = [{name: array.copy() for name, array in sample.items()}]
+        if aside:
+            continue
+        for name, parts in arrays.items():
+            observed.distributions[name].add(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        for name, inputs in layers.items():
+            stacked = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
+            mean = stacked.mean((0, *range(2, stacked.ndim)))
+            observed.input_means[name] = observed.input_means[name] + (mean - observed.input_means[name]) / seen[0]
+    if not observed.fitted:
+        raise InputError("--calibration is empty: it holds no samples. Give at least one; a few dozen are better.")
+    return observed

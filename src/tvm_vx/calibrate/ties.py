@@ -1,0 +1,179 @@
+"""Which tensors share a format, how much of their range matters, and which must stay out of uint8."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tvm_vx.calibrate.statistics import Distribution
+from tvm_vx.relay_passes import operators
+from tvm_vx.relay_passes.cells import CELL_ROLE
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.plan import TensorPlan, names
+from tvm_vx.relay_passes.simplify import STEPPED, clip_limits
+
+Range = tuple[float, float]
+_EVERYTHING = (-math.inf, math.inf)
+# Past these, the result is within half a uint8 step of its limit.
+_SATURATION = {"sigmoid": (-6.25, 6.25), "tanh": (-3.15, 3.15)}
+_BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+# int16 has bits to spare for data that goes past what calibration saw.
+_INT16_HEADROOM = 2.0
+_FP16_PEAKS = (2.0**-9, 2.0**13)
+_PACKED_RATIO = 8.0
+
+
+def _hull(ranges: Collection[Range]) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def _peak(limits: Range) -> float:
+    return max(-limits[0], limits[1], 0.0)
+
+
+def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
+    """For each node, the range outside which its users cannot tell one value from another."""
+    wanted: dict[Node, Range] = {}
+
+    def by(user: Node) -> Range:
+        if operators.copies_values(user):
+            return wanted[user]
+        if user.op == "hard_sigmoid" and user["alpha"] > 0:
+            return -user["beta"] / user["alpha"], (1 - user["beta"]) / user["alpha"]
+        if user.op == "hard_swish":
+            return -3.0, math.inf
+        return clip_limits(user) or (_SATURATION.get(user.op) if saturating else None) or _EVERYTHING
+
+    for node in reversed(graph.nodes):
+        needs = [by(user) for user in graph.users[node]]
+        wanted[node] = _EVERYTHING if graph.is_output(node) or not needs else _hull(needs)
+    return wanted
+
+
+@dataclass(eq=False)
+class Tie:
+    """Tensors with one format."""
+
+    names: list[str] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    narrow: Range = (0.0, 0.0)
+    """The range in uint8."""
+    full: Range = (0.0, 0.0)
+    pinned: bool = False
+    """It stays in floating point whatever the precision."""
+    exact: bool = False
+    """Its values are whole numbers, or a step function reads them."""
+
+    @property
+    def floating(self) -> str:
+        peak = _peak(self.full)
+        return "fp16" if not self.exact and (peak == 0 or _FP16_PEAKS[0] < peak < _FP16_PEAKS[1]) else "fp32"
+
+    def plan(self, precision: str) -> TensorPlan:
+        limits = self.narrow if precision == "uint8" else self.full
+        return TensorPlan(precision, *(float(np.float32(end)) for end in np.nan_to_num(limits)))
+
+
+class Ties:
+    def __init__(self, graph: Graph, distributions: Mapping[str, Distribution], method: str, carried: Collection[Node]) -> None:
+        self.graph, self.names = graph, names(graph)
+        self._nodes = [node for node in graph.nodes if node.is_real and not node.is_const and node.format is None]
+        self._by_name: dict[str, list[Node]] = defaultdict(list)
+        for node in self._nodes:
+            self._by_name[self.names[node]].append(node)
+        self._wanted, saturated = wanted_ranges(graph, False), wanted_ranges(graph, True)
+        self.own: dict[str, Tie] = {}
+        """Each name's ranges, before it shares them."""
+        for name, nodes in self._by_name.items():
+            needs = [_hull([ranges[node] for node in nodes]) for ranges in (saturated, self._wanted)]
+            self.own[name] = self._single(name, distributions[name], method, *needs)
+        for node in self._nodes:
+            self._pin(node, node in carried)
+        self._leaders = {name: name for name in self.own}
+        self._tie_copies()
+        self.of = self._merged()
+
+    def _single(self, name: str, seen: Distribution, method: str, saturated: Range, wanted: Range) -> Tie:
+        nodes = self._by_name[name]
+        if not seen.is_finite:
+            return Tie([name], nodes, pinned=True, exact=True)
+        narrow, source = seen.range(method, saturated), nodes[0]
+        while operators.copies_values(source) and source.op != "concat":
+            source = source.args[0]
+        bounds = _BOUNDED.get(source.op) or clip_limits(source) or _EVERYTHING
+        roomy = np.multiply([min(seen.low, 0), max(seen.high, 0)], _INT16_HEADROOM)
+        low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
+        full = (float(low), float(high))
+        return Tie([name], nodes, full if source.op in _BOUNDED else narrow, full)
+
+    def _own(self, node: Node) -> Tie | None:
+        return self.own.get(self.names.get(node, ""))
+
+    def _pieces(self, node: Node) -> list[Node]:
+        """The parts that a port is cut into, or is joined from."""
+        pieces, pending = [], [node]
+        while pending:
+            each = pending.pop()
+            further = self.graph.users[each] if node.op == "input" else operators.data_args(each)
+            if node.op == "input":
+                pending += [user for user in further if user.op in operators.MOVEMENT and user.op != "concat"]
+            elif each.op in operators.MOVEMENT:
+                pending += further
+            pieces.append(each)
+        return pieces
+
+    def _pin(self, node: Node, carried: bool) -> None:
+        own = self.own[self.names[node]]
+        if node.op == "input" or self.graph.is_output(node):
+            peaks = [peak for piece in self._pieces(node) if (tie := self._own(piece)) and (peak := _peak(tie.narrow))]
+            own.pinned |= carried or (bool(peaks) and max(peaks) > _PACKED_RATIO * min(peaks))
+        stepped = [user.op for user in self.graph.users[node] if user.op in STEPPED]
+        own.exact |= (node.op == "astype" and node.args[0].dtype != "bool") or any(not op.startswith("arg") for op in stepped)
+        own.pinned |= own.exact or bool(stepped) or CELL_ROLE in node.origin.role
+
+    def _leader(self, name: str) -> str:
+        while self._leaders[name] != name:
+            name = self._leaders[name]
+        return name
+
+    def _join(self, a: Node, b: Node) -> None:
+        if self._own(a) and self._own(b):
+            self._leaders[self._leader(self.names[a])] = self._leader(self.names[b])
+
+    def _tie_copies(self) -> None:
+        for node in self._nodes:
+            limits = clip_limits(node)
+            saturates_alike = limits and limits[0] <= self._wanted[node.args[0]][0] and self._wanted[node.args[0]][1] <= limits[1]
+            if saturates_alike or (operators.copies_values(node) and node.op != "concat"):
+                self._join(node.args[0], node)
+        ties = self._merged()
+        for node in self._nodes:
+            for part in node.args if node.op == "concat" else ():
+                if not self._own(part):
+                    continue
+                whole, piece = ties[self.names[node]], ties[self.names[part]]
+                members = set(piece.nodes)
+                private = all(user in members or user is node for each in piece.nodes for user in self.graph.users[each])
+                private = private and not any(map(self.graph.is_output, piece.nodes))
+                alike = not whole.pinned and 2 * _peak(piece.narrow) >= _peak(whole.narrow)
+                if (private or alike) and (whole.pinned or not piece.pinned):
+                    self._join(part, node)
+
+    def _merged(self) -> dict[str, Tie]:
+        members: dict[str, list[Tie]] = defaultdict(list)
+        for name, tie in self.own.items():
+            members[self._leader(name)].append(tie)
+        merged = {}
+        for ties in members.values():
+            tie = Tie(
+                [name for each in ties for name in each.names],
+                [node for each in ties for node in each.nodes],
+                _hull([each.narrow for each in ties]),
+                _hull([each.full for each in ties]),
+                any(each.pinned for each in ties),
+                any(each.exact for each in ties),
+            )
+            merged |= dict.fromkeys(tie.names, tie)
+        return merged

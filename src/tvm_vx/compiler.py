@@ -1,0 +1,154 @@
+"""One model on its way to one target, stage by stage."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import tvm
+
+from tvm_vx import frontend
+from tvm_vx.calibrate.interpreter import Interpreter, Kernels
+from tvm_vx.calibrate.statistics import streamed
+from tvm_vx.calibrate.plan_file import read_plan
+from tvm_vx.calibrate.planner import Goal, Outcome, Planner
+from tvm_vx.codegen.lower import lower_region
+from tvm_vx.codegen.npu_graph import NpuGraph
+from tvm_vx.codegen.partition import Partitioned, partition
+from tvm_vx.codegen.ports import peel_ports
+from tvm_vx.errors import InputError
+from tvm_vx.files import PathLike
+from tvm_vx.frontend.model import Model
+from tvm_vx.options import Options
+from tvm_vx.pipeline import Pipeline
+from tvm_vx.relay_passes.choices import Choices, Decision
+from tvm_vx.relay_passes.graph import Graph
+from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.relay_passes.operators import WEIGHTED
+from tvm_vx.relay_passes.plan import Plan
+from tvm_vx.relay_passes.quantize import is_integer, keeps_its_numbers
+from tvm_vx.runtime import samples
+from tvm_vx.runtime.ports import Port
+from tvm_vx.target import Target, find_chip, parse_target
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    partitioned: Partitioned
+    npu_graphs: dict[str, NpuGraph]
+    inputs: list[Port]
+    outputs: list[Port]
+    choices: Choices
+
+
+def _loaded(model: PathLike | Model, options: Options) -> Model:
+    if not isinstance(model, Model):
+        given = {name: getattr(options, name) for name in ("input_shapes", "freeze", "state", "model_format")}
+        return frontend.load(model, **given)
+    if options.input_shapes or options.freeze:
+        raise InputError("This model is already imported. Give input_shapes and freeze to tvm_vx.load instead.")
+    return model.with_state(options.state or {})
+
+
+class Compilation:
+    def __init__(self, model: PathLike | Model, target: str | Target, options: Options, plan: Plan | None = None) -> None:
+        self._given_plan = plan
+        self.target, self.options = parse_target(target), options
+        self.pipeline = Pipeline(self.target.chip, options.opt_level, options.disabled_pass)
+        self.model = _loaded(model, options)
+        self.notes: list[str] = []
+        """What the user should know about the result. Each is logged as a warning and kept in the package."""
+        self.outcome: Outcome | None = None
+        nodes = graph_of(self.model.module["main"]).nodes
+        self._is_quantized = any(is_integer(node.format) for node in nodes if not node.is_const)
+        in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
+        self._calibrates = options.calibration is not None and not in_float
+        if options.precision in ("uint8", "int16") and not self._calibrates and not self._is_quantized:
+            raise InputError(f"--precision {options.precision} needs sample inputs. Give them with --calibration cal.npz.")
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            log.warning("%s", text)
+
+    @property
+    def is_planned(self) -> bool:
+        return self._calibrates or self.options.quantization is not None or self._given_plan is not None
+
+    @cached_property
+    def prepared(self) -> tvm.IRModule:
+        return self.pipeline.prepare(self.model.module, calibrated=self.is_planned)
+
+    @property
+    def real_graph(self) -> Graph:
+        return graph_of(self.prepared["main"])
+
+    @cached_property
+    def planner(self) -> Planner | None:
+        if not self._calibrates or self.options.calibration is None:
+            return None
+        model = self.model
+        visible = [port for port in model.inputs if not port.internal]
+        stream = samples.stream(self.options.calibration, visible, list(model.state.values()), list(model.frozen))
+        chip = self.target.chip or find_chip("imx8mp")
+        return Planner(self.real_graph, model.inputs, model.outputs, model.feeds, stream, chip)
+
+    def complete_samples(self, given: Iterable[samples.Sample], count: int, kernels: Kernels) -> list[samples.Sample]:
+        """The first samples, with the state that they lack found by running them in order."""
+        reference = Interpreter(self.real_graph, kernels)
+        runs = streamed(reference, itertools.islice(given, count), self.model.inputs, self.model.feeds)
+        return [sample for _, sample in runs]
+
+    @property
+    def goal(self) -> Goal:
+        options, level = self.options, self.options.opt_level
+        return Goal(options.precision, options.min_sqnr, options.calibration_method, level > 1, level > 0 and not options.keep_numbers, 12 if level > 2 else 7)
+
+    @cached_property
+    def plan(self) -> Plan:
+        if self.options.quantization is not None:
+            plan = read_plan(self.options.quantization, self.real_graph)
+            if self.options.keep_numbers and "requantize" in plan.per_channel.values():
+                raise InputError(f"'{self.options.quantization}' requantizes layers, which --keep-numbers forbids.")
+            return plan
+        if self.planner is None:
+            return self._given_plan or Plan()
+        self.outcome = self.planner.plan(self.goal)
+        return self.outcome.plan
+
+    @property
+    def fallback_precision(self) -> str:
+        on_cpu = self.target.chip is None and self.options.precision == "auto"
+        return "fp32" if on_cpu or self.options.precision == "fp32" else "fp16"
+
+    def quantized(self, plan: Plan) -> tvm.IRModule:
+        return self.pipeline.quantize(self.prepared, plan, self.fallback_precision)
+
+    def explain(self, plan: Plan) -> None:
+        """Note where the plan costs accuracy or speed in a way that the user may not expect."""
+        nodes, options = self.real_graph.nodes, self.options
+        if self.outcome and self.outcome.shortfall:
+            self.note(self.outcome.shortfall)
+        if changed := sorted({name.split(" | ")[0] for name, form in plan.per_channel.items() if form == "requantize"}):
+            self.note(f"Numbers changed: {len(changed)} per-channel layers were requantized per tensor, such as '{changed[0]}'. --keep-numbers forbids this.")
+        unplanned = [node for node in nodes if node.op in WEIGHTED and not keeps_its_numbers(node)]
+        if self.target.chip and options.precision == "auto" and not self.is_planned and (unplanned or not self._is_quantized):
+            self.note(
+                "With no calibration data, real numbers are kept in fp16, which puts convolutions on the NPU's slow "
+                "shader and saturates at 65,504. Give --calibration cal.npz to use the NN engine."
+            )
+        if self._is_quantized and options.precision != "auto":
+            self.note(f"The model is already quantized and keeps its formats; --precision {options.precision} applies only to the rest.")
+
+    def lowered(self, quantized: tvm.IRModule, fixed: Mapping[Decision, str] | None = None) -> Lowered:
+        choices, chip, model = Choices(fixed or {}), self.target.chip, self.model
+        graph = graph_of(self.pipeline.lower(quantized, choices)["main"])
+        if chip is None:
+            return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
+        graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs)
+        partitioned = partition(graph, chip)
+        npu_graphs = {name: lower_region(region, chip) for name, region in partitioned.regions.items()}
+        return Lowered(partitioned, npu_graphs, inputs, outputs, choices)

@@ -1,0 +1,44 @@
+"""The options of `compile` and `tune`, which the command line shares."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.files import PathLike
+from tvm_vx.runtime.samples import Data
+
+PRECISIONS = ("auto", "uint8", "int16", "fp16", "fp32")
+CALIBRATION_METHODS = ("auto", "minmax", "percentile", "mse")
+
+
+@dataclass(frozen=True)
+class Options:
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    freeze: Mapping[str, Any] | None = None
+    state: Mapping[str, str] | None = None
+    """For each output that is an input's next value, that input's name."""
+    model_format: str | None = None
+    calibration: Data | None = None
+    calibration_method: str = "auto"
+    precision: str = "auto"
+    min_sqnr: float = 30.0
+    keep_numbers: bool = False
+    """Never give a quantized model's weights new codes."""
+    quantization: PathLike | None = None
+    """A saved plan, used instead of calibrating."""
+    opt_level: int = 2
+    disabled_pass: Sequence[str] = ()
+    cross_compiler: str | None = None
+    cross_compiler_options: str = ""
+    sysroot: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        for flag, value, known in (("--precision", self.precision, PRECISIONS), ("--calibration-method", self.calibration_method, CALIBRATION_METHODS)):
+            if value not in known:
+                raise InputError(f"{flag} '{value}' is unknown. {choices_hint(str(value), known)}")
+        if not math.isfinite(self.min_sqnr):
+            raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 30.")
+        if self.quantization is not None and (self.calibration is not None or self.precision != "auto"):
+            raise InputError("--quantization sets every precision and range. Leave out --calibration and --precision.")

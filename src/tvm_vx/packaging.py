@@ -1,0 +1,192 @@
+"""Putting a lowered model into a package."""
+
+import json
+import shlex
+import shutil
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tvm_vx.calibrate.plan_file import plan_text
+from tvm_vx.codegen import printer
+from tvm_vx.codegen.cpu.build import build
+from tvm_vx.codegen.cpu.machine import Machine, machine_for
+from tvm_vx.codegen.cpu.schedules import Schedule
+from tvm_vx.codegen.npu_graph import NpuGraph, Tensor
+from tvm_vx.codegen.placement import working_nodes
+from tvm_vx.compiler import Compilation, Lowered
+from tvm_vx.errors import InputError, SdkError
+from tvm_vx.formats import precision_name
+from tvm_vx.options import Options
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.relay_passes.operators import multiply_accumulates
+from tvm_vx.relay_passes.plan import Plan
+from tvm_vx.runtime.package import FORMAT_VERSION, Package
+from tvm_vx.runtime.regions import library_sources
+from tvm_vx.runtime.sdk import Sdk
+from tvm_vx.runtime.toolchain import default_compiler, link_library
+from tvm_vx.target import Host
+
+PLAN_FILE = "quantization.toml"
+
+
+def _cross_flags(options: Options) -> list[str]:
+    try:
+        flags = shlex.split(options.cross_compiler_options)
+    except ValueError as error:
+        raise InputError(f"--cross-compiler-options cannot be split into words: {error}. Check its quotes.") from error
+    if options.sysroot is not None and not Path(options.sysroot).is_dir():
+        raise InputError(f"--sysroot '{options.sysroot}' is not a folder. Give the root of the board's file system.")
+    return [*flags, *([f"--sysroot={Path(options.sysroot).absolute()}"] if options.sysroot else [])]
+
+
+def _linked(files: Mapping[str, bytes], flags: list[str], compiler: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+        for name, content in files.items():
+            (Path(scratch) / name).write_bytes(content)
+        try:
+            return link_library(Path(scratch), "library.so", flags, compiler).read_bytes()
+        except SdkError as error:
+            raise InputError(f"{error}\nCheck --cross-compiler, its options and --sysroot.") from error
+
+
+def _objects(executable: Any) -> dict[str, bytes]:
+    objects: dict[str, bytes] = {}
+
+    def collect(_: str, paths: list[str], **__: Any) -> None:
+        objects.update({Path(path).name: Path(path).read_bytes() for path in paths})
+
+    collect.object_format = "o"  # type: ignore[attr-defined]
+    with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+        executable.export_library(str(Path(scratch) / "library.so"), fcompile=collect, workspace_dir=scratch)
+    return objects
+
+
+def program_of(main: Graph) -> dict[str, Any] | None:
+    """The calls of a graph that only passes tensors between regions. Values are numbered as they are made."""
+    numbers: dict[Any, int] = {node: at for at, node in enumerate(main.inputs)}
+    calls, count = [], len(numbers)
+    for node in main.nodes:
+        if node.op == "call":
+            calls.append({"region": node["name"], "inputs": [numbers[arg] for arg in node.args]})
+            numbers[node], count = count, count + len(node["results"])
+        elif node.op == "item":
+            numbers[node] = numbers[node.args[0]] + node["index"]
+        elif node.op != "input":
+            return None
+    return {"calls": calls, "outputs": [numbers[node] for node in main.outputs]}
+
+
+def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
+    by_source: dict[str, list[Node]] = defaultdict(list)
+    for node in working_nodes(lowered.partitioned.whole):
+        by_source[node.origin.source].append(node)
+    rows = []
+    for source, nodes in by_source.items():
+        devices = {"npu" if on_npu and node not in lowered.partitioned.fallbacks else "cpu" for node in nodes}
+        tensors = [each for node in nodes for each in (node, *node.args[1:2] * bool(multiply_accumulates(node)))]
+        formats = {precision_name(each.format, each.dtype) for each in tensors if each.dtype != "tuple"}
+        steps = {node.origin.step for node in nodes} - {None}
+        reads = dict.fromkeys(arg.origin.source for node in nodes for arg in node.args if not arg.is_const)
+        rows.append(
+            {
+                "name": source,
+                "op": nodes[0].origin.op_type,
+                "device": "+".join(sorted(devices, reverse=True)),
+                "format": "+".join(sorted(formats, reverse=True)),
+                "macs": sum(map(multiply_accumulates, nodes)),
+                "steps": len(steps) or None,
+                "inputs": [name for name in reads if name != source],
+            }
+        )
+    return rows
+
+
+def fallbacks_of(lowered: Lowered) -> list[dict[str, str]]:
+    found: dict[str, dict[str, str]] = {}
+    # The node's own obstacle comes before what it only inherits from its neighbours.
+    for node, refusal in lowered.partitioned.fallbacks.items():
+        entry = {"node": node.origin.source, "op": node.origin.op_type, "reason": str(refusal), "remedy": refusal.remedy}
+        found.setdefault(node.origin.source, entry)
+    return list(found.values())
+
+
+def _region_entry(name: str, graph: NpuGraph, runs: int) -> dict[str, Any]:
+    def entry(tensor: Tensor) -> dict[str, Any]:
+        return {"shape": list(tensor.shape), "dtype": tensor.dtype, "npu_format": tensor.format and tensor.format.to_json()}
+
+    tensors = {"inputs": [*map(entry, graph.inputs)], "outputs": [*map(entry, graph.outputs)]}
+    return {"name": name, "runs": runs, "memory": graph.memory_needed, **tensors}
+
+
+class Packager:
+    def __init__(self, compilation: Compilation, lowered: Lowered, schedules: Mapping[str, Schedule]) -> None:
+        self._compilation, self._lowered, self._schedules = compilation, lowered, schedules
+        self._program = program_of(lowered.partitioned.main) if compilation.target.chip else None
+        self.sources = printer.source_files(lowered.npu_graphs) if lowered.npu_graphs else {}
+        self.executables: dict[str, Any] = {}
+        """The latest build's executables, by their part."""
+
+    def _build(self, folder: str, machine: Machine, compiler: str | None, flags: list[str]) -> dict[str, bytes]:
+        """With no compiler the objects are stored, and the machine that runs them links them."""
+        needs_host = self._compilation.target.chip is not None and self._program is None
+        files = {}
+        for part in ("twin", "host")[: 1 + needs_host]:
+            self.executables[part] = build(self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host")
+            objects = _objects(self.executables[part])
+            linked = {"library.so": _linked(objects, flags, compiler)} if compiler else objects
+            files |= {f"{folder}/{part}/{name}": content for name, content in linked.items()}
+        roots = [flag.removeprefix("--sysroot=") for flag in flags if flag.startswith("--sysroot=")]
+        if compiler and self.sources and roots and (board := Sdk.at(roots[-1])):
+            board_flags = [*flags, *board.compile_flags, *board.link_flags]
+            files[f"{folder}/regions.so"] = _linked(library_sources(self.sources), board_flags, compiler)
+        return files
+
+    def _builds(self) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
+        options, host = self._compilation.options, self._compilation.target.host
+        wanted, here = machine_for(host), machine_for(Host())
+        native = default_compiler() if shutil.which(shlex.split(default_compiler())[0]) else None
+        foreign = wanted.triple.split("-")[0] != here.triple.split("-")[0]
+        # A package for a board also gets a build for this machine, so that it can be verified here.
+        plans = [(here, native, [])] if foreign else []
+        plans.append((wanted, options.cross_compiler or (None if foreign else native), _cross_flags(options)))
+        entries, files = [], {}
+        for machine, compiler, flags in plans:
+            folder = f"cpu/{machine.triple.split('-')[0]}"
+            entries.append({"folder": folder, "triple": machine.triple, "cpu": machine.cpu, "features": list(machine.features)})
+            files |= self._build(folder, machine, compiler, flags)
+        return entries[::-1], files
+
+    def package(self, plan: Plan) -> Package:
+        compilation, lowered = self._compilation, self._lowered
+        chip, options, outcome = compilation.target.chip, compilation.options, compilation.outcome
+        builds, files = self._builds()
+        files |= {f"regions/{name}": content for name, content in self.sources.items()}
+        files |= {f"regions/{name}.json": json.dumps(graph.to_json()).encode() for name, graph in lowered.npu_graphs.items()}
+        if compilation.is_planned:
+            files[PLAN_FILE] = plan_text(plan).encode()
+        runs = Counter(node["name"] for node in lowered.partitioned.main.nodes if node.op == "call")
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "producer": f"tvm-vx {metadata.version('tvm-vx')}",
+            "model": {"name": compilation.model.path.name, "format": compilation.model.model_format},
+            "target": compilation.target.name,
+            "simulator_id": chip and chip.simulator_id,
+            "options": {"precision": options.precision, "opt_level": options.opt_level, "disabled_pass": list(options.disabled_pass)},
+            "inputs": [port.to_json() for port in lowered.inputs],
+            "outputs": [port.to_json() for port in lowered.outputs],
+            "state": dict(compilation.model.state),
+            "frozen": {name: {"dtype": value.dtype.name, "value": value.tolist()} for name, value in compilation.model.frozen.items()},
+            "choices": [[*decision, offer.chosen] for decision, offer in lowered.choices.offers.items()],
+            "builds": builds,
+            "regions": [_region_entry(name, graph, runs[name]) for name, graph in lowered.npu_graphs.items()],
+            "program": self._program,
+            "layers": _layers(lowered, chip is not None),
+            "fallbacks": fallbacks_of(lowered),
+            "calibration": outcome and {"method": outcome.method, "min_sqnr": options.min_sqnr, "sqnr_db": round(outcome.sqnr_db, 2)},
+            "notes": compilation.notes,
+        }
+        return Package(manifest, files)

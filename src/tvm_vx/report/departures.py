@@ -1,0 +1,59 @@
+"""Checking the simulator against the twin node by node, each on the simulator's own operands."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tvm_vx.calibrate.interpreter import Interpreter, Kernels, execute
+from tvm_vx.codegen.lower import lower_region
+from tvm_vx.codegen.partition import outline
+from tvm_vx.codegen.placement import place
+from tvm_vx.codegen.worker import run_graph
+from tvm_vx.formats import Array, precision_name
+from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.report.verification import Departure
+from tvm_vx.runtime.driver import Driver
+from tvm_vx.runtime.samples import Sample
+from tvm_vx.target import Chip
+
+TOLERANCE = {"uint8": 1.0, "int16": 3.0, "fp16": 4.0, "fp32": 4.0}
+"""In steps of the result. A float's step is 2**-11, or in fp32 2**-14, of the tensor's largest value."""
+_FLOAT_STEP = {"fp16": 2.0**-11, "fp32": 2.0**-14}
+# On the way to an int16 result the driver uses tables and fp16 for all but these.
+_EXACT_IN_INT16 = ("add", "concat", "conv2d", "convert", "dense", "linear", "max_pool2d", "multiply", "relu", "subtract")
+
+
+def steps_apart(node: Node, twin: Array, simulated: Array) -> float:
+    """The largest difference between two values of a node, in steps of its format."""
+    precision, finite = precision_name(node.format, node.dtype), np.isfinite(twin)
+    if not node.is_real:
+        return 0.0 if np.array_equal(twin, simulated) else np.inf
+    gap = np.nan_to_num(np.abs(twin - simulated.astype(np.float64))[finite], nan=np.inf).max(initial=0)
+    relative = np.abs(twin[finite]).max(initial=2.0**-10) * _FLOAT_STEP.get(precision, _FLOAT_STEP["fp16"])
+    if node.format is None or node.format.is_float:
+        return float(gap / relative)
+    coarse = precision == "int16" and node.op not in _EXACT_IN_INT16
+    return round(float(gap / max(node.format.scale, relative if coarse else 0)), 2)
+
+
+def departures(graph: Graph, chip: Chip, sample: Sample, driver: Driver, kernels: Kernels) -> Iterator[Departure]:
+    """In the order of execution. Every tensor is made an output, which can hide a fault between neighbours."""
+    twin = Interpreter(graph, kernels)
+    twin.run(sample)
+    simulated: dict[Node, Array] = {}
+    for group in place(graph, chip, {})[0]:
+        if not (watched := [node for node in group if node.op != "reshape"]):
+            continue
+        entering, region = outline(group, watched)
+        inputs = [node.format.as_uint8().encode(twin[node]) if node.format else twin[node] for node in entering]
+        results = run_graph(driver, lower_region(region, chip), inputs, group[0].origin.source)
+        for node, codes in zip(watched, results):
+            simulated[node] = (node.format.as_uint8().decode(codes) if node.format else codes).reshape(node.shape)
+        for node in sorted(group, key=graph.position):
+            execute(twin.steps[node])
+            if node in simulated:
+                precision, steps = precision_name(node.format, node.dtype), steps_apart(node, twin[node], simulated[node])
+                if steps > TOLERANCE.get(precision, 0):
+                    yield Departure(node.origin.source, node.op, precision, steps)
+                twin[node][...] = simulated[node]
+        twin.run(sample)

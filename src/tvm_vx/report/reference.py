@@ -1,0 +1,113 @@
+"""Running the unmodified model in its own runtime: onnxruntime or LiteRT."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.errors import InputError, first_line
+from tvm_vx.files import PathLike, read_bytes
+from tvm_vx.formats import Array
+from tvm_vx.runtime.samples import Sample
+
+
+def _imported(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"Verifying needs {module.split('.')[0]}. Run: pip install 'tvm-vx[all]'") from error
+
+
+class OnnxRuntime:
+    name = "onnxruntime"
+
+    def __init__(self, path: PathLike, threads: int, exact: bool = True) -> None:
+        runtime = _imported("onnxruntime")
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        if exact:
+            # Its fused 8-bit kernels saturate on AVX2, which is not what the model says.
+            options.add_session_config_entry("session.x64quantprecision", "1")
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._session = runtime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+        self.inputs = [each.name for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+
+    def reset(self) -> None:
+        """An ONNX model holds no state."""
+
+    def run(self, sample: Mapping[str, Array]) -> Sample:
+        return dict(zip(self._outputs, self._session.run(None, sample)))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """LiteRT announces its delegate on the process's stderr."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+class LiteRt:
+    name = "LiteRT"
+
+    def __init__(self, path: PathLike, threads: int, exact: bool = True) -> None:
+        self._content, self._threads = read_bytes(path, "model"), threads
+        # Only the default delegate knows MediaPipe's operator.
+        self._delegate = not exact or b"Convolution2DTransposeBias" in self._content
+        self._module = _imported("ai_edge_litert.interpreter")
+        self.reset()
+        self.inputs = [each["name"] for each in self._interpreter.get_input_details()]
+
+    def reset(self) -> None:
+        kinds = self._module.OpResolverType
+        resolver = kinds.AUTO if self._delegate else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        self._interpreter = self._module.Interpreter(model_content=self._content, num_threads=self._threads, experimental_op_resolver_type=resolver)
+        self._slots: list[tuple[str, int]] = []
+
+    def _allocate(self, sample: Mapping[str, Array]) -> None:
+        interpreter = self._interpreter
+        for each in interpreter.get_input_details():
+            if tuple(each["shape"]) != sample[each["name"]].shape:
+                interpreter.resize_tensor_input(each["index"], sample[each["name"]].shape)
+        with _quiet():
+            interpreter.allocate_tensors()
+        self._slots = [(each["name"], each["index"]) for each in interpreter.get_input_details()]
+        self._results = [(each["name"], each["index"]) for each in interpreter.get_output_details()]
+
+    def run(self, sample: Mapping[str, Array]) -> Sample:
+        if not self._slots:
+            self._allocate(sample)
+        for name, index in self._slots:
+            self._interpreter.set_tensor(index, np.asarray(sample[name], order="C"))
+        self._interpreter.invoke()
+        return {name: self._interpreter.get_tensor(index) for name, index in self._results}
+
+
+def source_runtime(path: PathLike, threads: int = 1, exact: bool = True) -> OnnxRuntime | LiteRt:
+    """With `exact` off, the runtime runs as fast as it can instead of as the model says."""
+    is_tflite = read_bytes(path, "model")[4:8] == b"TFL3" or Path(path).suffix.lower() == ".tflite"
+    kind = LiteRt if is_tflite else OnnxRuntime
+    with failures_of(kind.name, path):
+        return kind(path, threads, exact)
+
+
+@contextlib.contextmanager
+def failures_of(runtime: str, path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise InputError(f"{runtime} cannot run '{path}': {first_line(error)}. Check that it is the package's model.") from error

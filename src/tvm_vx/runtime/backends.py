@@ -1,0 +1,137 @@
+"""Where a package's compiled code runs. A backend takes and gives arrays in the stored formats."""
+
+import functools
+import platform
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tvm_vx.errors import InputError, first_line
+from tvm_vx.files import PathLike
+from tvm_vx.formats import Array
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.machine import present_features, use_threads
+from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.regions import Regions
+from tvm_vx.runtime.toolchain import link_library
+
+DEVICES = ("cpu", "sim", "npu")
+# The virtual machine finds regions through TVM's process-wide registry while it starts.
+_REGISTRY_LOCK = threading.Lock()
+
+
+class Backend(Protocol):
+    def run(self, inputs: Sequence[Array]) -> list[Array]: ...
+
+    def close(self) -> None: ...
+
+
+def _family(name: str) -> str:
+    name = name.lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
+    return "arm" if name.startswith("arm") else name
+
+
+def build_for_this_machine(package: Package) -> dict[str, Any]:
+    builds, present = package.manifest["builds"], present_features()
+    complaint = f"for {' and '.join(build['triple'] for build in builds)}, and this machine is {platform.machine()}"
+    for build in builds:
+        if _family(build["triple"].split("-")[0]) == _family(platform.machine()):
+            if not (lacking := [name for name in build["features"] if present is not None and name not in present]):
+                return dict(build)
+            complaint = f"for the CPU {build['cpu']}, and this machine lacks {', '.join(lacking)}"
+    raise InputError(
+        f"The package was built {complaint}. Compile it on this machine, or name this CPU in --target, "
+        'as in "llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64".'
+    )
+
+
+def _load(files: Mapping[str, bytes]) -> Any:
+    import tvm
+
+    with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+        folder = Path(scratch)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        library = folder / "library.so" if "library.so" in files else link_library(folder, "library.so")
+        try:
+            return tvm.runtime.load_module(str(library))
+        except RuntimeError as error:
+            raise InputError(f"Cannot load the package's CPU code: {first_line(error)}. Compile it again.") from error
+
+
+class VirtualMachine:
+    """TVM's virtual machine on the twin, or on the host's part with `regions` doing the rest."""
+
+    def __init__(self, package: Package, threads: int | None, regions: Regions | None = None) -> None:
+        import tvm
+        import tvm_ffi
+        from tvm.runtime.vm import VirtualMachine
+
+        self._regions = regions
+        folder = build_for_this_machine(package)["folder"]
+        module = _load(package.folder(f"{folder}/{'host' if regions else 'twin'}"))
+        use_threads(threads)
+        names = [entry["name"] for entry in package.manifest["regions"]] if regions else []
+        with _REGISTRY_LOCK:
+            for name in names:
+                tvm.register_global_func(name, functools.partial(_call_region, regions, name), override=True)
+            try:
+                self._machine = VirtualMachine(module, tvm.cpu())
+            finally:
+                for name in names:
+                    tvm_ffi.remove_global_func(name)
+        self._main = self._machine["main"]
+        self._inputs = [tvm.runtime.empty(port.shape, port.stored_dtype) for port in package.all_inputs]
+        self._views = [np.from_dlpack(tensor) for tensor in self._inputs]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        for view, array in zip(self._views, inputs):
+            view[...] = array
+        return [np.from_dlpack(tensor).copy() for tensor in self._main(*self._inputs)]
+
+    def close(self) -> None:
+        if self._regions:
+            self._regions.close()
+
+
+def _call_region(regions: Regions, name: str, *tensors: Any) -> None:
+    views = [np.from_dlpack(tensor) for tensor in tensors]
+    count = regions.input_count(name)
+    for view, result in zip(views[count:], regions.run(name, views[:count])):
+        view[...] = result
+
+
+class RegionsOnly:
+    """A wholly offloaded model, which needs none of TVM: its program only passes tensors between regions."""
+
+    def __init__(self, program: Mapping[str, Any], regions: Regions) -> None:
+        self._program, self._regions = program, regions
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        values = list(inputs)
+        for call in self._program["calls"]:
+            values += self._regions.run(call["region"], [values[at] for at in call["inputs"]])
+        return [values[at] for at in self._program["outputs"]]
+
+    def close(self) -> None:
+        self._regions.close()
+
+
+def open_backend(package: Package, device: str, threads: int | None = None, driver_log: PathLike | None = None) -> Backend:
+    if device != "cpu" and package.target == "llvm":
+        raise InputError(f"The package was compiled for llvm, so it has nothing for --device {device}. Use --device cpu, or compile for a chip.")
+    if device == "cpu":
+        if driver_log is not None:
+            raise InputError("--driver-log needs the driver. Add --device sim or --device npu.")
+        return VirtualMachine(package, threads)
+    regions = Regions(package, sdk.require() if device == "sim" else sdk.on_board(), device == "sim", driver_log)
+    try:
+        program = package.manifest.get("program")
+        return RegionsOnly(program, regions) if program else VirtualMachine(package, threads, regions)
+    except BaseException:
+        regions.close()
+        raise

@@ -1,0 +1,124 @@
+"""The package: a tar file with a manifest, compiled CPU code, and each NPU region as source and weights."""
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, first_line
+from tvm_vx.files import PathLike, read_bytes, write_bytes
+from tvm_vx.runtime.ports import Port
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_CHECKSUMS = "checksums.json"
+_MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
+_REQUIRED = {"target": str, "inputs": list, "outputs": list, "state": dict, "regions": list, "builds": list, "layers": list, "fallbacks": list}
+
+
+def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def _members(content: bytes) -> dict[str, bytes]:
+    files, room = {}, limits.FILE_BYTES
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        for member in archive:
+            name = member.name.removeprefix("./")
+            if member.isdir() and (name == "." or _MEMBER_NAME.fullmatch(name)):
+                continue
+            if not member.isfile() or not _MEMBER_NAME.fullmatch(name):
+                raise InputError(f"its member '{member.name}' is not a plain file inside the package")
+            if (room := room - member.size) < 0:
+                raise InputError(f"it unpacks to more than the limit of {limits.FILE_BYTES >> 30} GiB")
+            stream = archive.extractfile(member)
+            files[name] = stream.read() if stream else b""
+    return files
+
+
+@dataclass(frozen=True)
+class Package:
+    manifest: dict[str, Any]
+    files: Mapping[str, bytes]
+
+    @cached_property
+    def all_inputs(self) -> list[Port]:
+        return [Port.from_json(entry) for entry in self.manifest["inputs"]]
+
+    @cached_property
+    def all_outputs(self) -> list[Port]:
+        return [Port.from_json(entry) for entry in self.manifest["outputs"]]
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The source model's inputs, in its order."""
+        return [port for port in self.all_inputs if not port.internal]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [port for port in self.all_outputs if not port.internal]
+
+    @property
+    def target(self) -> str:
+        return str(self.manifest["target"])
+
+    def folder(self, name: str) -> dict[str, bytes]:
+        """The files directly in one of the package's folders, by their own names."""
+        inside = {path.removeprefix(f"{name}/"): content for path, content in self.files.items() if path.startswith(f"{name}/")}
+        return {path: content for path, content in inside.items() if "/" not in path}
+
+    def to_bytes(self) -> bytes:
+        files = {MANIFEST: json.dumps(self.manifest, indent=1).encode(), **self.files}
+        stream = io.BytesIO()
+        with tarfile.open(fileobj=stream, mode="w") as archive:
+            for name, content in {**files, _CHECKSUMS: json.dumps(_checksums(files), indent=1).encode()}.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+        return stream.getvalue()
+
+    def save(self, path: PathLike) -> None:
+        write_bytes(path, self.to_bytes())
+
+    @staticmethod
+    def from_bytes(content: bytes) -> "Package":
+        files = _members(content)
+        if MANIFEST not in files:
+            raise InputError(f"it has no {MANIFEST}, so it is not a tvm-vx package")
+        manifest = json.loads(files[MANIFEST])
+        if (version := manifest["format_version"]) != FORMAT_VERSION:
+            raise InputError(
+                f"it has format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}. Upgrade tvm-vx, or"
+            )
+        recorded = json.loads(files.pop(_CHECKSUMS, b"{}"))
+        found = _checksums(files)
+        if damaged := sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name)):
+            raise InputError(f"it is damaged: '{damaged[0]}' is missing or does not match its checksum")
+        del files[MANIFEST]
+        if wrong := [key for key, kind in _REQUIRED.items() if not isinstance(manifest[key], kind)]:
+            raise InputError(f"it is damaged: '{wrong[0]}' in its manifest has the wrong type")
+        package = Package(manifest, files)
+        names = [{port.name for port in ports} for ports in (package.all_outputs, package.all_inputs)]
+        if not all(output in names[0] and given in names[1] for output, given in manifest["state"].items()):
+            raise InputError("it is damaged: its state names an input or output that it lacks")
+        return package
+
+    @staticmethod
+    def open(source: "PathLike | Package") -> "Package":
+        if isinstance(source, Package):
+            return source
+        content = read_bytes(source, "package")
+        try:
+            return Package.from_bytes(content)
+        except InputError as error:
+            cause = str(error)
+        except (tarfile.TarError, ArithmeticError, AttributeError, EOFError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+            cause = f"it is damaged, or is not a package ({first_line(error)})"
+        remedy = " compile" if cause.endswith(", or") else ". Compile"
+        raise InputError(f"Cannot open the package '{source}': {cause}{remedy} the model again with `vxc compile`.")

@@ -1,0 +1,119 @@
+"""Arrays that users give: from files or from Python, one sample or many."""
+
+import itertools
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, choices_hint, first_line
+from tvm_vx.files import PathLike, replacing
+from tvm_vx.formats import Array
+from tvm_vx.runtime.ports import Port
+
+Sample = dict[str, Array]
+Data = PathLike | Array | Mapping[str, Any] | Iterable[Any]
+UNNAMED = "arr_0"
+_DAMAGE = (EOFError, MemoryError, OSError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
+
+
+def read_arrays(path: PathLike) -> Sample:
+    """The arrays of an .npz file, or the one of an .npy file. Nothing is unpickled."""
+    try:
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {UNNAMED: loaded}
+        with loaded:
+            if sum(member.file_size for member in loaded.zip.infolist()) > limits.DATA_BYTES:
+                raise ValueError(f"it unpacks to more than {limits.DATA_BYTES >> 30} GiB; use a folder of files")
+            return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except _DAMAGE as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+        cause = "it is not a NumPy file of plain numbers" if "pickle" in cause else cause.rstrip(".")
+        raise InputError(f"Cannot read '{path}': {cause}. Give an .npz or .npy file saved by NumPy.") from error
+
+
+def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    """As `np.savez`, which cannot take every name as a keyword."""
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, np.asarray(array), allow_pickle=False)
+
+
+def _has_sample_axis(port: Port, array: Array) -> bool:
+    forms = [port.shape, port.shape[1:]] if port.shape[:1] == (1,) else [port.shape]
+    for form in forms:
+        if array.shape == form or (array.ndim and array.shape[1:] == form):
+            return array.shape != form
+    raise InputError(
+        f"The input '{port.name}' has the shape {list(port.shape)}, but the data for it has {list(array.shape)}. "
+        "Give that shape, or one more leading axis of samples."
+    )
+
+
+class Batch:
+    """Samples for a model's inputs. Those in `optional` may be left out."""
+
+    def __init__(self, given: Mapping[str, Any] | Array, ports: Sequence[Port], optional: Collection[str] = (), ignored: Collection[str] = ()) -> None:
+        arrays = dict(given) if isinstance(given, Mapping) else {UNNAMED: given}
+        by_name = {port.name: port for port in ports}
+        needed = [name for name in by_name if name not in optional]
+        if list(arrays) == [UNNAMED] and UNNAMED not in by_name and len(needed) == 1:
+            arrays = {needed[0]: arrays[UNNAMED]}
+        for name in arrays:
+            if name not in by_name and name not in ignored:
+                raise InputError(f"The data has an array '{name}', but the model has no such input. {choices_hint(str(name), by_name)}")
+        if missing := [name for name in needed if name not in arrays]:
+            raise InputError(f"The data has no array for the input '{missing[0]}'. Save one under that name.")
+        self._arrays, counts = {}, {}
+        for name in by_name.keys() & arrays.keys():
+            port, array = by_name[name], np.asarray(arrays[name])
+            if _has_sample_axis(port, array):
+                counts[name] = len(array)
+            self._arrays[name] = port.accept(array).reshape(counts.get(name, 1), *port.shape)
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"'{name}' has {count}" for name, count in sorted(counts.items()))
+            raise InputError(f"The inputs have different numbers of samples: {listed}. Give each as many.")
+        self.stacked = bool(counts)
+        """Whether the data has a leading axis of samples. An array without one serves every sample."""
+        self.count = max(counts.values(), default=1)
+        if not self.count:
+            raise InputError("The data is empty: it holds no samples. Give at least one.")
+
+    def __iter__(self) -> Iterator[Sample]:
+        for at in range(self.count):
+            yield {name: np.asarray(array[at % len(array)]) for name, array in self._arrays.items()}
+
+
+def batch_of(data: Any, *model: Any) -> Batch:
+    """A `Batch` from a file or from arrays; errors name the file."""
+    if not isinstance(data, str | Path):
+        return Batch(data, *model)
+    arrays = read_arrays(data)
+    try:
+        return Batch(arrays, *model)
+    except InputError as error:
+        raise InputError(f"'{data}': {error}") from None
+
+
+def stream(data: Data, *model: Any) -> Iterator[Sample]:
+    """The samples of a file, a folder of files in the order of their names, arrays, or an iterable of those."""
+    if isinstance(data, str | Path) and Path(data).is_dir():
+        files = [path for path in Path(data).iterdir() if path.suffix.lower() in (".npy", ".npz")]
+        if not files:
+            raise InputError(f"The folder '{data}' is empty of .npy and .npz files. Put the samples in it.")
+        data = sorted(files, key=lambda path: _natural(path.name))
+    parts = [data] if isinstance(data, str | Path | np.ndarray | Mapping) else data
+    assert isinstance(parts, Iterable)
+    return itertools.chain.from_iterable(batch_of(part, *model) for part in parts)
+
+
+def _natural(name: str) -> list[str]:
+    """Sorts frame2 before frame10."""
+    return ["".join(run).zfill(20) if digits else "".join(run) for digits, run in itertools.groupby(name, str.isdigit)]

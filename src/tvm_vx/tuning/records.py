@@ -1,0 +1,3 @@
+class Records:
+    plan=None; choices={}; schedules={}
+    def for_compilation(self,c): return self
