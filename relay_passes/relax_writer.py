@@ -100,7 +100,7 @@ class FunctionWriter:
 
     def __init__(self, graph: Graph, callees: Mapping[str, Any] | None = None, builder: Any = None) -> None:
         self._builder = builder
-        self._callees = callees or {}
+        self._callees = {} if callees is None else callees
         self._bindings: list[Any] = []
         self._types: dict[tuple[Shape, str], Any] = {}
         self._filters: dict[tuple[Node, str, int], Any] = {}
