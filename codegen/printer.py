@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +21,12 @@ def _literal(value: Value) -> str:
         return "{" + ", ".join(map(_literal, value)) + "}"
     # The shortest digits that read back as the same float32.
     return f"{np.format_float_scientific(np.float32(value), trim='0')}f" if isinstance(value, float) else str(value)
+
+
+def c_string(text: str) -> str:
+    """A literal, for C or the assembler, in which any byte that could mean something is escaped."""
+    plain = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:./- "
+    return '"' + "".join(chr(byte) if byte in plain else '\\"' if byte == ord('"') else f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
 
 
 def comment_text(name: str) -> str:
@@ -42,18 +49,18 @@ def _lines(graph: NpuGraph) -> Iterator[str]:
             yield f"graph.{item.role}({item.id}, {item.scheme}({scheme}), {_literal(item.shape)}{offset});"
 
 
-def region_files(name: str, graph: NpuGraph) -> dict[str, bytes]:
+def _region_files(name: str, graph: NpuGraph, weights_folder: Path) -> dict[str, bytes]:
     """The source, which defines `<name>_create`, and the weights that it includes."""
     lines, parts = _lines(graph), []
     while part := list(itertools.islice(lines, _LINES_PER_FUNCTION)):
         parts.append(part)
-    return {f"{name}.cc": templates.render("region.cc", name=name, parts=parts).encode(), f"{name}.weights": graph.weights()[0]}
+    return {f"{name}.cc": templates.render("region.cc", name=name, parts=parts, weights=c_string(c_string(str(weights_folder / f"{name}.weights")))).encode(), f"{name}.weights": graph.weights()[0]}
 
 
-def source_files(regions: dict[str, NpuGraph]) -> dict[str, bytes]:
+def source_files(regions: dict[str, NpuGraph], weights_folder: Path = Path()) -> dict[str, bytes]:
     """Everything that a library of these regions is built from."""
     calls = [operation.call for graph in regions.values() for operation in graph.operations]
     files = {name: text.encode() for name, text in templates.headers(calls).items()}
     for name, graph in regions.items():
-        files |= region_files(name, graph)
+        files |= _region_files(name, graph, weights_folder)
     return files

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from tvm_vx.codegen import templates
 from tvm_vx.codegen.calls import CALLS, Value
-from tvm_vx.codegen.npu_graph import NpuGraph
+from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
+import numpy as np
+from tvm_vx.runtime.sdk import Sdk
 from tvm_vx.codegen.statements import DATA_TYPES, Declaration, statements
-from tvm_vx.formats import Array
+from tvm_vx.formats import Array, Format
 from tvm_vx.runtime.driver import Driver, GraphHandle
 
 
@@ -49,3 +51,12 @@ def run_graph(driver: Driver, graph: NpuGraph, inputs: Sequence[Array], name: st
     results = driver.run(handle, inputs, [(tensor.shape, tensor.dtype) for tensor in graph.outputs])
     driver.close(handle)
     return results
+
+
+def runs_a_tiny_graph(sdk: Sdk, simulator_id: str) -> bool:
+    """Whether the simulator gets a ReLU right."""
+    x, y = (Tensor((1, 8), "uint8", Format.of("uint8", 1, 4)) for _ in range(2))
+    codes = np.arange(8, dtype=np.uint8).reshape(1, 8)
+    with Driver(sdk, simulator_id, cycles=True) as driver:
+        (result,) = run_graph(driver, NpuGraph([x], [y], [Operation("Relu", [x], [y])]), [codes], "self-test")
+    return np.array_equal(result, np.maximum(codes, 4))

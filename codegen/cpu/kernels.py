@@ -87,7 +87,7 @@ def _reduce(values: Values, node: Node, parallel: bool) -> None:
 def _arg_extreme(values: Values, node: Node, parallel: bool) -> None:
     code, (x,), (axis,) = values.code, node.args, node["axes"]
     with code.grid(node.shape, parallel) as index:
-        best, where = code.scratch([1], x.dtype), code.scratch([1], "int32", local=True)
+        best, where = code.scratch([1], x.dtype), code.scratch([1], "int32")
         code.store(best, [0], values.read(x, index))
         code.store(where, [0], number(0, "int32"))
         with code.loop(x.shape[axis]) as at:

@@ -33,7 +33,8 @@ def unravel(flat: Expr, shape: Sequence[int]) -> list[Expr]:
 
 
 class Code:
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, lanes: int, vectorizes: bool = True) -> None:
+        self._vectorizes = vectorizes
         self.lanes = lanes
         """How many float32 values a vector register holds."""
         self._scopes: list[list[Any]] = [[]]
@@ -67,7 +68,7 @@ class Code:
     @contextmanager
     def along(self, extent: int) -> Iterator[Expr]:
         """Every position, a vector at a time. Some come twice, so the body must not accumulate."""
-        width = min(self.lanes, 1 << (extent.bit_length() - 1))
+        width = min(self.lanes, 1 << (extent.bit_length() - 1)) if self._vectorizes else 1
         with self.loop(blocks(extent, width)) as block:
             start = self.let(block_start(block, width, extent))
             with self.vector(width) as lane:

@@ -22,8 +22,12 @@ class Machine:
     lanes: int
 
     @property
+    def family(self) -> str:
+        return self.triple.split("-")[0]
+
+    @property
     def name(self) -> str:
-        return f"{self.triple.split('-')[0]} {self.cpu}"
+        return f"{self.family} {self.cpu}"
 
 
 def _llvm(options: dict[str, Any], host: Host) -> Any:

@@ -1,7 +1,8 @@
 """How a kernel's loops are tiled: the defaults, and the options that tuning searches."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from tvm_vx.codegen.cpu.loops import blocks
@@ -36,7 +37,7 @@ def _shape_of_work(node: Node, kind: str, lanes: int) -> tuple[int, int, float]:
     return channels, height * blocks(width, lanes), width / lanes / blocks(width, lanes)
 
 
-def _cycles_per_product(node: Node, schedule: Schedule, lanes: int) -> float:
+def cycles_per_product(node: Node, schedule: Schedule, lanes: int) -> float:
     """Two loads or two multiply-adds start in a cycle, and a sum takes four."""
     all_rows, all_vectors, useful = _shape_of_work(node, schedule.lanes, lanes)
     rows, vectors = min(schedule.rows, all_rows), min(schedule.vectors, all_vectors)
@@ -53,8 +54,19 @@ def tilings(node: Node) -> list[tuple[str, int, int]]:
 
 
 def options(node: Node) -> dict[str, list[Any]]:
-    """What tuning may choose for a layer. A tiling stands for the first three fields."""
-    return {"tiling": tilings(node), "unroll": [1, 2, 4], "channels_outside": [False, True], "parallel": [False, True]}
+    """What tuning may choose for a layer."""
+    tiles = [" ".join(map(str, tiling)) for tiling in tilings(node)]
+    return {"tiling": tiles, "unroll": [1, 2, 4], "channels_outside": [False, True], "parallel": [False, True]}
+
+
+def as_choices(schedule: Schedule) -> dict[str, Any]:
+    lanes, rows, vectors, *rest = astuple(schedule)
+    return {"tiling": f"{lanes} {rows} {vectors}", **dict(zip(("unroll", "channels_outside", "parallel"), rest))}
+
+
+def from_choices(choices: Mapping[str, Any]) -> Schedule:
+    lanes, rows, vectors = choices["tiling"].split()
+    return Schedule(lanes, int(rows), int(vectors), choices["unroll"], choices["channels_outside"], choices["parallel"])
 
 
 def default_schedule(anchor: Node | None, size: int, lanes: int, threads: bool = True) -> Schedule:
@@ -65,4 +77,4 @@ def default_schedule(anchor: Node | None, size: int, lanes: int, threads: bool =
     x, weights, _ = anchor.args
     outside = weights.size > _CACHED_FLOATS and weights.size > math.prod(x.shape[1:]) or x.size <= _CACHED_FLOATS // 8
     candidates = [Schedule(*tiling, 2, outside, parallel) for tiling in tilings(anchor)]
-    return min(candidates, key=lambda schedule: _cycles_per_product(anchor, schedule, lanes))
+    return min(candidates, key=lambda schedule: cycles_per_product(anchor, schedule, lanes))

@@ -38,7 +38,8 @@ def _replaced(index: Index, axis: int, *values: Expr) -> list[Expr]:
 
 class Values:
     def __init__(self, group: Group, lanes: int) -> None:
-        self.code, self.group = Code(lanes), group
+        # TVM's vectorizer fails on booleans; LLVM's own takes those loops.
+        self.code, self.group = Code(lanes, all(node.dtype != "bool" for node in group.nodes())), group
         self._positions = {node: at for at, node in enumerate(group.nodes())}
         self._buffers: dict[Any, tuple[Operand, Buffer]] = {}
         self._known: dict[Any, Expr] = {}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tvm_vx.api import compile, inspect, verify
-    from tvm_vx.codegen.byoc import partition_for_vx
+    from tvm_vx.relax_api import partition_for_vx
     from tvm_vx.errors import InputError, SdkError, UnsupportedError, VxError
     from tvm_vx.frontend import load
     from tvm_vx.options import Options
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api": ("compile", "inspect", "verify"),
-    "codegen.byoc": ("partition_for_vx",),
+    "relax_api": ("partition_for_vx",),
     "errors": ("InputError", "SdkError", "UnsupportedError", "VxError"),
     "frontend": ("load",),
     "options": ("Options",),

@@ -26,6 +26,10 @@ from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.runtime.samples import Batch
 from tvm_vx.target import Target
+from tvm_vx.tuning.kernels import tuned_schedules
+from tvm_vx.tuning.npu import Candidate, is_tuned, tuned_candidate
+from tvm_vx.codegen.cpu.machine import machine_for
+from dataclasses import replace
 from tvm_vx.tuning.records import Records
 
 _SAMPLES_PER_LAYER = 8
@@ -48,15 +52,20 @@ def compile(
     `pass_times` is filled with the seconds that each pass took.
     """
     export.check_request(output, output_format, dump_code)
-    records = Records.read(tuning_records) if tuning_records is not None else Records()
+    records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
     if save_quantization is not None and not compilation.is_planned:
         raise InputError("--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision.")
-    tuned = records.for_compilation(compilation)
+    tuned = tuned_candidate(records, compilation) if compilation.target.chip else Candidate()
     plan = tuned.plan or compilation.plan
     compilation.explain(plan)
     lowered = compilation.lowered(compilation.quantized(plan), tuned.choices)
-    packager = Packager(compilation, lowered, tuned.schedules)
+    schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
+    if tuning_records is not None and not (schedules or tuned.choices or is_tuned(records, compilation)):
+        compilation.note(f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand.")
+    if tuned.plan and compilation.planner and compilation.outcome:
+        compilation.outcome = replace(compilation.outcome, sqnr_db=compilation.planner.sqnr_db(plan))
+    packager = Packager(compilation, lowered, schedules)
     package = packager.package(plan)
     if planner := compilation.planner:
         rows = layer_errors(compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels)
@@ -64,7 +73,7 @@ def compile(
         for layer in package.manifest["layers"]:
             layer["sqnr_db"] = accuracy.get(layer["name"])
     if output is not None:
-        export.write(package, output, output_format)
+        export.write(packager, package, output, output_format)
         export.dump(packager, lowered, compilation.target, output, dump_code)
     if save_quantization is not None:
         write_text(save_quantization, plan_text(plan))

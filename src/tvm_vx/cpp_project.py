@@ -1,12 +1,14 @@
 """A package as a CMake project with a C API."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tvm_vx.codegen import templates
+from tvm_vx.codegen.printer import c_string
 from tvm_vx.errors import InputError
 from tvm_vx.files import replacing
 from tvm_vx.formats import Format
@@ -20,12 +22,6 @@ def check_destination(folder: Path) -> None:
     """Files of ours would overwrite those of another project."""
     if folder.exists() and not (folder.is_dir() and ((folder / _MARKER).exists() or not any(folder.iterdir()))):
         raise InputError(f"-o '{folder}' exists and is not an exported project. Name a new or empty folder.")
-
-
-def c_string(text: str) -> str:
-    """A literal in which every byte but letters and digits is an octal escape, so that a name stays text."""
-    plain = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:./- "
-    return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
 
 
 def _encoding(dtype: str, number_format: Format | None) -> str:
@@ -49,14 +45,13 @@ def _port(port: Port) -> dict[str, Any]:
     }
 
 
-def write(package: Package, folder: Path) -> None:
+def write(package: Package, host_objects: Mapping[str, bytes], folder: Path) -> None:
     manifest = package.manifest
     names = [[port.name for port in ports] for ports in (package.all_inputs, package.all_outputs)]
     regions = {
         entry["name"]: entry | {"bytes": [int(np.prod(each["shape"])) * np.dtype(each["dtype"]).itemsize for each in entry["outputs"]]}
         for entry in manifest["regions"]
     }
-    host = {} if manifest["program"] else package.folder(f"{manifest['builds'][0]['folder']}/host")
     values = {
         "inputs": [_port(port) for port in package.all_inputs],
         "outputs": [_port(port) for port in package.all_outputs],
@@ -64,10 +59,10 @@ def write(package: Package, folder: Path) -> None:
         "state": [(names[1].index(made), names[0].index(given)) for made, given in manifest["state"].items()],
         "regions": regions,
         "program": manifest["program"],
-        "host": list(host),
+        "host": list(host_objects),
     }
     files = {name: content for name, content in package.folder("regions").items() if name != "vx_loader.h" and not name.endswith(".json")}
-    files |= {f"host/{name}": content for name, content in host.items()}
+    files |= {f"host/{name}": content for name, content in host_objects.items()}
     for name in (_MARKER, "vx_ports.h", "main.c", *([] if manifest["program"] else ["vx_host.h"])):
         files[name] = templates.source_file(f"project/{name}").encode()
     for name in ("CMakeLists.txt", "vx_model.cc"):

@@ -68,13 +68,13 @@ def _write_nbg(package: Package, output: Path) -> None:
         write_text(beside, json.dumps(description, indent=1) + "\n")
 
 
-def write(package: Package, output: PathLike, output_format: str) -> None:
+def write(packager: Packager, package: Package, output: PathLike, output_format: str) -> None:
     if output_format == "tar":
         package.save(output)
     elif package.target == "llvm":
         raise InputError(f"--output-format {output_format} is for an NPU. Name a chip in --target.")
     elif output_format == "cpp":
-        cpp_project.write(package, Path(output))
+        cpp_project.write(package, packager.objects.get("host", {}), Path(output))
     else:
         _write_nbg(package, Path(output))
 

@@ -33,7 +33,7 @@ from tvm_vx.target import Host
 PLAN_FILE = "quantization.toml"
 
 
-def _cross_flags(options: Options) -> list[str]:
+def cross_flags(options: Options) -> list[str]:
     try:
         flags = shlex.split(options.cross_compiler_options)
     except ValueError as error:
@@ -128,7 +128,8 @@ class Packager:
         self._program = program_of(lowered.partitioned.main) if compilation.target.chip else None
         self.sources = printer.source_files(lowered.npu_graphs) if lowered.npu_graphs else {}
         self.executables: dict[str, Any] = {}
-        """The latest build's executables, by their part."""
+        self.objects: dict[str, dict[str, bytes]] = {}
+        """Both are the target machine's, by their part: "twin" or "host"."""
 
     def _build(self, folder: str, machine: Machine, compiler: str | None, flags: list[str]) -> dict[str, bytes]:
         """With no compiler the objects are stored, and the machine that runs them links them."""
@@ -136,7 +137,7 @@ class Packager:
         files = {}
         for part in ("twin", "host")[: 1 + needs_host]:
             self.executables[part] = build(self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host")
-            objects = _objects(self.executables[part])
+            objects = self.objects[part] = _objects(self.executables[part])
             linked = {"library.so": _linked(objects, flags, compiler)} if compiler else objects
             files |= {f"{folder}/{part}/{name}": content for name, content in linked.items()}
         roots = [flag.removeprefix("--sysroot=") for flag in flags if flag.startswith("--sysroot=")]
@@ -149,13 +150,13 @@ class Packager:
         options, host = self._compilation.options, self._compilation.target.host
         wanted, here = machine_for(host), machine_for(Host())
         native = default_compiler() if shutil.which(shlex.split(default_compiler())[0]) else None
-        foreign = wanted.triple.split("-")[0] != here.triple.split("-")[0]
+        foreign = wanted.family != here.family
         # A package for a board also gets a build for this machine, so that it can be verified here.
         plans = [(here, native, [])] if foreign else []
-        plans.append((wanted, options.cross_compiler or (None if foreign else native), _cross_flags(options)))
+        plans.append((wanted, options.cross_compiler or (None if foreign else native), cross_flags(options)))
         entries, files = [], {}
         for machine, compiler, flags in plans:
-            folder = f"cpu/{machine.triple.split('-')[0]}"
+            folder = f"cpu/{machine.family}"
             entries.append({"folder": folder, "triple": machine.triple, "cpu": machine.cpu, "features": list(machine.features)})
             files |= self._build(folder, machine, compiler, flags)
         return entries[::-1], files

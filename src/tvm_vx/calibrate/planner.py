@@ -33,6 +33,8 @@ class Goal:
     requantize: bool = True
     rounds: int = 7
     """How many plans each bisection may try."""
+    widening_weight: float = 1.0
+    """Scales the estimated cost of int16 and fp16, which only the cycle model knows well."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Planner:
         reference = Interpreter(graph, self.kernels)
         self._observed = observe(reference, samples, inputs, feeds)
         self._carried = {*(node for node in graph.inputs if node["name"] in feeds), *(graph.outputs[at] for at in feeds.values())}
+        self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Array]] = {}
         self._judge = Judge(reference, self.kernels, outputs, self._observed.fitted, self._observed.set_aside)
 
     @property
@@ -66,6 +69,12 @@ class Planner:
         parts = [slice(aside or count), slice(None)]
         parts += [slice(first, first + _BLOCK) for first in range(0, count - _BLOCK + 1, _BLOCK)] if strict else []
         return decibels(1, max(self._judge.noise(errors, part) for part in parts))
+
+    def _on_set_aside(self, errors: Array) -> float:
+        return decibels(1, self._judge.noise(errors, slice(self._judge.set_aside or None)))
+
+    def sqnr_db(self, plan: Plan) -> float:
+        return self._on_set_aside(self._errors(plan))
 
     def _space(self, goal: Goal) -> tuple[Space, str, Array]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
@@ -83,7 +92,7 @@ class Planner:
         narrowing = goal.narrow_weights and space.can_narrow()
         if enough and not narrowing and plain != exact:
             return plain
-        space.measure(self._judge)
+        space.measure(self._judge, goal.widening_weight)
 
         def search(strict: bool) -> Decisions | None:
             def passes(decisions: Decisions) -> bool:
@@ -109,13 +118,14 @@ class Planner:
         return list(dict.fromkeys(tie.nodes[0].origin.source for _, tie in worst))[:_NAMED_LAYERS]
 
     def plan(self, goal: Goal) -> Outcome:
-        space, method, errors = self._space(goal)
+        if (key := (goal.method, goal.precision, goal.requantize)) not in self._spaces:
+            self._spaces[key] = self._space(goal)
+        space, method, errors = self._spaces[key]
         if goal.precision == "auto":
             plan = space.plan(self._search(space, goal, errors) or space.uniform(WIDE))
         else:
             plan = space.plan(space.uniform(FULL_LEVELS if goal.precision == "uint8" else WIDE), goal.precision.replace("uint8", "") or None)
         errors = self._errors(plan)
-        reached = decibels(1, self._judge.noise(errors, slice(self._judge.set_aside or None)))
         shortfall = None
         if self._sqnr(errors) < goal.min_sqnr and math.isfinite(goal.min_sqnr):
             nodes = ", ".join(f"'{name}'" for name in self._noisiest(plan))
@@ -124,4 +134,4 @@ class Planner:
                 f"The target of {goal.min_sqnr:g} dB is not reached: the calibration samples give "
                 f"{self._sqnr(errors):.1f} dB. The most noise comes from the layers {nodes or 'that the model quantized'}. {remedy}."
             )
-        return Outcome(plan, reached, method, shortfall)
+        return Outcome(plan, self._on_set_aside(errors), method, shortfall)

@@ -52,6 +52,7 @@ class Space:
 
     def __init__(self, ties: Ties, input_means: Mapping[str, Array], chip: Chip, requantize: bool) -> None:
         self._ties, self._means, self._chip = ties, input_means, chip
+        self._noises: list[float] = []
         self.layers: dict[str, list[Node]] = defaultdict(list)
         self._per_channel: dict[str, list[Node]] = defaultdict(list)
         for node, name in ties.names.items():
@@ -149,8 +150,9 @@ class Space:
 
         return sum(map(saved, self.layers[name]))
 
-    def measure(self, judge: Judge) -> None:
-        noises = judge.sensitivities([change for unit in self.units for change in self._changes(unit)])
+    def measure(self, judge: Judge, widening_weight: float) -> None:
+        """Give each unit its options."""
+        noises = self._noises = self._noises or judge.sensitivities([change for unit in self.units for change in self._changes(unit)])
         for unit, activations, weights in zip(self.units, noises[::2], noises[1::2]):
             if unit.layer in self._per_channel:
                 nodes = self._per_channel[unit.layer]
@@ -159,7 +161,7 @@ class Space:
                 continue
             unit.options = {FULL_LEVELS: (activations + weights, 0)}
             if unit.layer is None or "int16" in self._chip.convolutions:
-                unit.options[WIDE] = (0, self._widening_cycles(unit) + 1)
+                unit.options[WIDE] = (0, self._widening_cycles(unit) * widening_weight + 1)
             if unit.layer and (per_bit := self._cycles_per_weight_bit(unit.layer)):
                 for levels in _NARROWER_LEVELS:
                     ratio = FULL_LEVELS / levels

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -31,8 +32,10 @@ class OnnxRuntime:
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, threads
         if exact:
-            # Its fused 8-bit kernels saturate on AVX2, which is not what the model says.
+            # Its 8-bit kernels saturate on AVX2. The setting that cures this is itself an optimization, so
+            # those stay on for a model with integer operators; for any other they would bring such kernels in.
             options.add_session_config_entry("session.x64quantprecision", "1")
+        if exact and not re.search(rb"QLinear(Conv|MatMul)|QGemm|MatMulInteger", read_bytes(path, "model")):
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = runtime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
         self.inputs = [each.name for each in self._session.get_inputs()]

@@ -27,7 +27,8 @@ from tvm_vx.runtime import driver_child
 from tvm_vx.runtime.sdk import Sdk
 
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
-_FAILURE = re.compile(r"^(?:E \[|\[tvm-vx\]|.*\b(?:[Ff]ail(?:ed)? to|Assertion)\b).*", re.MULTILINE)
+# "failed to generate ... block info" is only the scheduler giving up one tiling for another.
+_FAILURE = re.compile(r"^(?:E \[|.*\b(?:[Ff]ail(?:ed)? to(?! generate \w+ block info)|Assertion)\b).*", re.MULTILINE)
 _CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
 _CHIP_ID = re.compile(r"pid=(0x[0-9a-f]+)", re.IGNORECASE)
 
@@ -67,9 +68,7 @@ class Driver:
         self._log_offset = 0
         self.last_log = ""
         """What the driver printed during the latest call."""
-        environment = os.environ | sdk.environment(simulator_id) | (_CYCLE_MODEL if cycles else {})
-        if simulator_id and memory > int(environment["VSIMULATOR_CONTIGUOUS_SIZE"], 16):
-            environment["VSIMULATOR_CONTIGUOUS_SIZE"] = hex(min(1 << memory.bit_length(), 1 << 31))
+        environment = os.environ | sdk.environment(simulator_id, memory) | (_CYCLE_MODEL if cycles else {})
         their_requests, self._requests = os.pipe()
         self._replies, their_replies = os.pipe()
         theirs = (their_requests, their_replies)

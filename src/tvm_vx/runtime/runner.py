@@ -12,7 +12,7 @@ from tvm_vx.formats import Array
 from tvm_vx.runtime import rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.samples import Batch, Sample, batch_of
+from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
 from tvm_vx.runtime.ports import Port
 
 FILL_MODES = ("zeros", "ones", "random")
@@ -69,11 +69,13 @@ class Runner:
         self._state = {given.name: given.to_stored(given.start()) for _, _, given in self._feeds}
 
     def batch(self, inputs: Any) -> Batch:
+        if isinstance(inputs, Batch):
+            return inputs
         manifest = self.package.manifest
         return batch_of(inputs, self.package.inputs, list(manifest["state"].values()), list(manifest.get("frozen", ())))
 
-    def filled(self, mode: str) -> Sample:
-        """Made-up values for the inputs that are not state: zeros, ones, or seeded random numbers."""
+    def filled(self, mode: str, given: Mapping[str, Array] | None = None) -> Sample:
+        """Made-up values for the inputs that are neither state nor given: zeros, ones, or seeded random numbers."""
         if mode not in FILL_MODES:
             raise InputError(f"--fill-mode '{mode}' is unknown. {choices_hint(mode, FILL_MODES)}")
         random = np.random.default_rng(0)
@@ -85,7 +87,8 @@ class Runner:
                 return random.integers(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max, port.shape, port.dtype)
             return np.asarray(random.uniform(-1, 1, port.shape) if "float" in port.dtype else random.integers(0, 2, port.shape), port.dtype)
 
-        return {port.name: fill(port) for port in self.package.inputs if port.name in self._needed}
+        made = {port.name: fill(port) for port in self.package.inputs if port.name in self._needed}
+        return dict(given) if given and UNNAMED in given else made | dict(given or {})
 
     def step(self, sample: Sample) -> Sample:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
@@ -104,7 +107,7 @@ class Runner:
             return False
         return all(isinstance(a, np.ndarray) and self._exact.get(name) == (a.shape, a.dtype) for name, a in inputs.items())
 
-    def run(self, inputs: PathLike | Mapping[str, Any] | Array, *, reset_state: bool = False) -> Sample:
+    def run(self, inputs: PathLike | Mapping[str, Any] | Array | Batch, *, reset_state: bool = False) -> Sample:
         """The outputs by name. Inputs with a leading axis of samples run in order and give outputs with one."""
         if not reset_state and isinstance(inputs, dict) and self._is_exact(inputs):
             return self.step(inputs)

@@ -67,7 +67,7 @@ class Sdk:
         """The shared library built from these files against this SDK."""
         return cached_library(files, [*self.compile_flags, *self.link_flags, *flags], self.version)
 
-    def environment(self, simulator_id: str | None) -> dict[str, str]:
+    def environment(self, simulator_id: str | None, memory: int = 0) -> dict[str, str]:
         """The variables that the driver needs; with a simulator id, those that simulate that chip."""
         search_path = os.pathsep.join(filter(None, [str(self.lib), os.environ.get("LD_LIBRARY_PATH")]))
         variables = {"LD_LIBRARY_PATH": search_path}
@@ -78,7 +78,7 @@ class Sdk:
                 # Otherwise the simulator tries to reach a debugger on a local port.
                 "DISABLE_IDE_DEBUG": "1",
                 # The default of 4 GB takes seconds to clear at every start.
-                "VSIMULATOR_CONTIGUOUS_SIZE": "0x4000000",
+                "VSIMULATOR_CONTIGUOUS_SIZE": hex(min(1 << max(memory.bit_length(), 26), 1 << 31)),
             }
         return variables
 

@@ -19,7 +19,7 @@ from tvm_vx.relay_passes.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
 
 _DTYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 resource".split()
-_STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
+STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
 
 
 def _vector(table: Any, field: str) -> list[Any]:
@@ -126,7 +126,7 @@ class _Importer:
             origin = Origin(name if self._names[name] == 1 else f"{name}#{self._names[name]}", op_type)
             results: list[Node] = []
             try:
-                if op_type in _STATEFUL:
+                if op_type in STATEFUL:
                     results = self._stateful(graph, operator, op_type, values, handles, once)
                 elif op_type not in CONVERTERS:
                     self.refusals.add(op_type, origin.source)

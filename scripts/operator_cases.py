@@ -1,0 +1,150 @@
+"""One small model for each ONNX operator type that reaches the NPU. A new operator adds a row here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+from onnx_graphs import Net
+
+SHAPE = (1, 4, 5, 6)
+Case = Callable[[Net, str], Any]
+"""From a net and its input of `SHAPE` to the outputs."""
+
+
+def _positive(net: Net, x: str) -> str:
+    return str(net.Add(net.Abs(x), 0.5))
+
+
+def _other(net: Net) -> str:
+    return net.input(*SHAPE)
+
+
+def _real(net: Net, flags: str) -> str:
+    return str(net.Cast(flags, to=TensorProto.FLOAT))
+
+
+def _on_a_grid(net: Net, x: str) -> str:
+    """Whole numbers, so that comparisons meet equal values."""
+    return str(net.Round(x))
+
+
+def _unary(op: str, prepare: Case = lambda _, x: x, **attributes: Any) -> tuple[str, Case]:
+    return op, lambda net, x: net.node(op, prepare(net, x), **attributes)
+
+
+def _with(op: str, *constants: Any, **attributes: Any) -> tuple[str, Case]:
+    return op, lambda net, x: net.node(op, x, *constants, **attributes)
+
+
+def _binary(op: str) -> tuple[str, Case]:
+    return op, lambda net, x: net.node(op, x, net.input(4, 1, 6))
+
+
+def _comparison(op: str) -> tuple[str, Case]:
+    return op, lambda net, x: net.node(op, _on_a_grid(net, x), _on_a_grid(net, _other(net)))
+
+
+def _logic(op: str) -> tuple[str, Case]:
+    return op, lambda net, x: net.node(op, net.Greater(x, 0.0), net.Less(_other(net), 0.5))
+
+
+def _recurrent(op: str, gates: int) -> tuple[str, Case]:
+    def build(net: Net, x: str) -> Any:
+        weights = [net.weights(1, gates * 7, width, scale=0.4) for width in (6, 7)]
+        return net.node(op, net.Reshape(net.Slice(x, [0], [1], [1]), [5, 1, 6]), *weights, hidden_size=7)
+
+    return op, build
+
+
+def _normalization(op: str, *shapes: int, **attributes: Any) -> tuple[str, Case]:
+    return op, lambda net, x: net.node(op, x, *(np.abs(net.weights(size)) + 0.5 for size in shapes), **attributes)
+
+
+def _codes(net: Net, x: str) -> list[Any]:
+    grid = np.float32(0.03), np.uint8(120)
+    return [net.QuantizeLinear(x, *grid), *grid]
+
+
+def _quantized(op: str, operands: Callable[[Net], list[Any]], **attributes: Any) -> tuple[str, Case]:
+    grid = np.float32(0.05), np.uint8(130)
+    return op, lambda net, x: net.DequantizeLinear(net.node(op, *_codes(net, x), *operands(net), *grid, **attributes), *grid)
+
+
+def _weight_codes(*shape: int) -> Callable[[Net], list[Any]]:
+    return lambda net: [net.random.integers(0, 256, shape).astype(np.uint8), np.float32(0.003), np.uint8(125)]
+
+
+_PLAIN = """
+    Abs Ceil Celu Cos Cosh Elu Erf Exp Floor Flatten Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool HardSigmoid
+    HardSwish Hardmax LeakyRelu LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Relu Round Selu
+    Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Squeeze Tanh ThresholdedRelu Transpose Trilu
+"""
+_REDUCTIONS = "L1 L2 LogSumExp Max Mean Min Prod Sum SumSquare"
+_WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}
+_PICKS = np.arange(24).reshape(1, 4, 1, 6) % 5
+
+CASES: dict[str, Case] = dict(
+    [
+        *(_unary(op) for op in _PLAIN.split()),
+        *(_unary(op, _positive) for op in ("Log", "Reciprocal", "Sqrt")),
+        *(_binary(op) for op in ("Add", "Max", "Mean", "Min", "Mul", "Sub", "Sum")),
+        *(_comparison(op) for op in ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")),
+        *(_logic(op) for op in ("And", "Or", "Xor")),
+        *(_with(f"Reduce{name}", [2]) for name in _REDUCTIONS.split()),
+        *(_unary(op, axis=1) for op in ("ArgMax", "ArgMin")),
+        *(_unary(op, **_WINDOW) for op in ("AveragePool", "LpPool", "MaxPool")),
+        _unary("Dropout", lambda net, x: net.Neg(x)),
+        _unary("Identity", lambda net, x: net.Neg(x)),
+        _unary("DepthToSpace", blocksize=2),
+        _unary("LRN", size=3, alpha=0.3),
+        _unary("Not", lambda net, x: net.Greater(x, 0.25)),
+        _unary("SpaceToDepth", lambda net, x: net.Slice(x, [0], [4], [2]), blocksize=2),
+        _unary("Tan", lambda net, x: net.Tanh(x)),
+        _normalization("BatchNormalization", 4, 4, 4, 4),
+        _normalization("GroupNormalization", 4, 4, num_groups=2),
+        _normalization("InstanceNormalization", 4, 4),
+        _normalization("LayerNormalization", 6, 6),
+        _recurrent("GRU", 3),
+        _recurrent("LSTM", 4),
+        _recurrent("RNN", 1),
+        _with("Clip", -0.5, 1.25),
+        _with("Compress", np.array([True, False, True, True]), axis=1),
+        _with("CumSum", np.int64(2)),
+        _with("Expand", [3, 1, 1, 1]),
+        _with("Gather", [3, 0, 0, 2], axis=2),
+        _with("GatherElements", _PICKS, axis=2),
+        _with("GatherND", [[0, 3], [0, 1]]),
+        _with("Pad", [0, 0, 1, 0, 0, 1, 2, 1], 0.5),
+        _with("PRelu", np.float32([0.1, 1.5, -0.3, 0.5]).reshape(4, 1, 1)),
+        _with("Reshape", [6, 20]),
+        _with("Resize", None, None, [1, 4, 10, 9], mode="linear"),
+        _with("ReverseSequence", [3], batch_axis=0, time_axis=1),
+        _with("Slice", [1, 5], [4, 0], [2, 3], [2, -2]),
+        _with("Split", [2, 4], axis=3, outputs=2),
+        _with("Tile", [1, 2, 1, 2]),
+        _with("Unsqueeze", [2]),
+        _quantized("QLinearConv", _weight_codes(3, 4, 3, 2)),
+        _quantized("QLinearMatMul", _weight_codes(6, 7)),
+        ("Cast", lambda net, x: net.Mul(_real(net, net.Cast(net.Relu(x), to=TensorProto.BOOL)), _other(net))),
+        ("CastLike", lambda net, x: net.CastLike(net.Greater(x, 0.0), x)),
+        ("Concat", lambda net, x: net.Concat(x, net.Neg(_other(net)), x, axis=2)),
+        ("Conv", lambda net, x: net.Conv(x, net.weights(5, 4, 3, 2), net.weights(5), pads=[1, 0, 2, 1])),
+        ("ConvTranspose", lambda net, x: net.ConvTranspose(x, net.weights(4, 3, 3, 2), net.weights(3), strides=[2, 2])),
+        ("DequantizeLinear", lambda net, x: net.Neg(net.DequantizeLinear(*_codes(net, x)))),
+        ("Div", lambda net, x: net.Div(x, _positive(net, _other(net)))),
+        ("Gemm", lambda net, x: net.Gemm(net.Reshape(x, [4, 30]), net.weights(7, 30), net.weights(7), transB=1)),
+        ("MatMul", lambda net, x: net.MatMul(x, net.input(1, 4, 6, 3))),
+        ("Pow", lambda net, x: net.Pow(_positive(net, x), 1.3)),
+        ("QuantizeLinear", lambda net, x: _codes(net, net.Neg(x))[0]),
+        ("ReduceLogSum", lambda net, x: net.ReduceLogSum(_positive(net, x), [1, 3])),
+        ("ScatterElements", lambda net, x: net.ScatterElements(x, _PICKS, net.input(1, 4, 1, 6), axis=2)),
+        ("ScatterND", lambda net, x: net.ScatterND(x, [[0, 2], [0, 0]], net.input(2, 5, 6))),
+        ("Where", lambda net, x: net.Where(net.Greater(x, 0.0), _other(net), x)),
+    ]
+)
+
+
+def case_net(op: str) -> tuple[Net, Any]:
+    net = Net()
+    return net, CASES[op](net, net.input(*SHAPE))

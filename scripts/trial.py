@@ -1,0 +1,138 @@
+"""One model through onnxruntime, the twin's kernels and the simulator, with no C++ compile in between."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tvm_vx.calibrate.interpreter import Kernels
+from tvm_vx.codegen import cycles
+from tvm_vx.codegen.cpu.build import build
+from tvm_vx.codegen.cpu.machine import machine_for
+from tvm_vx.codegen.worker import open_graph
+from tvm_vx.compiler import Compilation
+from tvm_vx.formats import Array, sqnr_db
+from tvm_vx.options import Options
+from tvm_vx.packaging import fallbacks_of
+from tvm_vx.relay_passes.choices import Choices
+from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.report.departures import departures
+from tvm_vx.report.reference import source_runtime
+from tvm_vx.report.verification import Departure
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.driver import Driver
+from tvm_vx.target import Host
+
+Samples = Mapping[str, Array]
+_drivers: dict[str, Driver] = {}
+_kernels = Kernels()
+
+
+def shared_driver(simulator_id: str) -> Driver:
+    """One process for each chip: a family of shader kernels takes seconds to compile on first use."""
+    if simulator_id not in _drivers or not _drivers[simulator_id].alive:
+        _drivers[simulator_id] = Driver(sdk.require(), simulator_id, cycles=True, memory=1 << 27)
+    return _drivers[simulator_id]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@dataclass
+class Trial:
+    """Each method that runs the model returns every output, with a leading axis of samples, as real numbers."""
+
+    path: Path
+    samples: Samples
+    target: str = "llvm"
+    options: dict[str, Any] = field(default_factory=dict)
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """An option for each knob, taken wherever a layer has it."""
+
+    def __post_init__(self) -> None:
+        with _quiet():
+            self.compilation = Compilation(self.path, self.target, Options(**self.options))
+            self.quantized = self.compilation.quantized(self.compilation.plan)
+            self.lowered = self.compilation.lowered(self.quantized)
+            self.fixed = {key: self.choices[key[0]] for key in self.lowered.choices.offers if key[0] in self.choices}
+            if self.fixed:
+                self.lowered = self.compilation.lowered(self.quantized, self.fixed)
+        self.fallbacks = fallbacks_of(self.lowered)
+        self.blocks: list[cycles.Block] = []
+        """What the driver scheduled, once the simulator has run."""
+
+    def _each(self) -> list[dict[str, Array]]:
+        return [dict(zip(self.samples, map(np.asarray, values))) for values in zip(*self.samples.values())]
+
+    def expected(self) -> list[Array]:
+        runtime = source_runtime(self.path)
+        results = [runtime.run(sample) for sample in self._each()]
+        return [np.stack([port.real(each[port.name]) for each in results]) for port in self.lowered.outputs if not port.internal]
+
+    def _run(self, offloaded: bool) -> list[Array]:
+        lowered, feeds = self.lowered, self.compilation.model.feeds
+        main = tvm.relax.VirtualMachine(build(lowered.partitioned.main, machine_for(Host()), offloaded=offloaded), tvm.cpu())["main"]
+        state, rows = {port.name: port.start() for port in lowered.inputs if port.name in feeds}, []
+        for sample in self._each():
+            stored = [port.to_stored((state | sample)[port.name]) for port in lowered.inputs]
+            made = main(*(tvm.runtime.tensor(np.asarray(each, order="C")) for each in stored))
+            rows.append([port.from_stored(each.numpy()) for port, each in zip(lowered.outputs, made)])
+            state = {name: rows[-1][at] for name, at in feeds.items()}
+        return [port.real(np.stack(column)) for port, column in zip(lowered.outputs, zip(*rows)) if not port.internal]
+
+    def twin(self) -> list[Array]:
+        return self._run(offloaded=False)
+
+    def _driver(self) -> Driver:
+        assert self.compilation.target.chip is not None
+        return shared_driver(self.compilation.target.chip.simulator_id)
+
+    def simulated(self) -> list[Array]:
+        driver, handles, self.blocks = self._driver(), [], []
+        for name, graph in self.lowered.npu_graphs.items():
+            handles.append(handle := open_graph(driver, graph, name))
+            driver.compile(handle)
+            self.blocks += cycles.parse(driver.last_log, graph)
+
+            def call(*tensors: Any, graph: Any = graph, handle: Any = handle) -> None:
+                views, count = [np.from_dlpack(tensor) for tensor in tensors], len(graph.inputs)
+                for view, result in zip(views[count:], driver.run(handle, views[:count], [(v.shape, v.dtype.name) for v in views[count:]])):
+                    view[...] = result
+
+            tvm.register_global_func(name, call, override=True)
+        results = self._run(offloaded=True)
+        for handle in handles:
+            driver.close(handle)
+        return results
+
+    def departures(self) -> list[Departure]:
+        """The nodes at which the simulator leaves the twin, on the first sample."""
+        compilation, chip = self.compilation, self.compilation.target.chip
+        assert chip is not None
+        graph = graph_of(compilation.pipeline.lower(self.quantized, Choices(self.fixed))["main"])
+        sample = {port.name: port.start() for port in compilation.model.inputs} | self._each()[0]
+        return list(departures(graph, chip, sample, self._driver(), _kernels))
+
+    @property
+    def products_on_shader(self) -> int:
+        return sum(block.engine == "SH" and block.products for block in self.blocks)
+
+    @property
+    def uses_software(self) -> bool:
+        return any(block.engine == "SW" for block in self.blocks)
+
+
+def worst_db(expected: list[Array], got: list[Array]) -> float:
+    assert [each.shape for each in expected] == [each.shape for each in got]
+    return min(map(sqnr_db, expected, got))

@@ -1,0 +1,57 @@
+"""The `vxc` command."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+
+from tvm_vx.errors import VxError, first_line
+
+_INTERNAL_ERROR = 70
+
+
+def _say(kind: str, text: object) -> None:
+    from tvm_vx.report.tables import printable
+
+    print(f"{kind}: {printable(text)}", file=sys.stderr)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say("note" if record.levelno < logging.WARNING else "warning", record.getMessage())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    from tvm_vx.cli import commands
+    from tvm_vx.cli.arguments import parser
+
+    arguments = parser().parse_args(argv)
+    logger, handler = logging.getLogger("tvm_vx"), _Stderr()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    # Leaving by an exception is what removes scratch files and stops the driver.
+    terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        return int(getattr(commands, f"{arguments.command}_command")(arguments) or 0)
+    except KeyboardInterrupt:
+        _say("error", "Interrupted. Files that were being written keep their old content.")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        if getattr(arguments, "verbose", False):
+            traceback.print_exc()
+        if isinstance(error, VxError):
+            _say("error", error)
+            return error.exit_code
+        if isinstance(error, OSError | MemoryError):
+            _say("error", f"{first_line(error)}. Check the free disk space and memory, and the permissions.")
+            return VxError.exit_code
+        _say("error", f"tvm-vx has a fault here ({type(error).__name__}: {first_line(error)}). Please report it with the output of -v.")
+        return _INTERNAL_ERROR
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
+        logger.removeHandler(handler)

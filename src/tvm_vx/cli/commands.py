@@ -1,0 +1,189 @@
+"""Each command, as a thin layer on the Python call of its name. Imports are late, so that a board needs no compiler."""
+
+import json
+import shlex
+import statistics
+from argparse import Namespace
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tvm_vx
+from tvm_vx.cli import values
+from tvm_vx.errors import InputError, SdkError
+from tvm_vx.files import write_text
+from tvm_vx.options import Options
+from tvm_vx.report import tables
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.runner import Runner
+from tvm_vx.runtime.samples import Sample, read_arrays, write_arrays
+from tvm_vx.target import Chip, chips, parse_target
+
+_DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "cpp": "module"}
+
+
+def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names if hasattr(arguments, name)}
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    return _given(arguments, *(field.name for field in fields(Options))) | {
+        "input_shapes": values.input_shapes(arguments.input_shapes),
+        "state": values.pairs("--state", "OUTPUT=INPUT", arguments.state),
+        "freeze": values.frozen_values(arguments.freeze),
+    }
+
+
+def _runner_options(arguments: Namespace) -> dict[str, Any]:
+    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key")
+
+
+def _refuse_overwriting(outputs: list[str | None], inputs: list[str | None]) -> None:
+    read = {Path(path).resolve() for path in inputs if path}
+    for path in outputs:
+        if path and Path(path).resolve() in read:
+            raise InputError(f"'{path}' is both read and written, and would be lost. Choose another output.")
+
+
+def _package(arguments: Namespace) -> Package:
+    package = Package.open(arguments.package)
+    if arguments.target and (wanted := parse_target(arguments.target).name) != package.target:
+        raise InputError(f"'{arguments.package}' was compiled for {package.target}, not {wanted}. Compile it with --target {wanted}.")
+    return package
+
+
+def compile_command(arguments: Namespace) -> None:
+    output, seconds = arguments.output or _DEFAULT_OUTPUTS[arguments.output_format], dict[str, float]()
+    _refuse_overwriting([output, arguments.save_quantization], [arguments.model, arguments.calibration])
+    extras = _given(arguments, "output_format", "tuning_records", "save_quantization", "dump_code")
+    package = tvm_vx.compile(arguments.model, arguments.target, output, pass_times=seconds, **extras, **_options(arguments))
+    manifest = package.manifest
+    if arguments.print_pass_times:
+        tables.print_table(["pass", "ms"], ([name, 1000 * taken] for name, taken in seconds.items()))
+    placed = f": {len(manifest['regions'])} NPU region(s), {len(manifest['fallbacks'])} fallback(s)" if package.target != "llvm" else ""
+    accuracy = f", {manifest['calibration']['sqnr_db']:.1f} dB on calibration samples" if manifest["calibration"] else ""
+    print(tables.printable(f"Wrote {output} for {package.target}{placed}{accuracy}"))
+    tables.print_fallbacks(manifest["fallbacks"])
+
+
+def _top(package: Package, outputs: Sample, count: int) -> list[list[dict[str, float]]]:
+    port = package.outputs[0]
+    rows = port.real(outputs[port.name]).reshape(-1, int(np.prod(port.shape))).astype(np.float64)
+    return [[{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]] for row in rows]
+
+
+def run_command(arguments: Namespace) -> None:
+    _refuse_overwriting([arguments.outputs, arguments.driver_log], [arguments.package, arguments.inputs])
+    package, times_ms = _package(arguments), []
+    with Runner(package, arguments.device, **_runner_options(arguments)) as runner:
+        inputs = arguments.inputs
+        if inputs is None or arguments.fill_mode:
+            inputs = runner.filled(arguments.fill_mode or "random", read_arrays(inputs) if inputs else {})
+        batch = runner.batch(inputs)
+        outputs = runner.run(batch, reset_state=arguments.reset_state)
+        first = next(iter(batch))
+        for _ in range(arguments.repeat if arguments.print_time or arguments.json or arguments.repeat > 1 else 0):
+            runner.step(first)
+            times_ms.append(1000 * runner.seconds)
+    if arguments.outputs:
+        by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
+        write_arrays(arguments.outputs, by_index if arguments.output_keys == "index" else outputs)
+    top = _top(package, outputs, arguments.print_top) if arguments.print_top else None
+    described = [{"name": name, "shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()]
+    if arguments.json:
+        print(json.dumps({"device": arguments.device, "samples": batch.count, "outputs": described, "times_ms": times_ms, "top": top}))
+        return
+    for each in described:
+        print(tables.printable(f"{each['name']}: {each['dtype']} {each['shape']}"))
+    for number, row in enumerate(top or ()):
+        print(f"sample {number}: " + ", ".join(f"{each['index']} ({each['value']:.4g})" for each in row))
+    if times_ms:
+        figures = {"mean": statistics.mean, "median": statistics.median, "min": min, "max": max}
+        print("Time in ms: " + ", ".join(f"{name} {figure(times_ms):.4g}" for name, figure in figures.items()))  # type: ignore[operator]
+        if arguments.device == "sim":
+            print("That is the simulator's wall time, not an NPU's latency; `vxc inspect` estimates cycles.")
+
+
+def verify_command(arguments: Namespace) -> int:
+    _refuse_overwriting([arguments.driver_log], [arguments.model, arguments.package, arguments.inputs])
+    settings = _given(arguments, "device", "labels", "per_layer", "min_sqnr", "reset_state") | _runner_options(arguments)
+    result = tvm_vx.verify(arguments.model, _package(arguments), arguments.inputs, **settings)
+    if arguments.json:
+        print(json.dumps(result.to_json()))
+    else:
+        tables.print_verification(result)
+    return int(not result.passed)
+
+
+def inspect_command(arguments: Namespace) -> None:
+    from tvm_vx.report.page import render_page
+
+    _refuse_overwriting([arguments.csv, arguments.html], [arguments.package])
+    report = tvm_vx.inspect(arguments.package)
+    if arguments.csv:
+        write_text(arguments.csv, report.to_csv())
+    if arguments.html:
+        write_text(arguments.html, render_page(report))
+    if arguments.json:
+        print(json.dumps(report.to_json(), indent=1))
+    elif not (arguments.csv or arguments.html):
+        tables.print_report(report)
+
+
+def tune_command(arguments: Namespace) -> None:
+    settings = _given(arguments, "trials", "threads", "rpc_tracker", "rpc_key")
+    result = tvm_vx.tune(arguments.model, arguments.target, arguments.output, **settings, **_options(arguments))
+    if npu := result.npu:
+        print(f"NPU: {npu['trials']} trial(s) run, {npu['resumed']} resumed. Estimated cycles: {npu['default_cycles']:,} by default, {npu['tuned_cycles']:,} tuned.")
+    if cpu := result.cpu:
+        print(f"CPU: {cpu['trials']} trial(s) run, {cpu['lost']} lost, {cpu['resumed']} resumed.")
+        rows = ([each["name"], 1e6 * each["default_seconds"], 1e6 * each["tuned_seconds"]] for each in cpu["layers"])
+        tables.print_table(["layer", "default us", "tuned us"], rows)
+    print(tables.printable(f"Compile with --tuning-records {arguments.output} and the same options."))
+
+
+def _sdk_chip(arguments: Namespace) -> Chip:
+    if (chip := parse_target(arguments.target).chip) is None:
+        raise InputError("--target has to name a chip here. `vxc targets` lists them.")
+    return chip
+
+
+def sdk_command(arguments: Namespace) -> None:
+    chip = _sdk_chip(arguments)
+    if arguments.source and arguments.action != "install":
+        raise InputError("--from goes with `vxc sdk install`.")
+    installed = sdk.install(arguments.source) if arguments.action == "install" else sdk.require()
+    if arguments.action == "env":
+        wheels = {"TVM_ROOT": find_spec("tvm"), "TVM_FFI_ROOT": find_spec("tvm_ffi")}
+        roots = {name: Path(spec.origin).parent for name, spec in wheels.items() if spec and spec.origin}
+        for name, value in {**installed.environment(chip.simulator_id), "TIM_VX_ROOT": installed.root, **roots}.items():
+            print(f"export {name}={shlex.quote(str(value))}")
+        return
+    print(tables.printable(f"SDK {installed.version} at {installed.root}"))
+    if arguments.action == "status":
+        from tvm_vx.codegen.worker import runs_a_tiny_graph
+
+        if not runs_a_tiny_graph(installed, chip.simulator_id):
+            raise SdkError("The simulator gave a wrong result for a tiny graph. Run `vxc sdk install` again.")
+        print(f"A tiny graph ran correctly on the simulated {chip.name}.")
+
+
+def targets_command(_: Namespace) -> None:
+    rows = [[chip.name, chip.product, chip.simulator_id] for chip in chips().values()]
+    tables.print_table(["target", "chip", "simulator id"], [*rows, ["llvm", "the CPU alone", None]])
+    print("For a chip that is not listed, give its simulator id as the target.")
+
+
+def ops_command(arguments: Namespace) -> None:
+    from tvm_vx.report import operators
+
+    if arguments.markdown:
+        print(operators.operators_page(), end="")
+        return
+    for source, names in operators.imported_operators().items():
+        print(f"{source} ({len(names)}): {', '.join(names)}\n")
+    tables.print_table(["on the NPU", "notes"], operators.npu_operators())

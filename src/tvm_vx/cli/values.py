@@ -1,0 +1,57 @@
+"""Parsing the values of flags. A malformed entry is an error, never skipped."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.errors import InputError
+from tvm_vx.runtime.samples import read_arrays
+
+_SHAPE_ENTRY = re.compile(r"\s*([^\s\[\]](?:[^\[\]]*[^\s\[\]])?)\s*:\s*\[([^\[\]]*)\]\s*,?\s*")
+_SIZE = re.compile(r"[0-9]{1,12}")
+
+
+def input_shapes(text: str | None) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    position = 0
+    while text is not None and (position < len(text) or not shapes):
+        match = _SHAPE_ENTRY.match(text, position)
+        sizes = [size.strip() for size in match[2].split(",")] if match and match[2].strip() else []
+        if not match or not all(_SIZE.fullmatch(size) and int(size) for size in sizes):
+            wrong = (match[0] if match else text[position:]).strip()
+            raise InputError(f"--input-shapes: '{wrong}' is malformed. Write positive sizes, as in \"x:[1,3,224,224] h:[2,1,128]\".")
+        if match[1] in shapes:
+            raise InputError(f"--input-shapes names '{match[1]}' twice. Give each input once.")
+        shapes[match[1]], position = [int(size) for size in sizes], match.end()
+    return shapes
+
+
+def pairs(flag: str, form: str, entries: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for entry in entries:
+        key, _, value = entry.partition("=")
+        if not key or not value:
+            raise InputError(f"{flag} '{entry}' is malformed. Write it as {form}.")
+        if found.setdefault(key, value) != value:
+            raise InputError(f"{flag} names '{key}' twice. Give it once.")
+    return found
+
+
+def frozen_values(entries: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for name, text in pairs("--freeze", "NAME=VALUE", entries).items():
+        if text.lower().endswith(".npy"):
+            (values[name],) = read_arrays(text).values()
+            continue
+        try:
+            values[name] = np.array(json.loads(text.lower() if text.lower() in ("true", "false") else f"[{text}]" if "," in text and "[" not in text else text))
+        except (RecursionError, ValueError):
+            raise InputError(f"--freeze {name}: '{text}' is not a number, a list such as [1,2], or an .npy file.") from None
+    return values
+
+
+def listed(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]

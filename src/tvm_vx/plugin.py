@@ -1,0 +1,30 @@
+"""What `import tvm` calls through the `tvm.backends` entry point. It stays light: the rest loads on first use."""
+
+from typing import Any
+
+TAG_PREFIX = "vx/"
+
+
+def _generate(*arguments: Any) -> Any:
+    from tvm_vx.codegen.byoc import generate
+
+    return generate(*arguments)
+
+
+def _serve() -> Any:
+    from tvm_vx.runtime.rpc import serve
+
+    return serve()
+
+
+def register() -> None:
+    import tvm
+    import tvm_ffi
+
+    tvm_ffi.register_global_func("relax.ext.vx", _generate, override=True)
+    tvm_ffi.register_global_func("tvm_vx.serve", _serve, override=True)
+    if tvm_ffi.get_global_func("target.TargetTagAddTag", allow_missing=True) is not None:  # Not in runtime-only mode.
+        from tvm_vx.target import chips
+
+        for name in chips():
+            tvm.target.tag.register_tag(TAG_PREFIX + name, {"kind": "llvm", "model": name}, override=True)

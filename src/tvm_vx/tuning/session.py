@@ -1,0 +1,66 @@
+"""`tvm_vx.tune`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_vx.codegen.cpu.machine import machine_for
+from tvm_vx.codegen.cycles import CycleModel
+from tvm_vx.compiler import Compilation
+from tvm_vx.errors import InputError
+from tvm_vx.files import PathLike
+from tvm_vx.frontend.model import Model
+from tvm_vx.options import Options
+from tvm_vx.packaging import cross_flags
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.rpc import tracker_of
+from tvm_vx.runtime.toolchain import default_compiler
+from tvm_vx.target import Host, Target
+from tvm_vx.tuning.kernels import KernelTuner, tasks_of
+from tvm_vx.tuning.npu import NpuTuner, tuned_candidate
+from tvm_vx.tuning.records import Records
+
+
+@dataclass(frozen=True)
+class Tuning:
+    npu: dict[str, Any] | None
+    """The trials run and resumed, the choices, and the estimated `default_cycles` and `tuned_cycles`."""
+    cpu: dict[str, Any] | None
+    """The trials run, lost and resumed, and each layer's default and tuned seconds."""
+
+
+def tune(
+    model: PathLike | Model,
+    target: str | Target,
+    output: PathLike,
+    *,
+    trials: int = 48,
+    threads: int | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
+    **options: Any,
+) -> Tuning:
+    """Tune into the records at `output`, going on from what they hold. `options` are the fields of `Options`.
+
+    The NPU's choices and the CPU's kernels each get up to `trials` trials.
+    """
+    if trials < 1 or (threads is not None and threads < 1):
+        raise InputError("--trials and --threads must be 1 or more.")
+    records, tracker = Records(output, create=True), tracker_of(rpc_tracker, rpc_key)
+    compilation = Compilation(model, target, Options(**options))
+    if tracker:
+        tracker.connect()
+    records.touch()
+    npu, chip, machine = None, compilation.target.chip, machine_for(compilation.target.host)
+    if chip:
+        with CycleModel(sdk.require(), chip.simulator_id) as cycle_model:
+            npu = NpuTuner(compilation, records, cycle_model).tune(trials)
+    candidate = tuned_candidate(records, compilation) if chip else None
+    main = compilation.lowered(compilation.quantized(compilation.plan), candidate and candidate.choices).partitioned.main
+    if chip and not tasks_of(main, machine):
+        return Tuning(npu, None)
+    foreign = machine.family != machine_for(Host()).family
+    if foreign and tracker is None:
+        raise InputError(f"Kernels for {machine.triple} cannot be timed here. Give --rpc-tracker and --rpc-key.")
+    compiler = compilation.options.cross_compiler or (None if foreign else default_compiler())
+    tuner = KernelTuner(records, machine, tracker, threads, compiler, cross_flags(compilation.options))
+    return Tuning(npu, tuner.tune(main, trials))
