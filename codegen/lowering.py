@@ -112,6 +112,7 @@ class Lowering:
         self._converted: dict[tuple[Tensor, Format], Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._claimed: set[Tensor] = set()
+        self._data_converted: set[Tensor] = set()
         self.shared: dict[Any, Tensor] = {}
         """Constants that several nodes use, such as the weights of an unrolled layer."""
 
@@ -166,10 +167,12 @@ class Lowering:
         if kinds == {"uint8", "int16"}:  # Add is the one shader operation that takes this pair.
             zero = constant(np.zeros((1, 1), np.float32), stored_format(tensor))
             self.emit("Add", [flat, zero], result)
-        elif kinds <= {"uint8", "int16", "float16"} and not self.chip.stream_processor:
+        elif len(kinds) == 1 and tensor.dtype in REAL_DTYPES or kinds <= {"uint8", "int16", "float16"}:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
         else:
-            self.emit("DataConvert", [flat], result)
+            # The driver merges two DataConverts in a row, and then never writes the tensor between them.
+            chained = self._reshaped_from.get(tensor, tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
+            self._data_converted.add(self.emit("DataConvert", [self.copy(flat) if chained else flat], result))
         return self.reshape(result, tensor.shape)
 
     def convert(self, tensor: Tensor, number_format: Format) -> Tensor:

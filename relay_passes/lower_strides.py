@@ -1,7 +1,7 @@
 """Choose the form of each strided convolution.
 
     native            the driver reshuffles the input on the TP engine first, unless the chip strides by itself
-    pool              stride 1, then a 1x1 max pool of stride 2, which the NN engine fuses
+    pool              stride 1, then a 1x1 max pool of stride 2, which the NN engine fuses in uint8
     space_to_depth    one transpose moves the phases into channels; it merges with an NHWC input's transpose
 """
 
@@ -48,10 +48,8 @@ def _pool(node: Node) -> Node:
 
 def _default(node: Node, chip: Chip, options: list[str]) -> str:
     x, weights, _ = node.args
-    if chip.native_strides or max(weights.shape[2:]) == 1:
+    if chip.native_strides or max(weights.shape[2:]) == 1 or node["groups"] > 1:
         return "native"
-    if node["groups"] > 1:
-        return "pool" if "pool" in options and x.format and x.format.dtype == "int16" else "native"
     divides = not any(np.mod(x.shape[2:], node["strides"]))
     if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
         return "space_to_depth"
@@ -71,7 +69,8 @@ def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, opti
             return _space_to_depth(node)
         if not x.format or x.format.is_float:
             return None
-        options = ["native", *(["pool"] if node["strides"] == (2, 2) and node.format else [])]
+        fuses = all(each.format and each.format.dtype == "uint8" for each in (x, node))
+        options = ["native", *(["pool"] if node["strides"] == (2, 2) and fuses else [])]
         if node["groups"] == 1 and math.prod(node["strides"]) <= 4 * math.prod(weights.shape[2:]):
             options.append("space_to_depth")
         default = _default(node, chip, options) if optimize else "native"

@@ -43,6 +43,8 @@ _COMPARISONS = {
     "not_equal": "NotEqual",
 }
 _FLOATS = ("float16", "float32")
+# Up to here two shader operations cost less than starting the TP engine and its table.
+_SHADER_CLIP_LIMIT = 512
 
 
 def _real(lowering: Lowering, node: Node) -> Tensor:
@@ -79,6 +81,12 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     x = _real(lowering, node.args[0])
     lowest, highest = (FP32 if x.dtype == "float32" else FP16 if x.format is None else x.format).limits
     low, high = max(node["low"], min(lowest, node["high"])), min(node["high"], max(highest, node["low"]))
+    if x.format is None and x.size <= _SHADER_CLIP_LIMIT:
+        x = lowering.as_matrix(x)
+        for call, bound in (("Maximum", low), ("Minimum", high)):
+            if lowest < bound < highest:
+                x = lowering.emit(call, [x, constant(np.full((1, 1), bound, np.float32), stored_format(x))], x.like(x.shape))
+        return lowering.finish(x, node)
     return _apply(lowering, "Clip", x, node, low=low, high=high)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_vx.codegen.lowering import (
+    MAX_EXTENT,
     MAX_RANK,
     Lowering,
     Refusal,
@@ -95,8 +96,14 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
     """Free where the part lies in one piece. A time step at a byte offset that is no multiple of 64 is copied,
     on chips with no stream processor."""
     x = _data(lowering, node.args[0])
-    part = _sliced(lowering, x, [*map(range, node["begin"], node["end"], node["strides"])])
-    offset = (flat_range(node) or range(0)).start * np.dtype(x.dtype).itemsize
+    piece, ranges = flat_range(node), [*map(range, node["begin"], node["end"], node["strides"])]
+    offset = piece.start * np.dtype(x.dtype).itemsize if piece else 0
+    if piece and sum(part < whole for part, whole in zip(node.shape, x.shape)) > 1:
+        # The driver makes a view only of a cut along one axis.
+        row = math.gcd(piece.start, piece.stop, x.size)
+        if max(row, x.size // row) <= MAX_EXTENT:
+            x, ranges = lowering.reshape(x, (x.size // row, row)), [range(piece.start // row, piece.stop // row), range(row)]
+    part = _sliced(lowering, x, ranges)
     if node.is_time_slice and offset % _VIEW_ALIGNMENT and not lowering.chip.stream_processor:
         part = lowering.copy(part)
     return lowering.finish(part, node)
