@@ -17,7 +17,7 @@ from tvm_vx.relay_passes.rounding import tidy_rounding
 
 BIAS_BITS = {"uint8": 31, "int16": 31}
 """What the NN engine's bias holds, beside its sign."""
-_FP16_SAFE = 30_000.0
+_FP16_SAFE = (2.0**-12, 2.0**15)
 
 
 def is_integer(number_format: Format | None) -> bool:
@@ -56,7 +56,7 @@ def _constant_operand(value: Node, result: Format | None, others: list[Node]) ->
     if value.format or not value.is_real or result is None or any(each.is_real and not each.format for each in others):
         return value
     magnitudes = np.abs(value.value[value.value != 0])
-    return value.with_format(FP16) if not magnitudes.size or magnitudes.max() < _FP16_SAFE else value
+    return value.with_format(FP16) if not magnitudes.size or _FP16_SAFE[0] < magnitudes.max() < _FP16_SAFE[1] else value
 
 
 class Quantizer:

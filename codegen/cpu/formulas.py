@@ -139,7 +139,7 @@ def _steps(x: Expr, stored: Format) -> Expr:
 
 def encode(x: Expr, stored: Format) -> Expr:
     if stored.is_float:
-        return tirx.Cast(stored.dtype, clip(x, *stored.limits))
+        return tirx.Cast(stored.dtype, x)
     return tirx.Cast(stored.dtype, tirx.Cast("int32", _steps(x, stored)) + stored.zero_point)
 
 

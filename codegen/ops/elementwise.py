@@ -145,6 +145,8 @@ def prelu(lowering: Lowering, node: Node) -> Tensor:
 def compare(lowering: Lowering, node: Node) -> Tensor:
     """Of real numbers, in floating point."""
     operands = [_real(lowering, arg) for arg in node.args]
+    if any(arg.is_const and not np.isfinite(arg.value).all() for arg in node.args):
+        raise Refusal("it tests for infinity, which the NPU's formats do not keep")
     exact = FP16 if all(tensor.dtype == "float16" for tensor in operands) else FP32
     operands, shape = _aligned(lowering, [lowering.convert(tensor, exact) for tensor in operands], node.shape)
     return lowering.finish(lowering.emit(_COMPARISONS[node.op], operands, Tensor(shape, "bool")), node)

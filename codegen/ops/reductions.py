@@ -21,6 +21,10 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
     in_codes = node.op in ("max", "mean", "min") and len(runs) == 1
     dtypes = ("uint8", "float16", "float32") if in_codes else ("float32",)
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], wanted, dtypes)
+    if node.op == "mean" and node.rank == 4 and runs == [[2, 3]] and result.dtype == "uint8":
+        # As a pool, ties round as they do in the source runtimes.
+        window = {"padding": (0, 0, 0, 0), "kernel": x.shape[2:], "strides": (1, 1)}
+        return lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type="AVG", **window)
     for run in runs:
         outer, inner = math.prod(shape[: run[0]]), math.prod(shape[run[-1] + 1 :])
         shape[run[0] : run[-1] + 1] = [1] * len(run)

@@ -10,7 +10,7 @@ from tvm import relax
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
-from tvm_vx.frontend.onnx.site import CONVERTERS, Site, converts
+from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.relay_passes.activations import PARAMETERS, Activation, elu, gelu
 from tvm_vx.relay_passes.builder import Builder, const
 from tvm_vx.relay_passes.graph import Node
@@ -164,7 +164,7 @@ def _exclusive_or(site: Site) -> Node:
 def _is_infinite(site: Site) -> Node:
     signs = {"detect_negative": -math.inf, "detect_positive": math.inf}
     wanted = [value if site.attr(name, 1) else math.nan for name, value in signs.items()]
-    tests = [relax_op(site.build.origin, lambda x, v=v: relax.op.equal(x, relax.const(v)), site[0]) for v in wanted]
+    tests = [site.build.op("equal", site[0], value) for value in wanted]
     return site.build.op("logical_or", *tests)
 
 
@@ -184,6 +184,9 @@ def _dropout(site: Site) -> list[Node]:
     return [site[0], const(np.ones(site[0].shape, bool))]
 
 
-CONVERTERS["BitShift"] = lambda site: relax_op(
-    site.build.origin, getattr(relax.op, f"{site.one_of('direction', 'LEFT', 'RIGHT').lower()}_shift"), *site.operands
-)
+@converts("BitShift")
+def _shift(site: Site) -> Node:
+    direction, amounts = site.one_of("direction", "LEFT", "RIGHT").lower(), site.value(1, "shift")
+    if not 0 <= amounts.min() <= amounts.max() < 8 * amounts.itemsize:
+        raise UnsupportedError("a shift by a negative amount, or by the type's width or more, is not supported")
+    return relax_op(site.build.origin, getattr(relax.op, f"{direction}_shift"), *site.operands)

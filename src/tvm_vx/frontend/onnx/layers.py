@@ -60,13 +60,13 @@ def _transposed_convolution(site: Site) -> Node:
 
 def general_product(site: Site, a: Node, b: Node, c: Node | None, beta: float) -> Node:
     build = site.build
-    if (a.rank, b.rank) != (2, 2):
-        raise InputError(f"it needs two matrices, not {list(a.shape)} and {list(b.shape)}")
-    a, b = (build.transpose(x, (1, 0)) if site.attr(flag, 0) else x for x, flag in ((a, "transA"), (b, "transB")))
+    if a.rank < 1 or b.rank != 2:
+        raise InputError(f"it needs rows and a matrix, not {list(a.shape)} and {list(b.shape)}")
+    a, b = (build.move_axis(x, -1, -2) if site.attr(flag, 0) and x.rank > 1 else x for x, flag in ((a, "transA"), (b, "transB")))
     gain = site.attr("alpha", 1.0)
-    product = build.matmul(a, b) if a.shape[1] else const(np.zeros((a.shape[0], b.shape[1]), a.dtype))
+    product = build.matmul(a, b) if a.size else const(np.zeros((*a.shape[:-1], b.shape[1]), a.dtype))
     product = product if gain == 1 else build.multiply(product, gain)
-    return product if c is None else build.add(product, c if beta == 1 else build.multiply(c, beta))
+    return product if c is None or not beta else build.add(product, c if beta == 1 else build.multiply(c, beta))
 
 
 converts("Gemm")(lambda site: general_product(site, site[0], site[1], site.optional(2), site.attr("beta", 1.0)))
