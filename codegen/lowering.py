@@ -113,6 +113,7 @@ class Lowering:
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._claimed: set[Tensor] = set()
         self._data_converted: set[Tensor] = set()
+        self._read: set[Tensor] = set()
         self.shared: dict[Any, Tensor] = {}
         """Constants that several nodes use, such as the weights of an unrolled layer."""
 
@@ -130,7 +131,10 @@ class Lowering:
                     f"it needs a tensor of {list(tensor.shape)}, and the NPU takes {MAX_RANK} axes of {MAX_EXTENT:,}",
                     "Use smaller inputs, or split the tensor.",
                 )
-        self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
+        # A tensor that is bound to one call twice reads as garbage on some chips.
+        operands = [self.copy(each) if each in inputs[:at] and each.data is None else each for at, each in enumerate(inputs)]
+        self._read.update(self._base(each) for each in operands if call != "Reshape")
+        self.graph.operations.append(Operation(call, operands, [output], parameters, self.source))
         return output
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -139,7 +143,7 @@ class Lowering:
             return tensor
         if tensor.data is not None:
             return Tensor(wanted, tensor.dtype, tensor.format, tensor.data.reshape(wanted))
-        tensor = self._reshaped_from.get(tensor, tensor)
+        tensor = self._base(tensor)
         if wanted == tensor.shape:
             return tensor
         result = self.emit("Reshape", [tensor], tensor.like(wanted), shape=wanted)
@@ -148,10 +152,17 @@ class Lowering:
 
     def claim(self, tensor: Tensor) -> bool:
         """Note that a tensor is to lie inside a concat's result or an output. True if it cannot, and needs a copy."""
-        base = self._reshaped_from.get(tensor, tensor)
+        base = self._base(tensor)
         taken = base in self._claimed or base in self.graph.inputs or base.data is not None
         self._claimed.add(base)
         return taken
+
+    def is_read(self, tensor: Tensor) -> bool:
+        """Whether any call so far does more with a tensor's data than reshape it."""
+        return self._base(tensor) in self._read
+
+    def _base(self, tensor: Tensor) -> Tensor:
+        return self._reshaped_from.get(tensor,tensor)
 
     def as_matrix(self, tensor: Tensor) -> Tensor:
         """Any shape serves elementwise work, and the TP engine is several times faster on one plane."""
@@ -171,7 +182,7 @@ class Lowering:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
         else:
             # The driver merges two DataConverts in a row, and then never writes the tensor between them.
-            chained = self._reshaped_from.get(tensor, tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
+            chained = self._base(tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
             self._data_converted.add(self.emit("DataConvert", [self.copy(flat) if chained else flat], result))
         return self.reshape(result, tensor.shape)
 

@@ -125,7 +125,7 @@ def transposed_convolution(
     return _biased(build, build.pad(result, *extra), bias)
 
 
-def _ceil_padding(sizes: Shape, window: Window) -> list[int]:
+def ceil_padding(sizes: Shape, window: Window) -> list[int]:
     """What ceil mode adds at each end. A window that would start in the padding is dropped."""
     extra = []
     for size, span, stride, before, after in zip(sizes, window.spans, window.strides, window.before, window.after):
@@ -151,7 +151,7 @@ def pool(build: Builder, kind: str, x: Node, window: Window, ceil: bool = False,
     rank = _check_rank(x, window)
     if min(*window.before, *window.after) < 0:
         raise InputError("its pads must not be negative")
-    extra = _ceil_padding(x.shape[2:], window) if ceil else [0] * rank
+    extra = ceil_padding(x.shape[2:], window) if ceil else [0] * rank
     before, after = window.before, np.add(window.after, extra).tolist()
     if count_pad and (any(extra) or rank == 3 or max(window.dilation) > 1):
         x = build.pad(x, [0, 0, *window.before], [0, 0, *window.after])

@@ -26,6 +26,8 @@ CHIPS = ("imx8mp", "a733")
 PRECISIONS = ("uint8", "auto", "int16", "fp16", "fp32")
 # Against onnxruntime, on the calibration samples: far below what rounding costs, far above a wrong answer.
 FLOOR_DB = {"uint8": 14, "auto": 14, "int16": 38, "fp16": 38, "fp32": 75}
+# A stream processor looks its functions up in tables, even in fp32.
+_TABLES_DB = 55
 _LARGEST = 1500
 Value = tuple[str, Shape]
 Made = tuple[str, Sequence[int]] | None
@@ -227,7 +229,7 @@ def failure(recipe: Recipe, simulator: bool) -> str | None:
             if not simulator:
                 return None
             # Where rounding alone is this harmful, a last-bit difference is too.
-            if (apart := worst_db(twin, trial.simulated())) < min(FLOOR_DB[precision] + 6, found - 6):
+            if (apart := worst_db(twin, trial.simulated())) < min(FLOOR_DB[precision] + 6, found - 6, _TABLES_DB):
                 return f"the simulator is {apart:.1f} dB from the twin, which is at {found:.1f} dB"
             if trial.uses_software:
                 return "the driver used its software path"

@@ -1,11 +1,18 @@
-"""One small model for each ONNX operator type that reaches the NPU. A new operator adds a row here."""
+"""One small model for each ONNX operator type that reaches the NPU. A new operator adds a row here.
 
+    python scripts/operator_cases.py CHIP [OPERATOR ...]      runs each on the simulator, in every format
+"""
+
+import sys
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 from onnx_graphs import Net
+from trial import Trial, worst_db
 
 SHAPE = (1, 4, 5, 6)
 Case = Callable[[Net, str], Any]
@@ -148,3 +155,25 @@ CASES: dict[str, Case] = dict(
 def case_net(op: str) -> tuple[Net, Any]:
     net = Net()
     return net, CASES[op](net, net.input(*SHAPE))
+
+
+FLOOR_DB = {"uint8": 25, "int16": 45, "fp16": 45, "fp32": 55}
+
+
+def complaint(op: str, chip: str, precision: str) -> str | None:
+    """The inputs lie on the grid of fp16, so that a step function sees the values that onnxruntime sees."""
+    net, outputs = case_net(op)
+    samples = {name: each.astype(np.float16).astype(each.dtype) for name, each in net.samples(2).items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = Trial(net.save(outputs, Path(scratch) / "model.onnx"), samples, chip, {"precision": precision, "calibration": samples})
+        found = worst_db(trial.expected(), trial.simulated())
+    if found < FLOOR_DB[precision]:
+        return f"{found:.1f} dB"
+    problems = [*trial.fallbacks, *trial.departures(), *["software"] * trial.uses_software]
+    return str(problems[0]) if problems else None
+
+
+if __name__ == "__main__":
+    wrong = [(op, each, text) for op in sys.argv[2:] or CASES for each in FLOOR_DB if (text := complaint(op, sys.argv[1], each))]
+    print(*wrong, f"{len(wrong)} wrong", sep="\n")
+    sys.exit(bool(wrong))

@@ -72,7 +72,13 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
 @lowers(*_UNARY)
 def unary(lowering: Lowering, node: Node) -> Tensor:
     """A ReLU fuses with the convolution before it."""
-    return _apply(lowering, _UNARY[node.op], _real(lowering, node.args[0]), node, **node.attrs)
+    x = _real(lowering, node.args[0])
+    if node.op == "abs" and lowering.chip.stream_processor and x.dtype != "uint8":
+        # The stream processor's table rounds off the corner.
+        (x,), result = lowering.uniform([lowering.as_matrix(x)], npu_format(node), _FLOATS)
+        mirrored = lowering.emit("Linear", [x], x.like(x.shape), gain=-1.0, offset=0.0)
+        return lowering.finish(lowering.emit("Maximum", [x, mirrored], tensor_in(result, x.shape)), node)
+    return _apply(lowering, _UNARY[node.op], x, node, **node.attrs)
 
 
 @lowers("clip")

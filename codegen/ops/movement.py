@@ -20,6 +20,7 @@ from tvm_vx.codegen.lowering import (
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import Shape
 from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.operators import is_contiguous
 from tvm_vx.relay_passes.simplify import flat_range
 from tvm_vx.relay_passes.views import permuted
 
@@ -72,14 +73,19 @@ def transpose(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(transposed(lowering, _data(lowering, node.args[0]), node["axes"]), node)
 
 
-def _sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
+def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     final = tuple(map(len, ranges))
     changed = [length < has for length, has in zip(final, x.shape)]
+    if lowering.chip.stream_processor and (max(each.step for each in ranges) > 1 or not is_contiguous(x.shape, final)):
+        # These chips get a strided copy wrong.
+        for axis in np.flatnonzero(changed).tolist():
+            x = _gathered(lowering, x, np.array(ranges[axis]), axis)
+        return x
     runs = _changing(x.shape, changed)
     if len(runs) > MAX_RANK:
         first = changed.index(True)
-        x = _sliced(lowering, x, [each if axis == first else range(has) for axis, (each, has) in enumerate(zip(ranges, x.shape))])
-        return _sliced(lowering, x, [range(len(each)) if axis == first else each for axis, each in enumerate(ranges)])
+        x = sliced(lowering, x, [each if axis == first else range(has) for axis, (each, has) in enumerate(zip(ranges, x.shape))])
+        return sliced(lowering, x, [range(len(each)) if axis == first else each for axis, each in enumerate(ranges)])
     x = lowering.reshape(x, merged_shape(x.shape, runs))
     kept = [ranges[run[0]] if changed[run[0]] else range(has) for run, has in zip(runs, x.shape)]
     result, begin = x.like(tuple(map(len, kept))), [each.start for each in kept]
@@ -103,7 +109,7 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
         row = math.gcd(piece.start, piece.stop, x.size)
         if max(row, x.size // row) <= MAX_EXTENT:
             x, ranges = lowering.reshape(x, (x.size // row, row)), [range(piece.start // row, piece.stop // row), range(row)]
-    part = _sliced(lowering, x, ranges)
+    part = sliced(lowering, x, ranges)
     if node.is_time_slice and offset % _VIEW_ALIGNMENT and not lowering.chip.stream_processor:
         part = lowering.copy(part)
     return lowering.finish(part, node)

@@ -1,11 +1,12 @@
 """Reductions and softmax."""
 
+import functools
 import itertools
 import math
 
 from tvm_vx.codegen.lowering import Lowering, lowers, npu_format, stored_format, tensor_in
 from tvm_vx.codegen.npu_graph import Tensor
-from tvm_vx.codegen.ops.movement import around
+from tvm_vx.codegen.ops.movement import around, sliced
 from tvm_vx.formats import FP32
 from tvm_vx.relay_passes.graph import Node
 
@@ -14,12 +15,29 @@ def _neighbours(axes: tuple[int, ...]) -> list[list[int]]:
     return [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])]
 
 
+def _summed_in_halves(lowering: Lowering, rows: Tensor, gain: float) -> Tensor:
+    """The sum along axis 1, for chips whose own refuses fp32."""
+
+    def part(x: Tensor, begin: int, end: int) -> Tensor:
+        return sliced(lowering, x, [range(begin, end) if axis == 1 else range(has) for axis, has in enumerate(x.shape)])
+
+    def added(a: Tensor, b: Tensor) -> Tensor:
+        return lowering.emit("Add", [a, b], a.like(a.shape))
+
+    leftovers = []
+    while (count := rows.shape[1]) > 1:
+        leftovers += [part(rows, count - 1, count)] if count % 2 else []
+        rows = added(part(rows, 0, count // 2), part(rows, count // 2, count // 2 * 2))
+    total = functools.reduce(added, leftovers, rows)
+    return lowering.emit("Linear", [total], total.like(total.shape), gain=gain, offset=0.0)
+
+
 @lowers("max", "mean", "min", "prod", "sum")
 def reduce(lowering: Lowering, node: Node) -> Tensor:
     """Over any axes. Sums and products of codes go through floating point."""
     wanted, runs, shape = npu_format(node), _neighbours(node["axes"]), list(node.args[0].shape)
     in_codes = node.op in ("max", "mean", "min") and len(runs) == 1
-    dtypes = ("uint8", "float16", "float32") if in_codes else ("float32",)
+    dtypes = ("uint8", "float16", "float32") if in_codes else ("float16", "float32")[len(runs) > 1 or node.op == "prod" :]
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], wanted, dtypes)
     if node.op == "mean" and node.rank == 4 and runs == [[2, 3]] and result.dtype == "uint8":
         # As a pool, ties round as they do in the source runtimes.
@@ -30,7 +48,10 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
         shape[run[0] : run[-1] + 1] = [1] * len(run)
         rows = lowering.reshape(x, (outer, x.size // outer // inner, inner)[: 2 + (inner > 1)])
         reduced = tensor_in(result, (outer, 1, inner)[: len(rows.shape)])
-        x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[1], keep_dims=True)
+        if lowering.chip.stream_processor and result == FP32 and node.op in ("mean", "sum"):
+            x = _summed_in_halves(lowering, rows, 1 / rows.shape[1] if node.op == "mean" else 1.0)
+        else:
+            x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[1], keep_dims=True)
     return lowering.finish(x, node)
 
 

@@ -81,10 +81,8 @@ class InputOptions:
                 continue
             shapes[name] = shape = tuple(int(extent) for extent in wanted)
             limits.check_shape(shape, f"the input '{name}'")
-            if 0 in shape:
-                raise InputError(f"the input '{name}' has the empty shape {list(shape)}")
             if extents is not None and (
-                len(extents) != len(shape) or any(a != b for a, b in zip(extents, shape) if isinstance(a, int))
+                len(extents) != len(shape) or any(a != b for a, b in zip(extents, shape) if isinstance(a, int) and a)
             ):
                 raise InputError(f"--input-shapes gives '{name}' the shape {list(shape)}, but it is {list(extents)}")
         if missing:

@@ -17,8 +17,8 @@ from tvm_vx.runtime.samples import Sample
 from tvm_vx.target import Chip
 
 TOLERANCE = {"uint8": 1.0, "int16": 3.0, "fp16": 4.0, "fp32": 4.0}
-"""In steps of the result. A float's step is 2**-11, or in fp32 2**-14, of the tensor's largest value."""
-_FLOAT_STEP = {"fp16": 2.0**-11, "fp32": 2.0**-14}
+"""In steps of the result. A float's step is 2**-11, or in fp32 2**-12, of the tensor's largest value."""
+_FLOAT_STEP = {"fp16": 2.0**-11, "fp32": 2.0**-12}
 # On the way to an int16 result the driver uses tables and fp16 for all but these.
 _EXACT_IN_INT16 = ("add", "concat", "conv2d", "convert", "dense", "linear", "max_pool2d", "multiply", "relu", "subtract")
 

@@ -17,7 +17,7 @@ def default_compiler() -> str:
 def link_library(folder: Path, output: str, flags: Sequence[str] = (), compiler: str | None = None) -> Path:
     """Build every C++ source and object file in `folder` into one shared library."""
     command = shlex.split(compiler or default_compiler())
-    inputs = [f"./{path.name}" for path in sorted(folder.iterdir()) if path.suffix in (".cc", ".o")]
+    inputs = [f"./{path.name}" for path in sorted(folder.iterdir()) if path.suffix in (".c", ".cc", ".o")]
     command += ["-std=c++17", "-shared", "-fPIC", "-I.", *inputs, "-o", output, *flags]
     try:
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")

@@ -119,6 +119,8 @@ def _divide(site: Site) -> Node:
 @converts("Mod")
 def _modulo(site: Site) -> Node:
     build, (a, b), truncating = site.build, site.operands, site.attr("fmod", 0)
+    if a.is_real and not truncating:
+        raise UnsupportedError("real numbers need fmod=1")
     return relax_op(build.origin, relax.op.mod if truncating else relax.op.floor_mod, a, b)
 
 

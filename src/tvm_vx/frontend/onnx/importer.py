@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from tvm_vx import limits
@@ -192,7 +193,7 @@ def _extents(value: onnx.ValueInfoProto) -> list[int | str] | None:
         raise UnsupportedError(f"'{value.name}' is not a tensor, and sequences and maps are not supported")
     if not value.type.tensor_type.HasField("shape"):
         return None
-    return [d.dim_value if d.dim_value > 0 else str(d.dim_param or "?") for d in value.type.tensor_type.shape.dim]
+    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param or "?") for d in value.type.tensor_type.shape.dim]
 
 
 def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
@@ -207,7 +208,8 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     parameters = [parameter(name, shape, dtypes[name]) for name, shape in options.resolve(extents).items()]
     scope: Scope = {name: const(reading.working_array(value)) for name, value in frozen.items()}
     for each in parameters:
-        scope[each["name"]] = Builder(each.origin).astype(each, reading.working_dtype(each.dtype))
+        given = each if each.size else const(np.zeros(each.shape, each.dtype))
+        scope[each["name"]] = Builder(each.origin).astype(given, reading.working_dtype(each.dtype))
     results = []
     try:
         results = importer.graph(model.graph, scope)

@@ -94,7 +94,7 @@ def _one_hot(site: Site) -> Node:
 def _top_k(site: Site) -> list[Node]:
     site.attr("sorted", 1)  # Sorted results are right either way.
     count, axis = int(np.ravel(site.setting("k", 1))[0]), normal_axis(site.attr("axis", -1), site[0].rank)
-    if not 0 < count <= site[0].shape[axis]:
-        raise UnsupportedError(f"k is {count} for an axis of {site[0].shape[axis]}")
+    if not 0 < count <= site[0].shape[axis] or site[0].dtype not in ("float32", "int32", "int64"):
+        raise UnsupportedError(f"it cannot take {count} of {site[0].shape[axis]} {site[0].dtype} values")
     options = {"k": count, "axis": axis, "largest": bool(site.attr("largest", 1)), "dtype": "int64"}
     return items(relax_op(site.build.origin, relax.op.topk, site[0], **options))

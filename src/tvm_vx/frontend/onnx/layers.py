@@ -81,6 +81,8 @@ def _einsum(site: Site) -> Node:
 def average_pool(site: Site, x: Node) -> Node:
     window = _sliding_window(site, x, site.attr("kernel_shape"))
     options = bool(site.attr("ceil_mode", 0)), bool(site.attr("count_include_pad", 0))
+    if all(options) and max(window.dilation) > 1 and any(windows.ceil_padding(x.shape[2:], window)):
+        raise UnsupportedError("runtimes disagree on what a dilated window counts where ceil_mode makes it overhang")
     return windows.pool(site.build, "avg", x, window, *options)
 
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DIGITS := examples/digits
+# The vendor's simulator exists only for x86-64 Linux.
+HAS_SIMULATOR := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+
+.PHONY: demo test lint corpus fuzz sdk
+
+demo: sdk
+	$(BIN)/vxc compile $(DIGITS)/model.onnx --target imx8mp --calibration $(DIGITS)/calibration.npz -o build/digits.tar
+	$(BIN)/vxc verify $(DIGITS)/model.onnx build/digits.tar -i $(DIGITS)/test.npz --labels $(DIGITS)/labels.npy \
+		--device $(if $(HAS_SIMULATOR),sim,cpu)
+	$(BIN)/vxc inspect build/digits.tar
+
+test: sdk
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The long runs. The first needs the model corpus.
+corpus: sdk
+	$(BIN)/python scripts/corpus_table.py
+	$(BIN)/python scripts/benchmark_npu.py
+	$(BIN)/python scripts/benchmark_cpu.py
+
+fuzz: sdk
+	$(BIN)/python scripts/onnx_node_tests.py
+	$(BIN)/python scripts/differential.py --graphs 2000
+	$(BIN)/python scripts/differential.py --graphs 300 --simulator
+	$(BIN)/python scripts/mutations.py --inputs 10000
+
+sdk: $(VENV)/installed
+	$(if $(HAS_SIMULATOR),$(BIN)/vxc sdk install)
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,72 @@
+import os
+import shutil
+
+import corpus
+import hypothesis
+import pytest
+from onnx_graphs import Net
+from support import DIGITS
+
+import tvm_vx
+from tvm_vx.cli import main
+from tvm_vx.runtime import sdk
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+hypothesis.settings.load_profile("seeded")
+
+
+def _missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("sim") and sdk.find() is None:
+        _missing("the vendor's simulator is not installed; on x86-64 Linux run `vxc sdk install`")
+
+
+@pytest.fixture
+def needs():
+    def check(*programs):
+        for program in programs:
+            if shutil.which(program) is None:
+                _missing(f"{program} is not installed")
+
+    return check
+
+
+@pytest.fixture
+def entry():
+    def find(name):
+        if not corpus.FOLDER.is_dir():
+            pytest.skip(f"the model corpus is not at {corpus.FOLDER}")
+        return corpus.entries([name])[0]
+
+    return find
+
+
+@pytest.fixture
+def net():
+    return Net()
+
+
+@pytest.fixture
+def vxc(capsys, tmp_path, monkeypatch):
+    """Runs the command in a scratch folder, and gives its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def digits_package(tmp_path_factory):
+    path = tmp_path_factory.mktemp("digits") / "digits.tar"
+    tvm_vx.compile(DIGITS / "model.onnx", "imx8mp", path, calibration=DIGITS / "calibration.npz")
+    return path
