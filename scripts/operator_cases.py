@@ -14,6 +14,8 @@ from onnx import TensorProto
 from onnx_graphs import Net
 from trial import Trial, worst_db
 
+from tvm_vx.errors import SdkError
+
 SHAPE = (1, 4, 5, 6)
 Case = Callable[[Net, str], Any]
 """From a net and its input of `SHAPE` to the outputs."""
@@ -166,7 +168,10 @@ def complaint(op: str, chip: str, precision: str) -> str | None:
     samples = {name: each.astype(np.float16).astype(each.dtype) for name, each in net.samples(2).items()}
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(net.save(outputs, Path(scratch) / "model.onnx"), samples, chip, {"precision": precision, "calibration": samples})
-        found = worst_db(trial.expected(), trial.simulated())
+        try:
+            found = worst_db(trial.expected(), trial.simulated())
+        except SdkError as error:
+            return str(error)
     if found < FLOOR_DB[precision]:
         return f"{found:.1f} dB"
     problems = [*trial.fallbacks, *trial.departures(), *["software"] * trial.uses_software]

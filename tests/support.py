@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import tvm
+from tvm import relax
 from trial import Trial, worst_db
 
 from tvm_vx.relay_passes.graph_pass import graph_of
@@ -17,6 +19,11 @@ SCRATCH = tempfile.TemporaryDirectory(prefix="vxc-tests-")
 
 def saved(net, outputs):
     return net.save(outputs, Path(tempfile.mkdtemp(dir=SCRATCH.name)) / "model.onnx")
+
+
+def saved_flat(flat, outputs):
+    (path := Path(tempfile.mkdtemp(dir=SCRATCH.name)) / "model.tflite").write_bytes(flat.content(outputs))
+    return path
 
 
 def on_cpu(net, outputs, samples=None, target="llvm", **options):
@@ -70,3 +77,19 @@ def stateful_net(net):
     weights = net.weights(1, 32, 6, scale=0.4), net.weights(1, 32, 8, scale=0.4)
     y, *states = net.LSTM(x, *weights, None, None, h, c, hidden_size=8, outputs=3, name="cell")
     return [net.MatMul(y, net.weights(8, 3)), *states], dict(zip(states, "hc"))
+
+
+def relax_module(make, *shapes):
+    builder = relax.BlockBuilder()
+    inputs = [relax.Var(f"x{at}", relax.TensorType(shape, "float32")) for at, shape in enumerate(shapes)]
+    with builder.function("main", inputs):
+        with builder.dataflow():
+            output = builder.emit_output(make(*inputs))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def stock_run(module, *arrays):
+    """Through TVM's own pipeline, which shares no kernel with ours."""
+    result = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](*map(tvm.runtime.tensor, arrays))
+    return result.numpy() if hasattr(result, "numpy") else [each.numpy() for each in result]

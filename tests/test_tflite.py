@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import check_simulated
+from support import check_simulated, saved_flat
 from tflite_graphs import Flat
 from trial import Trial, worst_db
 
@@ -84,7 +84,7 @@ RECURRENT = {
 @pytest.mark.parametrize("name", RECURRENT)
 def test_recurrent_ops_carry_their_state_like_litert(name):
     flat = Flat()
-    trial = Trial(flat.save(RECURRENT[name](flat)), flat.samples(3))
+    trial = Trial(saved_flat(flat, RECURRENT[name](flat)), flat.samples(3))
     assert worst_db(trial.expected(), trial.twin()) >= 60
 
 
@@ -92,7 +92,7 @@ def test_recurrent_ops_carry_their_state_like_litert(name):
 @pytest.mark.parametrize("name", RECURRENT)
 def test_recurrent_ops_on_the_simulator(name):
     flat = Flat()
-    path, samples = flat.save(RECURRENT[name](flat)), flat.samples(3)
+    path, samples = saved_flat(flat, RECURRENT[name](flat)), flat.samples(3)
     check_simulated(Trial(path, samples, "imx8mp", {"calibration": samples}), floor=20)
 
 
@@ -148,7 +148,7 @@ QUANTIZED = {
 )
 def test_each_quantized_op_is_within_one_step_of_litert(name, target):
     flat = Flat()
-    trial = Trial(flat.save(QUANTIZED[name](flat, flat.input((1, 6, 5, 4), "int8", 0.03, 5))), flat.samples(2), target)
+    trial = Trial(saved_flat(flat, QUANTIZED[name](flat, flat.input((1, 6, 5, 4), "int8", 0.03, 5))), flat.samples(2), target)
     results = trial.twin() if target == "llvm" else trial.simulated()
     for port, expected, got in zip(trial.lowered.outputs, trial.expected(), results, strict=True):
         assert np.abs(expected - got).max() <= (port.format.scale * 1.001 if port.format else 0)
@@ -162,7 +162,7 @@ def test_pack_of_one_tensor_twice_stays_in_one_region():
     packed = flat.op("PACK", [first, first], flat.tensor((1, 4, 3, 2, 2)), "Pack", valuesCount=2, axis=3)
     merged = flat.op("RESHAPE", [packed, flat.ints([1, 4, 6, 2])], flat.tensor((1, 4, 6, 2)))
     last = flat.op("CONV_2D", [merged, flat.weights(3, 2, 3, 2), flat.weights(3)], flat.tensor((1, 3, 4, 3)), "Conv2D", **plain)
-    path, samples = flat.save(last), flat.samples(3)
+    path, samples = saved_flat(flat, last), flat.samples(3)
     check_simulated(Trial(path, samples, "imx8mp", {"calibration": samples}))
 
 
@@ -171,4 +171,4 @@ def test_unsupported_ops_are_listed_together():
     x = flat.input((4,))
     outputs = [flat.op(name, [x], flat.tensor((4,))) for name in ("UNIQUE", "WHERE")]
     with pytest.raises(tvm_vx.UnsupportedError, match=r"(?s)UNIQUE \('t1'\).*WHERE \('t2'\)"):
-        tvm_vx.load(flat.save(outputs))
+        tvm_vx.load(saved_flat(flat, outputs))

@@ -15,42 +15,55 @@ def _neighbours(axes: tuple[int, ...]) -> list[list[int]]:
     return [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])]
 
 
-def _summed_in_halves(lowering: Lowering, rows: Tensor, gain: float) -> Tensor:
-    """The sum along axis 1, for chips whose own refuses fp32."""
+_PAIRWISE = {"max": "Maximum", "mean": "Add", "min": "Minimum", "prod": "Multiply", "sum": "Add"}
+
+
+def _in_halves(lowering: Lowering, op: str, rows: Tensor) -> Tensor:
+    """A reduction along axis 1, for chips with a stream processor, whose driver refuses its own."""
 
     def part(x: Tensor, begin: int, end: int) -> Tensor:
         return sliced(lowering, x, [range(begin, end) if axis == 1 else range(has) for axis, has in enumerate(x.shape)])
 
-    def added(a: Tensor, b: Tensor) -> Tensor:
-        return lowering.emit("Add", [a, b], a.like(a.shape))
+    def combined(a: Tensor, b: Tensor) -> Tensor:
+        return lowering.emit(_PAIRWISE[op], [a, b], a.like(a.shape))
 
-    leftovers = []
+    leftovers, extent = [], rows.shape[1]
     while (count := rows.shape[1]) > 1:
         leftovers += [part(rows, count - 1, count)] if count % 2 else []
-        rows = added(part(rows, 0, count // 2), part(rows, count // 2, count // 2 * 2))
-    total = functools.reduce(added, leftovers, rows)
-    return lowering.emit("Linear", [total], total.like(total.shape), gain=gain, offset=0.0)
+        rows = combined(part(rows, 0, count // 2), part(rows, count // 2, count // 2 * 2))
+    total = functools.reduce(combined, leftovers, rows)
+    return lowering.emit("Linear", [total], total.like(total.shape), gain=1 / extent, offset=0.0) if op == "mean" else total
+
+
+def _averaged_planes(lowering: Lowering, node: Node) -> Tensor:
+    """As a pool, whose ties round as they do in the source runtimes."""
+    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16"))
+    window = {"padding": (0, 0, 0, 0), "kernel": x.shape[2:], "strides": (1, 1)}
+    return lowering.finish(lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type="AVG", **window), node)
 
 
 @lowers("max", "mean", "min", "prod", "sum")
 def reduce(lowering: Lowering, node: Node) -> Tensor:
     """Over any axes. Sums and products of codes go through floating point."""
-    wanted, runs, shape = npu_format(node), _neighbours(node["axes"]), list(node.args[0].shape)
-    in_codes = node.op in ("max", "mean", "min") and len(runs) == 1
-    dtypes = ("uint8", "float16", "float32") if in_codes else ("float16", "float32")[len(runs) > 1 or node.op == "prod" :]
-    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], wanted, dtypes)
-    if node.op == "mean" and node.rank == 4 and runs == [[2, 3]] and result.dtype == "uint8":
-        # As a pool, ties round as they do in the source runtimes.
-        window = {"padding": (0, 0, 0, 0), "kernel": x.shape[2:], "strides": (1, 1)}
-        return lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type="AVG", **window)
+    (source,), runs, shape = node.args, _neighbours(node["axes"]), list(node.args[0].shape)
+    streaming, wanted = lowering.chip.stream_processor, npu_format(node)
+    kinds = {wanted.dtype, npu_format(source).dtype}
+    if node.op == "mean" and node.rank == 4 and runs == [[2, 3]] and (kinds == {"uint8"} or (streaming and "float32" not in kinds)):
+        return _averaged_planes(lowering, node)
+    dtypes: tuple[str, ...] = ("float16", "float32")
+    if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod"):
+        dtypes = ("float32",)
+    elif node.op != "sum" and not streaming and len(runs) == 1:
+        dtypes = ("uint8", *dtypes)
+    (x,), result = lowering.uniform([lowering.tensor(source)], wanted, dtypes)
     for run in runs:
         outer, inner = math.prod(shape[: run[0]]), math.prod(shape[run[-1] + 1 :])
         shape[run[0] : run[-1] + 1] = [1] * len(run)
         rows = lowering.reshape(x, (outer, x.size // outer // inner, inner)[: 2 + (inner > 1)])
-        reduced = tensor_in(result, (outer, 1, inner)[: len(rows.shape)])
-        if lowering.chip.stream_processor and result == FP32 and node.op in ("mean", "sum"):
-            x = _summed_in_halves(lowering, rows, 1 / rows.shape[1] if node.op == "mean" else 1.0)
+        if streaming:
+            x = _in_halves(lowering, node.op, rows)
         else:
+            reduced = tensor_in(result, (outer, 1, inner)[: len(rows.shape)])
             x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[1], keep_dims=True)
     return lowering.finish(x, node)
 

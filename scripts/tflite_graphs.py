@@ -1,22 +1,20 @@
 """Writing small TFLite models."""
 
-import tempfile
-from pathlib import Path
+from typing import Any
 
 import flatbuffers
 import numpy as np
-import support
 from ai_edge_litert import schema_py_generated as schema
 
 
 class Flat:
-    def __init__(self, seed=0):
+    def __init__(self, seed: int = 0) -> None:
         self.random, self.model, self.graph = np.random.default_rng(seed), schema.ModelT(), schema.SubGraphT()
         self.model.version, self.model.subgraphs, self.model.operatorCodes = 3, [self.graph], []
         self.model.buffers = [schema.BufferT()]
         self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
 
-    def tensor(self, shape, dtype="float32", scale=None, zero=0, axis=0, data=None, variable=False):
+    def tensor(self, shape: Any, dtype: str = "float32", scale: Any = None, zero: int = 0, axis: int = 0, data: Any = None, variable: bool = False) -> int:
         tensor = schema.TensorT()
         tensor.name, tensor.shape, tensor.isVariable = f"t{len(self.graph.tensors)}", list(shape), variable
         tensor.type = getattr(schema.TensorType, dtype.upper())
@@ -29,24 +27,24 @@ class Flat:
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
 
-    def input(self, *arguments, **options):
+    def input(self, *arguments: Any, **options: Any) -> int:
         self.graph.inputs.append(self.tensor(*arguments, **options))
         return self.graph.inputs[-1]
 
-    def ints(self, values):
+    def ints(self, values: Any) -> int:
         return self.tensor(np.shape(values), "int32", data=values)
 
-    def weights(self, *shape, scale=0.4):
+    def weights(self, *shape: int, scale: float = 0.4) -> int:
         return self.tensor(shape, data=self.random.normal(0, scale, shape))
 
-    def codes(self, shape, scale, dtype="int8", axis=0, top=127):
+    def codes(self, shape: Any, scale: Any, dtype: str = "int8", axis: int = 0, top: int = 127) -> int:
         return self.tensor(shape, dtype, scale, axis=axis, data=self.random.integers(-top, top + 1, shape))
 
-    def op(self, name, inputs, outputs, options=None, intermediates=None, **fields):
+    def op(self, name: str, inputs: list[int | None], outputs: Any, options: str | None = None, **fields: Any) -> Any:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, name)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-        operator.opcodeIndex, operator.intermediates = len(self.model.operatorCodes), intermediates
+        operator.opcodeIndex = len(self.model.operatorCodes)
         operator.inputs, operator.outputs = [-1 if each is None else each for each in inputs], np.ravel(outputs).tolist()
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
@@ -57,15 +55,14 @@ class Flat:
         self.graph.operators.append(operator)
         return outputs
 
-    def save(self, outputs):
+    def content(self, outputs: Any) -> bytes:
         self.graph.outputs = np.ravel(outputs).tolist()
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")
-        (path := Path(tempfile.mkdtemp(dir=support.SCRATCH.name)) / "model.tflite").write_bytes(builder.Output())
-        return path
+        return bytes(builder.Output())
 
-    def samples(self, count):
-        def draw(tensor):
+    def samples(self, count: int) -> dict[str, np.ndarray]:
+        def draw(tensor: Any) -> np.ndarray:
             shape = (count, *tensor.shape)
             if tensor.type == schema.TensorType.FLOAT32:
                 return self.random.normal(0, 1, shape).astype(np.float32)

@@ -1,0 +1,175 @@
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DIGITS_CALIBRATION, DIGITS_MODEL, DIGITS_TEST, calibrated, calls, saved, stateful_net
+from test_convolutions import per_channel_conv
+from trial import Trial, worst_db
+
+import tvm_vx
+from tvm_vx.calibrate.statistics import Distribution
+from tvm_vx.formats import Format
+
+ANYTHING = (-np.inf, np.inf)
+
+
+@given(st.floats(-1e4, 1e4), st.floats(0, 1e4))
+def test_uint8_holds_zero_exactly_and_its_range_within_a_step(low, width):
+    stored, values = Format.uint8(low, low + width), np.float32([0, low, low + width])
+    assert stored.round(values)[0] == 0
+    assert np.abs(stored.round(values) - values).max() <= stored.scale * 1.001
+
+
+@given(st.floats(1e-6, 10), st.integers(-128, 127))
+def test_int8_moves_to_uint8_exactly(scale, zero_point):
+    stored, codes = Format.of("int8", scale, zero_point), np.arange(-128, 128)
+    np.testing.assert_array_equal(stored.as_uint8().decode(codes + 128), stored.decode(codes))
+
+
+def test_the_methods_treat_an_outlier_differently():
+    values, seen = np.random.default_rng(0).normal(0, 1, (200, 5000)).astype(np.float32), Distribution()
+    values[100, 0] = 40
+    for row in values:
+        seen.add(row)
+    ranges = {method: seen.range(method, ANYTHING) for method in ("minmax", "percentile", "mse")}
+    assert ranges["minmax"] == (values.min(), 40)
+    np.testing.assert_allclose(ranges["percentile"], np.percentile(values, [0.01, 99.99]), atol=0.1)
+    errors = {method: np.mean((Format.uint8(*limits).round(values) - values) ** 2) for method, limits in ranges.items()}
+    assert errors["mse"] < 0.8 * errors["minmax"]
+
+
+def test_calibration_memory_does_not_grow_with_the_samples(net):
+    path = saved(net, net.Relu(net.input(1, 4096)))
+
+    def peak(count):
+        tracemalloc.start()
+        Trial(path, {}, "imx8mp", {"calibration": (net.weights(1, 4096) for _ in range(count))})
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(2000)[0] < peak(300)[0] + 2**20
+
+
+def test_a_file_a_folder_and_an_iterator_give_the_same_plan(net, tmp_path):
+    path, samples = saved(net, net.MatMul(net.input(1, 6), net.weights(6, 3))), net.samples(12)
+    np.savez(tmp_path / "all.npz", **samples)
+    (folder := tmp_path / "parts").mkdir()
+    np.savez(folder / "part1.npz", x=samples["x"][:3])
+    for at in range(3, 12):
+        np.save(folder / f"part{at}.npy", samples["x"][at])
+    plans = [Trial(path, {}, "imx8mp", {"calibration": each}).compilation.plan for each in (tmp_path / "all.npz", folder, iter(samples["x"]))]
+    assert plans[0] == plans[1] == plans[2]
+
+
+def test_state_that_is_left_out_is_calibrated_by_streaming(net):
+    outputs, state = stateful_net(net)
+    frames = {"x": net.samples(40)["x"]}
+    package = tvm_vx.compile(path := saved(net, outputs), "imx8mp", calibration=frames, state=state)
+    assert tvm_vx.verify(path, package, frames, min_sqnr=25).passed
+    assert {port.stored for port in (*package.inputs[1:], *package.outputs[1:])} == {Format("float16")}
+
+
+def test_states_packed_in_one_tensor_get_their_own_ranges(net):
+    hidden, cell = net.Split(net.input(2, 16), axis=0, num_outputs=2, outputs=2)
+    outputs = [net.MatMul(hidden, net.weights(16, 4)), net.Mul(cell, 0.5)]
+    trial = calibrated(net, outputs, {"x": net.samples(3)["x"] * np.float32([[1], [900]])})
+    assert trial.lowered.inputs[0].stored == Format("float16")
+    assert worst_db(trial.expected(), trial.twin()) > 30
+
+
+def test_a_range_stops_where_the_following_sigmoid_saturates(net):
+    trial = calibrated(net, net.Sigmoid(net.MatMul(net.input(8, 16), net.weights(16, 8, scale=10), name="wide")))
+    planned = trial.compilation.plan.tensors["wide | dense"]
+    assert (planned.low, planned.high) == (-6.25, 6.25)
+
+
+def test_a_concat_does_not_coarsen_a_tensor_that_others_read(net):
+    small = net.Mul(net.input(4, 8), 0.001)
+    trial = calibrated(net, [net.Neg(small), net.Tanh(net.Concat(small, net.input(4, 8), axis=0))])
+    assert worst_db(trial.expected(), trial.twin()) > 30
+
+
+def test_bias_correction_removes_the_mean_error_of_the_weights(net):
+    y, samples = net.MatMul(net.input(16, 256), weights := net.weights(256, 8)), {"x": net.samples(3)["x"] * 0.05 + 5}
+    layer = next(node for node in calibrated(net, y, samples).lowered.partitioned.whole.nodes if node.op == "conv2d")
+    error = 5 * (layer.args[1].value.reshape(8, -1) - weights.T).sum(1)
+    assert np.abs(error + layer.args[2].value).max() < 0.05 * np.abs(error).max()
+
+
+def test_a_constant_tensor_gives_no_zero_scale(net):
+    y, zeros = net.Add(net.MatMul(net.input(1, 4), net.weights(4, 3)), np.float32([1, 2, 3])), {"x": np.zeros((3, 1, 4), np.float32)}
+    trial = calibrated(net, y, zeros)
+    assert min(node.format.scale for node in trial.lowered.partitioned.whole.nodes if node.format) > 0
+    assert worst_db(trial.expected(), trial.twin()) > 35
+
+
+def touchy_net(net):
+    """The layer "touchy" has one huge weight on a feature that is nearly zero, which ruins its uint8 scale."""
+    weights, gains = net.weights(16, 16), np.float32([1e-3, *[1] * 15])
+    weights[0] *= 300
+    y = net.MatMul(net.Tanh(net.MatMul(net.input(8, 16), weights, name="touchy")), net.weights(16, 4), name="easy")
+    return y, {"x": net.samples(16)["x"] * gains}
+
+
+def test_auto_widens_only_the_layer_that_needs_it(net):
+    y, samples = touchy_net(net)
+    plain, mixed = (calibrated(net, y, samples, precision=precision) for precision in ("uint8", "auto"))
+    assert worst_db(plain.expected(), plain.twin()) < 15
+    assert worst_db(mixed.expected(), mixed.twin()) > 28
+    assert {name: layer.input.precision for name, layer in mixed.compilation.plan.layers.items()} == {"touchy | dense": "int16", "easy | dense": "uint8"}
+
+
+def test_a_target_out_of_reach_is_said_with_the_layers(net):
+    y, samples = touchy_net(net)
+    (note,) = tvm_vx.compile(saved(net, y), "imx8mp", calibration=samples, min_sqnr=120).manifest["notes"]
+    assert "120 dB is not reached" in note
+    assert "'touchy'" in note
+
+
+@pytest.mark.sim
+def test_spare_accuracy_buys_narrower_weights_and_fewer_cycles(net):
+    path, samples = saved(net, net.MatMul(net.input(1, 256), net.weights(256, 128))), net.samples(16)
+    packages = [tvm_vx.compile(path, "imx8mp", calibration=samples, min_sqnr=target) for target in (36, 22)]
+    tight, loose = (tvm_vx.inspect(package).total_cycles for package in packages)
+    assert loose < 0.8 * tight
+    assert tvm_vx.verify(path, packages[1], samples, device="sim", min_sqnr=22).passed
+
+
+@pytest.mark.parametrize(("keep", "multiplies"), [(False, 0), (True, 1)])
+def test_requantizing_is_reported_and_can_be_forbidden(net, keep, multiplies):
+    path, options = saved(net, per_channel_conv(net, 5)[0]), {"calibration": net.samples(16), "keep_numbers": keep, "min_sqnr": 15}
+    assert calls(Trial(path, {}, "imx8mp", options))["Multiply"] == multiplies
+    assert any("Numbers changed" in note for note in tvm_vx.compile(path, "imx8mp", **options).manifest["notes"]) != keep
+
+
+def test_without_data_a_float_model_gets_fp16_and_a_warning(caplog):
+    package = tvm_vx.compile(DIGITS_MODEL, "imx8mp")
+    assert {layer["format"] for layer in package.manifest["layers"]} == {"fp16"}
+    assert "--calibration" in caplog.text
+
+
+def test_a_saved_plan_reads_back_and_can_be_edited(tmp_path):
+    first = tvm_vx.compile(DIGITS_MODEL, "imx8mp", calibration=DIGITS_CALIBRATION, save_quantization=(plan := tmp_path / "plan.toml"))
+    assert tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan).folder("regions") == first.folder("regions")
+    lines = [line.replace("uint8", "int16") if line.startswith('"classifier | dense"') else line for line in plan.read_text().splitlines()]
+    plan.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    edited = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan)
+    assert "int16" in next(layer["format"] for layer in edited.manifest["layers"] if layer["name"] == "classifier")
+    assert tvm_vx.verify(DIGITS_MODEL, edited, DIGITS_TEST).passed
+    for old, new, complaint in (("classifier |", "clasifier |", "Did you mean 'classifier"), ("version = 1", "version = 2", "Upgrade"), ("int16", "int9", "int9")):
+        plan.write_text("\n".join(lines).replace(old, new))
+        with pytest.raises(tvm_vx.InputError, match=complaint):
+            tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=pytest.mark.sim)])
+def test_per_layer_verification_puts_the_worst_layer_first(net, device):
+    y, samples = touchy_net(net)
+    package = tvm_vx.compile(path := saved(net, y), "imx8mp", calibration=samples, precision="uint8")
+    result = tvm_vx.verify(path, package, samples, per_layer=True, device=device)
+    layers = {layer.name: layer for layer in result.layers}
+    assert (result.passed, result.layers[0].name, result.first_departure) == (False, "touchy", None)
+    assert layers["easy"].own_db > 30 > layers["easy"].accumulated_db
+    assert all(a.own_db <= b.own_db for a, b in itertools.pairwise(result.layers))

@@ -1,0 +1,133 @@
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from onnx_graphs import Net
+from support import DIGITS_MODEL, DIGITS_TEST, saved
+from tvm.rpc.server import Server
+from tvm.rpc.tracker import Tracker
+
+import tvm_vx
+import tvm_vx.runtime.rpc
+from tvm_vx.calibrate.interpreter import Interpreter, Kernels
+from tvm_vx.codegen.cpu import schedules
+from tvm_vx.codegen.cycles import CycleModel
+from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.report.reference import source_runtime
+from tvm_vx.tuning import npu
+from tvm_vx.tuning.records import Records
+
+
+def strided_net(seed=0, tail="Relu"):
+    """A model whose default form of stride is not the best."""
+    net = Net(seed)
+    y = net.Conv(net.input(1, 16, 31, 31), net.weights(64, 16, 3, 3), strides=[2, 2])
+    return saved(net, net.node(tail, y)), {"calibration": net.samples(4), "precision": "uint8", "opt_level": 1}
+
+
+def cycles(path, options, records=None):
+    return tvm_vx.inspect(tvm_vx.compile(path, "imx8mp", tuning_records=records, **options)).total_cycles
+
+
+@pytest.mark.sim
+def test_npu_tuning_improves_resumes_and_serves_equal_layers(tmp_path):
+    from tvm.s_tir.meta_schedule.database import JSONDatabase
+
+    (path, options), records = strided_net(), tmp_path / "records"
+    assert tvm_vx.tune(path, "imx8mp", records, trials=1, **options).npu["trials"] == 1
+    result = tvm_vx.tune(path, "imx8mp", records, trials=8, **options).npu
+    assert (result["resumed"], result["trials"]) == (1, 2)
+    assert cycles(path, options, records) == result["tuned_cycles"] < cycles(path, options) == result["default_cycles"]
+    other = strided_net(1, "Tanh")
+    assert cycles(*other, records) < cycles(*other)
+    assert "hold nothing" in tvm_vx.compile(path, "a733", tuning_records=records, **options).manifest["notes"][-1]
+    assert len(JSONDatabase(work_dir=str(records), allow_missing=False)) == len(Records(records).all)
+
+
+@pytest.mark.sim
+def test_npu_tuning_survives_a_driver_crash(tmp_path, monkeypatch):
+    measure, count = CycleModel._measure, []
+
+    def crashing(model, graph, name):
+        count.append(name)
+        if len(count) == 2:
+            os.kill(model._driver.pid, signal.SIGABRT)
+        return measure(model, graph, name)
+
+    monkeypatch.setattr(CycleModel, "_measure", crashing)
+    monkeypatch.setattr(CycleModel, "blocks", lambda model, graph, name: model._measure(graph, name))
+    path, options = strided_net()
+    result = tvm_vx.tune(path, "imx8mp", tmp_path / "records", **options).npu
+    assert (result["trials"], len(count)) == (3, 3)
+    assert result["tuned_cycles"] <= result["default_cycles"]
+
+
+@pytest.mark.sim
+def test_a_winner_that_the_simulator_gets_wrong_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(npu.NpuTuner, "_agreement", lambda _, candidate: 3.0 if candidate.choices else 60.0)
+    path, options = strided_net()
+    result = tvm_vx.tune(path, "imx8mp", tmp_path / "records", **options).npu
+    assert (result["choices"], result["tuned_cycles"]) == ([], result["default_cycles"])
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_every_cpu_tiling_gives_the_right_answer(net, monkeypatch, dense):
+    x = net.input(7, 19) if dense else net.input(2, 6, 7, 21)
+    y = net.MatMul(x, net.weights(19, 21)) if dense else net.Conv(x, net.weights(22, 3, 2, 3), group=2, strides=[1, 2], pads=[1, 2, 0, 0])
+    path, sample = saved(net, y), {"x": net.samples(1)["x"][0]}
+    graph, expected = graph_of(tvm_vx.load(path).module["main"]), source_runtime(path).run(sample)[y]
+    for at, tiling in enumerate(schedules.tilings(next(node for node in graph.nodes if node.op in ("dense", "conv2d")))):
+        schedule = schedules.Schedule(*tiling, unroll=1 << at % 3, channels_outside=at % 2 == 0, parallel=at % 4 == 0)
+        monkeypatch.setattr("tvm_vx.calibrate.interpreter.default_schedule", lambda *_, schedule=schedule, **__: schedule)
+        np.testing.assert_allclose(Interpreter(graph, Kernels()).run(sample)[0], expected, atol=1e-4)
+
+
+def test_cpu_tuning_resumes_and_its_records_apply(tmp_path):
+    first, second = (tvm_vx.tune(DIGITS_MODEL, "llvm", tmp_path / "records", trials=trials, threads=1).cpu for trials in (4, 9))
+    assert [(each["trials"], each["resumed"]) for each in (first, second)] == [(4, 0), (5, 4)]
+    assert second["layers"][0]["name"] == "lstm"
+    assert all(layer["tuned_seconds"] <= layer["default_seconds"] for layer in second["layers"])
+    package = tvm_vx.compile(DIGITS_MODEL, "llvm", tuning_records=tmp_path / "records")
+    assert (package.manifest["notes"], tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST, min_sqnr=60).passed) == ([], True)
+
+
+@pytest.fixture
+def boards():
+    tracker = Tracker(host="127.0.0.1", port=19190, port_end=19290, silent=True)
+    servers = [Server(host="127.0.0.1", port=19300, port_end=19400, tracker_addr=("127.0.0.1", tracker.port), key="board", silent=True) for _ in range(2)]
+    connection = tvm_vx.runtime.rpc.Tracker("127.0.0.1", tracker.port, "board")
+    from tvm import rpc
+
+    while connection.servers(rpc.connect_tracker("127.0.0.1", tracker.port)) < 2:
+        time.sleep(0.1)
+    yield servers, {"rpc_tracker": f"127.0.0.1:{tracker.port}", "rpc_key": "board"}
+    for each in (*servers, tracker):
+        each.terminate()
+
+
+def test_running_and_tuning_on_two_servers_of_which_one_is_lost(boards, digits_package, tmp_path):
+    servers, remote = boards
+    samples = {"image": np.load(DIGITS_TEST)["image"][:4]}
+    assert tvm_vx.verify(DIGITS_MODEL, digits_package, samples, **remote).passed
+    with pytest.raises(tvm_vx.SdkError, match="On the board: This machine has no TIM-VX"):
+        tvm_vx.run(digits_package, samples, device="npu", **remote)
+    with pytest.raises(tvm_vx.InputError, match="no server with the key 'other'"):
+        tvm_vx.run(digits_package, **remote | {"rpc_key": "other"})
+
+    def lose_one():
+        while not (tmp_path / "records" / "database_tuning_record.json").exists() and not finished.wait(0.02):
+            pass
+        servers[0].terminate()
+
+    finished, saboteur = threading.Event(), threading.Thread(target=lose_one)
+    saboteur.start()
+    try:
+        result = tvm_vx.tune(DIGITS_MODEL, "llvm", tmp_path / "records", trials=18, **remote).cpu
+    finally:
+        finished.set()
+        saboteur.join()
+    assert result["trials"] + result["lost"] == 18
+    assert result["lost"] <= 2
