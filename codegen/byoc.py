@@ -26,7 +26,9 @@ def _for_the_simulator(installed: sdk.Sdk, regions: dict[str, NpuGraph], chip: C
     return {
         "library": c_string(c_string(str(library))),
         "region_header": templates.source_file("vx_region.h"),
-        "environment": {c_string(name): c_string(value) for name, value in variables.items() if name != "LD_LIBRARY_PATH"},
+        "environment": {
+            c_string(name): c_string(value) for name, value in variables.items() if name != "LD_LIBRARY_PATH"
+        },
     }
 
 
@@ -48,5 +50,7 @@ def generate(functions: Sequence[Any], options: Any, _constant_names: Any) -> li
     regions = {str(function.attrs["global_symbol"]): lower_region(graph_of(function), chip) for function in functions}
     installed = sdk.find() if not options or options.get("simulator", True) else None
     values = _for_the_simulator(installed, regions, chip) if installed else _for_a_board(regions)
-    source = templates.render("tvm_module.cc", regions=regions, symbol=next(iter(regions)), simulator_id=chip.simulator_id, **values)
+    source = templates.render(
+        "tvm_module.cc", regions=regions, symbol=next(iter(regions)), simulator_id=chip.simulator_id, **values
+    )
     return [tvm.get_global_func("runtime.CSourceModuleCreate")(source, "cc", list(regions), [])]

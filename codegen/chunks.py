@@ -19,7 +19,9 @@ Chunk = tuple[str, int]
 def find_chunks(graph: Graph) -> dict[Node, Chunk]:
     steps = {node: node.origin.step for node in graph.nodes if node.origin.step is not None}
     long = {node.origin.source for node, step in steps.items() if step >= LONGEST_WHOLE}
-    return {node: (node.origin.source, step // CHUNK_STEPS) for node, step in steps.items() if node.origin.source in long}
+    return {
+        node: (node.origin.source, step // CHUNK_STEPS) for node, step in steps.items() if node.origin.source in long
+    }
 
 
 def with_chunk_boundaries(graph: Graph) -> Graph:

@@ -71,7 +71,10 @@ def by_engine(blocks: Iterable[Block]) -> dict[str, int]:
 
 def charged_cycles(blocks: Iterable[Block]) -> float:
     """The cost by which lowerings are compared: the model's cycles, plus the shader's unmodelled work."""
-    extra = {"SH": lambda block: SHADER_START_CYCLES + block.arithmetic / SHADER_OPERATIONS_PER_CYCLE, "SW": lambda _: 1e9}
+    extra = {
+        "SH": lambda block: SHADER_START_CYCLES + block.arithmetic / SHADER_OPERATIONS_PER_CYCLE,
+        "SW": lambda _: 1e9,
+    }
     return sum(block.cycles + extra.get(block.engine, lambda _: 0)(block) for block in blocks)
 
 

@@ -7,7 +7,6 @@ from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.target import Chip
 
 
-
 def _lower_node(lowering: Lowering, node: Node) -> None:
     name = node["name"] if node.op == "relax" else node.op
     if name not in OPS:

@@ -121,7 +121,9 @@ class Lowering:
         if node not in self.tensors:
             assert node.is_const, f"{node} is used before it is made"
             self.tensors[node] = tensor = blank(node)
-            tensor.data = constant(node.value, npu_format(node)).data if node.is_real else node.value.reshape(tensor.shape)
+            tensor.data = (
+                constant(node.value, npu_format(node)).data if node.is_real else node.value.reshape(tensor.shape)
+            )
         return self.tensors[node]
 
     def emit(self, call: str, inputs: Sequence[Tensor], output: Tensor, **parameters: Any) -> Tensor:
@@ -132,7 +134,9 @@ class Lowering:
                     "Use smaller inputs, or split the tensor.",
                 )
         # A tensor that is bound to one call twice reads as garbage on some chips.
-        operands = [self.copy(each) if each in inputs[:at] and each.data is None else each for at, each in enumerate(inputs)]
+        operands = [
+            self.copy(each) if each in inputs[:at] and each.data is None else each for at, each in enumerate(inputs)
+        ]
         self._read.update(self._base(each) for each in operands if call != "Reshape")
         self.graph.operations.append(Operation(call, operands, [output], parameters, self.source))
         return output
@@ -162,7 +166,7 @@ class Lowering:
         return self._base(tensor) in self._read
 
     def _base(self, tensor: Tensor) -> Tensor:
-        return self._reshaped_from.get(tensor,tensor)
+        return self._reshaped_from.get(tensor, tensor)
 
     def as_matrix(self, tensor: Tensor) -> Tensor:
         """Any shape serves elementwise work, and the TP engine is several times faster on one plane."""
@@ -178,7 +182,7 @@ class Lowering:
         if kinds == {"uint8", "int16"}:  # Add is the one shader operation that takes this pair.
             zero = constant(np.zeros((1, 1), np.float32), stored_format(tensor))
             self.emit("Add", [flat, zero], result)
-        elif len(kinds) == 1 and tensor.dtype in REAL_DTYPES or kinds <= {"uint8", "int16", "float16"}:
+        elif (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
         else:
             # The driver merges two DataConverts in a row, and then never writes the tensor between them.

@@ -62,7 +62,9 @@ def _without_round_trips(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def outline(group: list[Node], leaving: list[Node], order: Mapping[Node, int] | None = None) -> tuple[list[Node], Graph]:
+def outline(
+    group: list[Node], leaving: list[Node], order: Mapping[Node, int] | None = None
+) -> tuple[list[Node], Graph]:
     """What a group reads from outside, those in `order` first, and a graph from their codes to those of `leaving`."""
     members = set(group)
     reached = in_order(leaving, stop=lambda node: node not in members)

@@ -1,5 +1,6 @@
 """Deciding which nodes run on the NPU, and in which region."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -77,7 +78,7 @@ def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[No
             stages[stage_of[node]][1].append(node)
     # A stage that nothing waits for can run with the next one of its kind.
     for fitting in by_label.values():
-        for at, later in zip(fitting, fitting[1:]):
+        for at, later in itertools.pairwise(fitting):
             nodes = stages[at][1]
             if not any(at < stage_of[user] < later for node in nodes for user in graph.users[node]):
                 stages[later][1][:0] = nodes

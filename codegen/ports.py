@@ -24,7 +24,7 @@ def _first_real(graph: Graph, port: Port, node: Node) -> Node:
         decodes = user.op == "dequantize" and (node.dtype == "float16" or user["format"] == port.format)
         widens = user.op == "astype" and user.is_real and node.op == "input"
         exact = node.format is None or (user.format is not None and node.format.as_uint8() == user.format.as_uint8())
-        rounds = user.op == "convert" and (exact or port.format is not None and node.op == "dequantize")
+        rounds = user.op == "convert" and (exact or (port.format is not None and node.op == "dequantize"))
         if not (decodes or (widens and node.dtype.startswith("float")) or rounds) or _storable(user) is None:
             break
         node = user

@@ -26,7 +26,14 @@ def _literal(value: Value) -> str:
 def c_string(text: str) -> str:
     """A literal, for C or the assembler, in which any byte that could mean something is escaped."""
     plain = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_:./- "
-    return '"' + "".join(chr(byte) if byte in plain else '\\"' if byte == ord('"') else f"\\{byte:03o}" for byte in text.encode(errors="replace")) + '"'
+    return (
+        '"'
+        + "".join(
+            chr(byte) if byte in plain else '\\"' if byte == ord('"') else f"\\{byte:03o}"
+            for byte in text.encode(errors="replace")
+        )
+        + '"'
+    )
 
 
 def comment_text(name: str) -> str:
@@ -54,7 +61,12 @@ def _region_files(name: str, graph: NpuGraph, weights_folder: Path) -> dict[str,
     lines, parts = _lines(graph), []
     while part := list(itertools.islice(lines, _LINES_PER_FUNCTION)):
         parts.append(part)
-    return {f"{name}.cc": templates.render("region.cc", name=name, parts=parts, weights=c_string(c_string(str(weights_folder / f"{name}.weights")))).encode(), f"{name}.weights": graph.weights()[0]}
+    return {
+        f"{name}.cc": templates.render(
+            "region.cc", name=name, parts=parts, weights=c_string(c_string(str(weights_folder / f"{name}.weights")))
+        ).encode(),
+        f"{name}.weights": graph.weights()[0],
+    }
 
 
 def source_files(regions: dict[str, NpuGraph], weights_folder: Path = Path()) -> dict[str, bytes]:

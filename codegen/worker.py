@@ -3,14 +3,15 @@
 import functools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tvm_vx.codegen import templates
 from tvm_vx.codegen.calls import CALLS, Value
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
-import numpy as np
-from tvm_vx.runtime.sdk import Sdk
 from tvm_vx.codegen.statements import DATA_TYPES, Declaration, statements
 from tvm_vx.formats import Array, Format
 from tvm_vx.runtime.driver import Driver, GraphHandle
+from tvm_vx.runtime.sdk import Sdk
 
 
 @functools.cache

@@ -22,7 +22,21 @@ RATE, FRAME, CONTEXT = 16_000, 512, 64
 
 
 def fetch_model(folder: str) -> Path:
-    subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder, "silero-vad==6.0.0"], check=True)
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "download",
+            "--quiet",
+            "--no-deps",
+            "--only-binary=:all:",
+            "--dest",
+            folder,
+            "silero-vad==6.0.0",
+        ],
+        check=True,
+    )
     with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
         return Path(wheel.extract("silero_vad/data/silero_vad.onnx", folder))
 
@@ -33,8 +47,12 @@ def synthetic_audio() -> np.ndarray:
     pitch = 120 + 25 * np.sin(2 * np.pi * 1.3 * time)
     formants = (600 + 250 * np.sin(2 * np.pi * 3 * time), 1500 + 500 * np.sin(2 * np.pi * 2.2 * time), 2600)
     phase = 2 * np.pi * np.cumsum(pitch) / RATE
-    voice = sum(np.sin(n * phase) / n * sum(1 / (1 + ((n * pitch - peak) / 90) ** 2) for peak in formants) for n in range(1, 30))
-    return 0.6 * voice * (time % 2 > 0.7) * np.sin(np.pi * 4 * time) ** 2 + np.random.default_rng(0).normal(0, 0.003, len(time))
+    voice = sum(
+        np.sin(n * phase) / n * sum(1 / (1 + ((n * pitch - peak) / 90) ** 2) for peak in formants) for n in range(1, 30)
+    )
+    return 0.6 * voice * (time % 2 > 0.7) * np.sin(np.pi * 4 * time) ** 2 + np.random.default_rng(0).normal(
+        0, 0.003, len(time)
+    )
 
 
 def read_audio(path: str) -> np.ndarray:

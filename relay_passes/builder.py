@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ def _joined_format(parts: Sequence[Node]) -> Format | None:
 
 @dataclass(frozen=True)
 class Builder:
-    origin: Origin = Origin()
+    origin: Origin = field(default_factory=Origin)
 
     def role(self, role: str) -> "Builder":
         return Builder(replace(self.origin, role=role))

@@ -51,7 +51,9 @@ def lstm_step(
     def blocks(x: Node | None, letters: str, role: str) -> dict[str, Node]:
         if x is None:
             return {}
-        return {name: step[f"{role} {name}"].slice(x, -1, at * size, at * size + size) for at, name in enumerate(letters)}
+        return {
+            name: step[f"{role} {name}"].slice(x, -1, at * size, at * size + size) for at, name in enumerate(letters)
+        }
 
     inputs, peepholes = blocks(sums, names, "sum"), blocks(weights.peepholes, names[:-1], "peephole")
     gains, biases = blocks(weights.norm, names, "gain"), blocks(weights.bias, names, "bias")

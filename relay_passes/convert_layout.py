@@ -74,6 +74,7 @@ def _sink(node: Node, eager: bool) -> Node | None:
     sunk = _before_transpose(node, axes)
     if not eager and (copies(sunk) > copies(node) or any(View.of(arg).moves_data for arg in sunk.args)):
         return None
+    sunk = (_past_reshape(sunk) if sunk.op in operators.UNARY else None) or sunk
     return shortened(Builder(node.origin).transpose(sunk, axes))
 
 

@@ -1,6 +1,6 @@
 """Drop a ReLU or clip whose number format already saturates at its limits.
 
-    relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that format
+relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that format
 """
 
 import math

@@ -47,7 +47,10 @@ def equalize(graph: Graph) -> Graph:
     divisors = {layer: np.ones(layer.shape[1]) for layer in weights}
     for _ in range(_ROUNDS):
         for first, second in pairs:
-            made, read = np.abs(weights[first]).reshape(first.shape[1], -1).max(1), _input_peaks(weights[second], second)
+            made, read = (
+                np.abs(weights[first]).reshape(first.shape[1], -1).max(1),
+                _input_peaks(weights[second], second),
+            )
             alive = (made > 0) & (read > 0)
             if not alive.any():
                 continue

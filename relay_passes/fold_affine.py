@@ -1,9 +1,9 @@
 """Fold what surrounds a layer into its weights, bias and padding.
 
-    conv(x) * gain + offset    ->  conv(x)        batch norm is this, after import
-    conv(x * gain + offset)    ->  conv(x)        the offset only where there is no padding
-    conv(pad(x))               ->  conv(x)
-    dense(transpose(x))        ->  dense(x)       and transpose(dense(x)), within each row
+conv(x) * gain + offset    ->  conv(x)        batch norm is this, after import
+conv(x * gain + offset)    ->  conv(x)        the offset only where there is no padding
+conv(pad(x))               ->  conv(x)
+dense(transpose(x))        ->  dense(x)       and transpose(dense(x)), within each row
 """
 
 from dataclasses import replace

@@ -1,7 +1,7 @@
 """Recognise activations that were exported as several operators.
 
-    x * clip(x + 3, 0, 6) / 6   ->  hard_swish(x)          clip(a * x + b, 0, 1)   ->  hard_sigmoid(x)
-    x * sigmoid(x)              ->  silu(x)
+x * clip(x + 3, 0, 6) / 6   ->  hard_swish(x)          clip(a * x + b, 0, 1)   ->  hard_sigmoid(x)
+x * sigmoid(x)              ->  silu(x)
 """
 
 import math

@@ -1,7 +1,7 @@
 """Turn a transposed convolution into an ordinary one.
 
-    subpixel    one convolution makes every phase of the output as extra channels; a transpose weaves them in
-    native      TIM-VX's DeConv2d, which spreads the input out on the TP engine; it has no dilation or groups
+subpixel    one convolution makes every phase of the output as extra channels; a transpose weaves them in
+native      TIM-VX's DeConv2d, which spreads the input out on the TP engine; it has no dilation or groups
 """
 
 import math
@@ -33,7 +33,9 @@ def subpixel(node: Node) -> Node:
     spread = phase_kernels(weights.value, rows, columns)
     filters = rearranged(weights, spread.reshape(-1, *spread.shape[3:])[order], order % outputs)
     sizes = math.ceil(height / rows.count), math.ceil(width / columns.count)
-    stacked = unit_stride_conv(build, x, filters, const(bias.value[order % outputs]), (rows.first, columns.first), sizes, groups)
+    stacked = unit_stride_conv(
+        build, x, filters, const(bias.value[order % outputs]), (rows.first, columns.first), sizes, groups
+    )
     split = build.reshape(stacked.with_format(node.format), (batch * groups, rows.count, columns.count, -1, sizes[1]))
     woven = build.reshape(build.transpose(split, (0, 3, 1, 4, 2)), (batch, outputs, -1, sizes[1] * columns.count))
     return build.index(woven, [range(extent) for extent in node.shape])
@@ -41,7 +43,9 @@ def subpixel(node: Node) -> Node:
 
 def has_native_form(node: Node) -> bool:
     x, weights, _ = node.args
-    uint8 = all(each.format and each.format.dtype == "uint8" and each.format.axis is None for each in (x, weights, node))
+    uint8 = all(
+        each.format and each.format.dtype == "uint8" and each.format.axis is None for each in (x, weights, node)
+    )
     kernel, padding = weights.shape[2:], node["padding"]
     simple = node["groups"] == 1 and max(node["dilation"]) == 1 and x.shape[0] == 1 and min(padding) >= 0
     return uint8 and simple and max(kernel) <= 7 and all(map(np.less, padding, kernel * 2)) and min(node["strides"]) > 1

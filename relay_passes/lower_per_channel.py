@@ -1,8 +1,8 @@
 """Bring layers with a scale for each output channel to the NN engine, which takes one scale.
 
-    rescale       the codes stay as they are under one scale; the shader multiplies each channel back. Exact.
-    split         one layer for each run of channels with equal scales. Exact; for a few long runs.
-    requantize    new codes under one scale. The cheapest, and the only one that changes the numbers.
+rescale       the codes stay as they are under one scale; the shader multiplies each channel back. Exact.
+split         one layer for each run of channels with equal scales. Exact; for a few long runs.
+requantize    new codes under one scale. The cheapest, and the only one that changes the numbers.
 """
 
 import itertools

@@ -1,8 +1,8 @@
 """Choose the form of each strided convolution.
 
-    native            the driver reshuffles the input on the TP engine first, unless the chip strides by itself
-    pool              stride 1, then a 1x1 max pool of stride 2, which the NN engine fuses in uint8
-    space_to_depth    one transpose moves the phases into channels; it merges with an NHWC input's transpose
+native            the driver reshuffles the input on the TP engine first, unless the chip strides by itself
+pool              stride 1, then a 1x1 max pool of stride 2, which the NN engine fuses in uint8
+space_to_depth    one transpose moves the phases into channels; it merges with an NHWC input's transpose
 """
 
 import math
@@ -37,7 +37,9 @@ def _space_to_depth(node: Node) -> Node:
     spread = phase_kernels(weights.value, rows, columns).transpose(2, 0, 1, 3, 4, 5)
     filters = rearranged(weights, spread.reshape(len(spread), -1, rows.taps, columns.taps))
     deep = build.reshape(tiles, (batch, -1, height, width))
-    return unit_stride_conv(build, deep, filters, bias, (rows.first, columns.first), node.shape[2:], 1).with_format(node.format)
+    return unit_stride_conv(build, deep, filters, bias, (rows.first, columns.first), node.shape[2:], 1).with_format(
+        node.format
+    )
 
 
 def _pool(node: Node) -> Node:

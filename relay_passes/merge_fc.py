@@ -41,7 +41,7 @@ def _merge_rows(graph: Graph) -> Graph:
             contents[weights] = weights.value.tobytes()
         return weights.shape, weights.format, contents[weights], layer.args[2].value.tobytes()
 
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for family in _families(graph, key):
         first = family[0]
         if (len(family) - 1) * (first.args[1].size + 4_096) > _WORTH_TWO_TRANSPOSES:
@@ -59,7 +59,7 @@ def _merge_columns(graph: Graph) -> Graph:
             return None
         return layer.args[0]
 
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for family in _families(graph, key):
         peaks = [np.abs(layer.args[1].value).max() for layer in family]
         if max(peaks) <= 2 * min(peaks):

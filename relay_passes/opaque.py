@@ -22,7 +22,10 @@ def items(node: Node) -> list[Node]:
     """Each result of a node."""
     if node.dtype != "tuple":
         return [node]
-    return [Node("item", (node,), {"index": at}, *result, node.origin) for at, result in enumerate(node["results"])]
+    return [
+        Node("item", (node,), {"index": at}, shape, dtype, node.origin)
+        for at, (shape, dtype) in enumerate(node["results"])
+    ]
 
 
 def relax_type(node: Node) -> Any:

@@ -18,7 +18,10 @@ from tvm_vx.relay_passes.graph import Node
 Formula = Callable[..., Any]
 
 UNARY: dict[str, Formula] = {
-    **{name: getattr(np, name) for name in "abs ceil cos exp floor log negative sign sin sqrt square tanh".split()},
+    **{
+        name: getattr(np, name)
+        for name in ["abs", "ceil", "cos", "exp", "floor", "log", "negative", "sign", "sin", "sqrt", "square", "tanh"]
+    },
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     "convert": lambda x: x,
     "erf": np.vectorize(math.erf, otypes=[np.float32]),
@@ -37,10 +40,13 @@ UNARY: dict[str, Formula] = {
 }
 COMPARISONS: dict[str, Formula] = {
     name: getattr(np, name)
-    for name in "equal greater greater_equal less less_equal not_equal logical_and logical_or".split()
+    for name in ["equal", "greater", "greater_equal", "less", "less_equal", "not_equal", "logical_and", "logical_or"]
 }
 BROADCASTING: dict[str, Formula] = {
-    **{name: getattr(np, name) for name in "add divide maximum minimum multiply power subtract where".split()},
+    **{
+        name: getattr(np, name)
+        for name in ["add", "divide", "maximum", "minimum", "multiply", "power", "subtract", "where"]
+    },
     **COMPARISONS,
     "prelu": lambda x, slope: np.where(x < 0, slope * x, x),
 }

@@ -40,7 +40,9 @@ def unit_stride_conv(
 ) -> Node:
     """`sizes` outputs, of which the first reads from `firsts` on; zeros stand outside the image."""
     before = [-first for first in firsts]
-    after = [size + taps - 1 + first - has for size, taps, first, has in zip(sizes, weights.shape[2:], firsts, x.shape[2:])]
+    after = [
+        size + taps - 1 + first - has for size, taps, first, has in zip(sizes, weights.shape[2:], firsts, x.shape[2:])
+    ]
     if any(has + min(a, 0) + min(b, 0) < 1 for has, a, b in zip(x.shape[2:], before, after)):
         x = build.pad(x, [0, 0, *np.maximum(before, 0)], [0, 0, *np.maximum(after, 0)])
         before, after = np.minimum(before, 0).tolist(), np.minimum(after, 0).tolist()

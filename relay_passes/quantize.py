@@ -1,6 +1,6 @@
 """Give each real tensor the format that a plan names. Tensors that have one already keep it.
 
-    conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is a quantize/dequantize pair
+conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is a quantize/dequantize pair
 """
 
 import numpy as np
@@ -78,7 +78,9 @@ class Quantizer:
         x = node.args[0]
         plan = self._plan.layers.get(self._names[old], LayerPlan(self._fallback))
         wanted = plan.input.format
-        usable = x.format and x.format.axis is None and (x.format.dtype != "int16" or x.format.fraction_bits is not None)
+        usable = (
+            x.format and x.format.axis is None and (x.format.dtype != "int16" or x.format.fraction_bits is not None)
+        )
         if x.format and wanted and usable and x.format.as_uint8().dtype == wanted.dtype:
             wanted = x.format
         if (key := (old.args[1], old.args[2], wanted, plan)) not in self._weights:

@@ -38,10 +38,18 @@ def _scaled(graph: Graph, node: Node, gains: Array, depth: int = 0) -> Node | No
 
 def _one_sigmoid(graph: Graph, sums: Node) -> dict[Node, Node]:
     slices = graph.users[sums]
-    if len(slices) < 3 or graph.is_output(sums) or not all(each.op == "slice" and graph.used_once(each) for each in slices):
+    if (
+        len(slices) < 3
+        or graph.is_output(sums)
+        or not all(each.op == "slice" and graph.used_once(each) for each in slices)
+    ):
         return {}
     gates = [user for each in slices for user in graph.users[each]]
-    if len(gates) < len(slices) or {gate.op for gate in gates} != {"sigmoid", "tanh"} or any(gate.format for gate in gates):
+    if (
+        len(gates) < len(slices)
+        or {gate.op for gate in gates} != {"sigmoid", "tanh"}
+        or any(gate.format for gate in gates)
+    ):
         return {}
     gains, claims = np.ones(sums.shape[-1], np.float32), np.zeros(sums.shape[-1], int)
     for each, gate in zip(slices, gates):
@@ -52,7 +60,9 @@ def _one_sigmoid(graph: Graph, sums: Node) -> dict[Node, Node]:
         return {}
     squashed = Builder(gates[0].origin).op("sigmoid", doubled)
     parts = {gate: each.with_args(squashed) for each, gate in zip(slices, gates)}
-    return {gate: Builder(gate.origin).linear(part, 2, -1) if gate.op == "tanh" else part for gate, part in parts.items()}
+    return {
+        gate: Builder(gate.origin).linear(part, 2, -1) if gate.op == "tanh" else part for gate, part in parts.items()
+    }
 
 
 def _is_gated(node: Node) -> bool:

@@ -49,7 +49,9 @@ def onnx_layer(
 ) -> list[Node]:
     """Y, Y_h and, for an LSTM, Y_c, from operands in ONNX's shapes and gate order."""
     if options.direction not in _REVERSED:
-        raise InputError(f"the direction '{options.direction}' is unknown. {choices_hint(options.direction, _REVERSED)}")
+        raise InputError(
+            f"the direction '{options.direction}' is unknown. {choices_hint(options.direction, _REVERSED)}"
+        )
     if (x.rank, r.rank) != (3, 3):
         raise InputError(f"X and R need 3 axes each, but they are {list(x.shape)} and {list(r.shape)}")
     if options.batch_first:
@@ -77,12 +79,13 @@ def onnx_layer(
         def ordered(operand: Node) -> Node:
             return reorder_gates(build, operand, stored, gates)
 
-        biases = [ordered(half) for half in build.split(part(b), 0, 2)] if b else [None, None]
+        biases: Sequence[Node | None] = [ordered(half) for half in build.split(part(b), 0, 2)] if b else [None, None]
         states = [state and part(state, int(options.batch_first)) for state in (initial_h, initial_c)]
         weights = Weights(
             ordered(part(w)),
             ordered(part(r)),
-            *biases,
+            biases[0],
+            biases[1],
             peepholes=p and reorder_gates(build, part(p), "iof", gates[:-1]),
             initial_hidden=states[0],
             initial_cell=states[1],

@@ -42,8 +42,10 @@ def _emit(kind: str, operands: Sequence[Expr | None], make: Callable[..., Sequen
     return [writer.value(result) for result in results]
 
 
-def _layer(kind: str, operands: Sequence[Expr | None], activations: Sequence[str | Activation] | None, **options: Any) -> list[Expr]:
-    functions = activations and [Activation(each.lower()) if isinstance(each, str) else each for each in activations]
+def _layer(
+    kind: str, operands: Sequence[Expr | None], activations: Sequence[str | Activation] | None, **options: Any
+) -> list[Expr]:
+    functions = [Activation(each.lower()) if isinstance(each, str) else each for each in activations or ()]
     chosen = recurrent_builders.Options(activations=functions, **options)
     return _emit(kind, operands, lambda build, *nodes: recurrent_builders.onnx_layer(build, kind, chosen, *nodes))
 
@@ -112,7 +114,9 @@ def lstm_block_cell(
     """TensorFlow's LSTMBlockCell, with its defaults: i, cs, f, o, ci, co and h."""
     options = forget_bias, cell_clip, use_peephole
     operands = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    return _emit("lstm_block_cell", operands, lambda build, *nodes: recurrent_builders.block_cell(build, nodes, *options))
+    return _emit(
+        "lstm_block_cell", operands, lambda build, *nodes: recurrent_builders.block_cell(build, nodes, *options)
+    )
 
 
 def caffe_lstm(x: Expr, w: Expr, r: Expr, b: Expr | None = None) -> Expr:

@@ -230,8 +230,8 @@ class _Reader:
             return None
         if name == "batch_norm" and not call.attrs.training and call.attrs.center and call.attrs.scale:
             x, *statistics = args
-            shape = [-1 if axis == normal_axis(call.attrs.axis, x.rank) else 1 for axis in range(x.rank)]
-            parts = (build.reshape(each, shape) for each in statistics)
+            along = [-1 if axis == normal_axis(call.attrs.axis, x.rank) else 1 for axis in range(x.rank)]
+            parts = (build.reshape(each, along) for each in statistics)
             return [batch_norm(build, x, *parts, epsilon=call.attrs.epsilon), *statistics[2:]]
         if found := _movement(build, name, call, args, result_type) or _arithmetic(build, name, call, args):
             return found

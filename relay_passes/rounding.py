@@ -1,6 +1,6 @@
 """Turning quantize and dequantize pairs into formats on the nodes that they surround.
 
-    conv -> quantize(F) -> max_pool2d -> dequantize(F)      becomes      conv[F] -> max_pool2d[F]
+conv -> quantize(F) -> max_pool2d -> dequantize(F)      becomes      conv[F] -> max_pool2d[F]
 """
 
 from dataclasses import replace

@@ -1,8 +1,8 @@
 """Local clean-ups, repeated until none applies.
 
-    x * 2 + 1              ->  linear(x)               slice(concat(a, b))    ->  a slice of a or of b
-    minimum(relu(x), 6)    ->  clip(x)                 transpose(transpose)   ->  one transpose, or none
-    x * zeros, x + zeros   ->  zeros, x                equal nodes            ->  one node
+x * 2 + 1              ->  linear(x)               slice(concat(a, b))    ->  a slice of a or of b
+minimum(relu(x), 6)    ->  clip(x)                 transpose(transpose)   ->  one transpose, or none
+x * zeros, x + zeros   ->  zeros, x                equal nodes            ->  one node
 """
 
 import math
@@ -61,6 +61,8 @@ def _with_scalar(node: Node, feeds_a_step: bool) -> Node | None:
 def _chained(node: Node) -> Node | None:
     """Two linear maps or two clips in a row, with no rounding of its own between them."""
     build, (inner,) = Builder(node.origin), node.args
+    if node.op == "linear" and not node["gain"]:
+        return const(np.full(node.shape, node["offset"], np.float32))
     if node.op == inner.op == "linear" and inner.format is None:
         gain, offset = node["gain"] * inner["gain"], node["gain"] * inner["offset"] + node["offset"]
         return build.linear(inner.args[0], 1 if math.isclose(gain, 1, rel_tol=1e-7) else gain, offset)

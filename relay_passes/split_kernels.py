@@ -1,6 +1,6 @@
 """Split a kernel that is too large for the NN engine, which the driver would run on the shader.
 
-    conv(x, w)      becomes      conv(x, w[:15]) + conv(x[15:], w[15:]) + ...        summed in fp16
+conv(x, w)      becomes      conv(x, w[:15]) + conv(x[15:], w[15:]) + ...        summed in fp16
 """
 
 import numpy as np
@@ -33,7 +33,7 @@ def _split(node: Node, limit: int) -> Node:
         return _split(folded, limit)
     padding, step = list(node["padding"]), node["dilation"][axis]
     edges = [[amount if each == 2 + axis else 0 for each in range(4)] for amount in padding[axis::2]]
-    padded, padding[axis::2] = build.pad(x, *edges), [0, 0]
+    padded, padding[axis::2] = build.pad(x, edges[0], edges[1]), [0, 0]
     covered, total = (node.shape[2 + axis] - 1) * node["strides"][axis] + 1, None
     pieces = np.array_split(np.arange(weights.shape[2 + axis]), -(-weights.shape[2 + axis] // limit))
     for taps in pieces:

@@ -1,9 +1,9 @@
 """Expand each recurrent layer into its time steps.
 
-    y = recurrent(x, W, R)      becomes      p = dense(x, W)                  once, for all steps
-                                             h1 = cell(p[0] + dense(h0, R))   all gates in one dense
-                                             ...
-                                             y = concat(h1, h2, ...)
+y = recurrent(x, W, R)      becomes      p = dense(x, W)                  once, for all steps
+                                         h1 = cell(p[0] + dense(h0, R))   all gates in one dense
+                                         ...
+                                         y = concat(h1, h2, ...)
 """
 
 from dataclasses import dataclass, replace
@@ -156,13 +156,13 @@ def _expand(layer: Node, choices: Choices | None) -> list[Node]:
     else:
         names = [""] if len(directions) == 1 else ["forward", "backward"]
         prefix = layer.origin.role
-        runs = [_unroll(build.role(f"{prefix} {name}".strip()), x, each, lengths) for name, each in zip(names, directions)]
+        runs = [
+            _unroll(build.role(f"{prefix} {name}".strip()), x, each, lengths) for name, each in zip(names, directions)
+        ]
     in_time = [output for outputs in zip(*(run.outputs for run in runs)) for output in outputs]
     stacks = [in_time, *zip(*(run.states for run in runs))]
     ends = [Step(build)[role] for role in ("outputs", "last hidden", f"last {CELL_ROLE}")]
-    return [
-        end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer["results"])
-    ]
+    return [end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer["results"])]
 
 
 def unroll_rnn(graph: Graph, choices: Choices | None = None) -> Graph:

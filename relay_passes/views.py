@@ -111,7 +111,11 @@ def shortened(node: Node) -> Node:
     ops = [link.op for link in view.chain]
     build = Builder(node.origin)
     if not view.moves_data:
-        return node if ops in ([], ["reshape"]) and view.source.shape != node.shape else build.reshape(view.source, node.shape)
+        return (
+            node
+            if ops in ([], ["reshape"]) and view.source.shape != node.shape
+            else build.reshape(view.source, node.shape)
+        )
     if ops.count("transpose") == 1:
         return build.reshape(node.args[0].args[0], node.shape) if ops[-2:] == ["reshape", "reshape"] else node
     stored = sorted(view.runs, key=lambda run: -run[1])

@@ -31,7 +31,7 @@ class Window:
             raise InputError(f"its strides, dilations and pads do not all fit a kernel of {list(self.kernel)}")
         if min(*self.kernel, *self.strides, *self.dilation, 1) < 1:
             raise InputError("its kernel, strides and dilations must be positive")
-        for each in (self.spans, self.strides, np.abs(self.before), np.abs(self.after)):
+        for each in (self.spans, self.strides, [*map(abs, self.before)], [*map(abs, self.after)]):
             limits.check_shape(each, "its window")
 
     @property
@@ -122,7 +122,7 @@ def transposed_convolution(
         make = getattr(relax.op.nn, f"conv{rank}d_transpose")
         filters = swap_filter_channels(build, weights, groups)
         result = relax_op(build.origin, make, x, filters, strides=window.strides, padding=[*before, *after])
-    return _biased(build, build.pad(result, *extra), bias)
+    return _biased(build, build.pad(result, extra[0], extra[1]), bias)
 
 
 def ceil_padding(sizes: Shape, window: Window) -> list[int]:

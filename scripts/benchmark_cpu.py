@@ -45,7 +45,10 @@ def twin_against_simulator(entry: corpus.Entry) -> None:
         (fast,) = interleaved(lambda: twin.run(sample))
         for _ in range(2):  # The first run builds the graph.
             simulator.run(sample)
-    print(f"{entry.name}: twin {1000 * fast:.1f} ms, simulator {simulator.seconds:.1f} s: {simulator.seconds / fast:.0f} times as fast")
+    print(
+        f"{entry.name}: twin {1000 * fast:.1f} ms, simulator {simulator.seconds:.1f} s: "
+        f"{simulator.seconds / fast:.0f} times as fast"
+    )
 
 
 def main() -> None:
@@ -64,11 +67,24 @@ def main() -> None:
         times = {"1 thread": compared(entry, package, 1), "2 threads": compared(entry, package, 2)}
         if arguments.trials and entry.name in TUNED:
             with tempfile.TemporaryDirectory() as scratch:
-                tvm_vx.tune(entry.path, "llvm", records := Path(scratch) / "records", trials=arguments.trials, threads=1, **entry.load_options)
-                times["tuned"] = compared(entry, tvm_vx.compile(entry.path, "llvm", tuning_records=records, **entry.load_options), 1)
+                tvm_vx.tune(
+                    entry.path,
+                    "llvm",
+                    records := Path(scratch) / "records",
+                    trials=arguments.trials,
+                    threads=1,
+                    **entry.load_options,
+                )
+                times["tuned"] = compared(
+                    entry, tvm_vx.compile(entry.path, "llvm", tuning_records=records, **entry.load_options), 1
+                )
         for name, (ours, theirs) in times.items():
             groups.setdefault(f"{entry.path.suffix[1:]}, {name}", []).append(ours / theirs)
-        print_row(entry.name, *(round(1e6 * each) for each in times["1 thread"]), *(f"{ours / theirs:.2f}" for ours, theirs in times.values()))
+        print_row(
+            entry.name,
+            *(round(1e6 * each) for each in times["1 thread"]),
+            *(f"{ours / theirs:.2f}" for ours, theirs in times.values()),
+        )
     for name, ratios in sorted(groups.items()):
         print(f"\n{name}: geometric mean {statistics.geometric_mean(ratios):.2f}, highest {max(ratios):.2f}")
 

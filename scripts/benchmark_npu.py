@@ -63,7 +63,10 @@ def floor_cycles(package: tvm_vx.Package) -> int:
 def measure(target: str, trials: int, entry: corpus.Entry) -> tuple[dict[str, Figure], int, int]:
     floor = min(30, entry.vendor["sqnr_db"] - 1)
     options = {"calibration": entry.calibration, "min_sqnr": floor + 1, **entry.load_options}
-    packages = {"-O0": tvm_vx.compile(entry.path, target, opt_level=0, **options), "default": tvm_vx.compile(entry.path, target, **options)}
+    packages = {
+        "-O0": tvm_vx.compile(entry.path, target, opt_level=0, **options),
+        "default": tvm_vx.compile(entry.path, target, **options),
+    }
     started = time.perf_counter()
     if trials:
         with tempfile.TemporaryDirectory() as scratch:
@@ -83,17 +86,23 @@ def chart(ratios: dict[str, tuple[float, float]]) -> str:
     """Bars of the vendor's cycles over ours, by default and tuned."""
     unit, left, height = 95, 160, 22 * len(ratios) + 50
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + unit * 6}" height="{height}" font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + unit * 6}" height="{height}" '
+        'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="#fff"/>',
         f'<text x="{left}" y="16">Vendor cycles over ours, estimated: default (dark) and tuned (light)</text>',
     ]
     for at, (name, (default, tuned)) in enumerate(sorted(ratios.items(), key=lambda item: -item[1][1])):
         y = 28 + 22 * at
         parts.append(f'<text x="{left - 8}" y="{y + 12}" text-anchor="end">{name}</text>')
-        parts += [f'<rect x="{left}" y="{y}" width="{unit * each:.0f}" height="16" fill="{colour}"/>' for each, colour in ((tuned, "#8fbde6"), (default, "#1f6fb5"))]
+        parts += [
+            f'<rect x="{left}" y="{y}" width="{unit * each:.0f}" height="16" fill="{colour}"/>'
+            for each, colour in ((tuned, "#8fbde6"), (default, "#1f6fb5"))
+        ]
         parts.append(f'<text x="{left + unit * max(default, tuned) + 6:.0f}" y="{y + 12}">{tuned:.2f}</text>')
     parts.append(f'<path d="M{left + unit} 24V{height - 20}" stroke="#000" stroke-dasharray="3"/>')
-    return "\n".join([*parts, f'<text x="{left + unit}" y="{height - 6}" text-anchor="middle">vendor tool</text>', "</svg>\n"])
+    return "\n".join(
+        [*parts, f'<text x="{left + unit}" y="{height - 6}" text-anchor="middle">vendor tool</text>', "</svg>\n"]
+    )
 
 
 def main() -> None:
@@ -106,14 +115,36 @@ def main() -> None:
     entries = [entry for entry in corpus.entries(arguments.models) if arguments.models or entry.vendor.get("race")]
     against_vendor, ratios = arguments.target == "imx8mp", {}
     print("Each cell: cycles (thousands on NN/TP/SH; shader operations; dB).\n")
-    print_header(["model", "vendor tool", "-O0", "default", "tuned", "floor", "tuning s", "vendor / best" if against_vendor else "-O0 / best"])
-    results = in_fresh_processes(functools.partial(measure, arguments.target, arguments.trials), entries, arguments.jobs)
+    print_header(
+        [
+            "model",
+            "vendor tool",
+            "-O0",
+            "default",
+            "tuned",
+            "floor",
+            "tuning s",
+            "vendor / best" if against_vendor else "-O0 / best",
+        ]
+    )
+    results = in_fresh_processes(
+        functools.partial(measure, arguments.target, arguments.trials), entries, arguments.jobs
+    )
     for entry, (figures, floor, seconds) in zip(entries, results):
-        vendor = Figure(entry.vendor["cycles_by_engine"], entry.vendor["ops_by_engine"].get("SH", 0), entry.vendor["sqnr_db"])
+        vendor = Figure(
+            entry.vendor["cycles_by_engine"], entry.vendor["ops_by_engine"].get("SH", 0), entry.vendor["sqnr_db"]
+        )
         baseline, best = (vendor if against_vendor else figures["-O0"]).cycles, figures.get("tuned", figures["default"])
         ratios[entry.name] = baseline / figures["default"].cycles, baseline / best.cycles
         ours = (figures.get(name) for name in ("-O0", "default", "tuned"))
-        print_row(entry.name, vendor if against_vendor else None, *ours, floor, seconds or None, f"{ratios[entry.name][1]:.2f}")
+        print_row(
+            entry.name,
+            vendor if against_vendor else None,
+            *ours,
+            floor,
+            seconds or None,
+            f"{ratios[entry.name][1]:.2f}",
+        )
     for name, column in zip(("default", "best"), zip(*ratios.values())):
         print(f"\n{name}: geometric mean {statistics.geometric_mean(column):.2f}, lowest {min(column):.2f}")
     if arguments.chart:

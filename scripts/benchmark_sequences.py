@@ -17,7 +17,10 @@ FEATURES, HIDDEN = 64, 128
 
 def lstm(folder: str, steps: int, stateful: bool = False) -> tuple[Path, dict[str, Any], dict[str, str]]:
     net = Net()
-    operands = [net.input(steps, 1, FEATURES), *(net.weights(1, 4 * HIDDEN, size, scale=0.1) for size in (FEATURES, HIDDEN))]
+    operands = [
+        net.input(steps, 1, FEATURES),
+        *(net.weights(1, 4 * HIDDEN, size, scale=0.1) for size in (FEATURES, HIDDEN)),
+    ]
     states = [net.input(1, 1, HIDDEN, name=name) for name in "hc" * stateful]
     outputs = net.LSTM(*operands, None, None, *states, hidden_size=HIDDEN, outputs=3)
     return net.save(outputs, Path(folder) / "lstm.onnx"), net.samples(16), dict(zip(outputs[1:], states))
@@ -30,7 +33,14 @@ def compile_row(steps: int) -> list[Any]:
         package = tvm_vx.compile(path, "imx8mp", calibration=samples)
         seconds, megabytes = time.perf_counter() - started, peak_megabytes()
         regions = package.manifest["regions"]
-        return [steps, seconds, megabytes, len(regions), sum(each["runs"] for each in regions), tvm_vx.verify(path, package, samples).sqnr_db]
+        return [
+            steps,
+            seconds,
+            megabytes,
+            len(regions),
+            sum(each["runs"] for each in regions),
+            tvm_vx.verify(path, package, samples).sqnr_db,
+        ]
 
 
 def stream_row(job: tuple[str, int]) -> list[Any]:

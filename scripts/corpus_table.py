@@ -11,7 +11,18 @@ import tvm_vx
 
 # The simulator does about this many multiply-accumulates in ten seconds.
 _SIMULATED_MACS = 130_000_000
-COLUMNS = ["model", "llvm dB", "twin dB", "sim dB (samples)", "stream dB twin / sim", "wrong: ours / source", "fallbacks", "on shader", "compile s", "MB"]
+COLUMNS = [
+    "model",
+    "llvm dB",
+    "twin dB",
+    "sim dB (samples)",
+    "stream dB twin / sim",
+    "wrong: ours / source",
+    "fallbacks",
+    "on shader",
+    "compile s",
+    "MB",
+]
 
 
 def row(entry: corpus.Entry) -> list[Any]:
@@ -27,9 +38,13 @@ def row(entry: corpus.Entry) -> list[Any]:
     stream = wrong = None
     if entry.facts.get("state"):
         frames = entry.samples(None, "stream.npz")
-        stream = " / ".join(f"{verify(package, frames, device=each, reset_state=False).sqnr_db:.1f}" for each in ("cpu", "sim"))
+        stream = " / ".join(
+            f"{verify(package, frames, device=each, reset_state=False).sqnr_db:.1f}" for each in ("cpu", "sim")
+        )
     if (labels := entry.labels) is not None:
-        wrong = " / ".join(str(len(labels) - right) for right in verify(package, entry.samples(None), labels=labels).top1.values())
+        wrong = " / ".join(
+            str(len(labels) - right) for right in verify(package, entry.samples(None), labels=labels).top1.values()
+        )
     return [
         entry.name,
         min(output.sqnr_db for output in on_cpu.outputs),

@@ -51,7 +51,11 @@ class Maker:
         kernel, strides = ([self._int(1, top) for _ in range(rank)] for top in (3, 2))
         pads = [self._int(0, size - 1) for size in kernel * 2]
         sizes = [(shape[2 + a] + pads[a] + pads[rank + a] - kernel[a]) // strides[a] + 1 for a in range(rank)]
-        return ({"kernel_shape": kernel, "strides": strides, "pads": pads}, sizes) if rank in (1, 2) and min(sizes) > 0 else None
+        return (
+            ({"kernel_shape": kernel, "strides": strides, "pads": pads}, sizes)
+            if rank in (1, 2) and min(sizes) > 0
+            else None
+        )
 
     def _filters(self, channels: int) -> tuple[int, int]:
         groups = self._pick([1, 1, channels, *(n for n in (2, 3) if channels % n == 0)])
@@ -70,7 +74,11 @@ class Maker:
         return self.net.node(self._pick(["Add", "Mul", "Sub", "Div", "PRelu"]), x, values), shape
 
     def combine(self, x: str, shape: Shape) -> Made:
-        fitting = [name for name, other in self.values if len(other) == len(shape) and all(b in (1, a) for a, b in zip(shape, other))]
+        fitting = [
+            name
+            for name, other in self.values
+            if len(other) == len(shape) and all(b in (1, a) for a, b in zip(shape, other))
+        ]
         others = [name for name in fitting if name != x]
         operands = [x, self._pick(others or fitting)][:: self._pick([1, -1])]
         return self.net.node(self._pick(["Add", "Add", "Mul", "Max", "Min", *["Sub"] * bool(others)]), *operands), shape
@@ -80,14 +88,22 @@ class Maker:
             return None
         (attrs, sizes), (groups, outputs) = window, self._filters(shape[1])
         weights = self.net.weights(outputs, shape[1] // groups, *attrs["kernel_shape"])
-        return self.net.Conv(x, weights, self.net.weights(outputs, scale=0.3), group=groups, **attrs), (shape[0], outputs, *sizes)
+        return self.net.Conv(x, weights, self.net.weights(outputs, scale=0.3), group=groups, **attrs), (
+            shape[0],
+            outputs,
+            *sizes,
+        )
 
     def dilated(self, x: str, shape: Shape) -> Made:
         if len(shape) != 4:
             return None
         groups, outputs = self._filters(shape[1])
         weights, step = self.net.weights(outputs, shape[1] // groups, 3, 2), self._int(2, 3)
-        return self.net.Conv(x, weights, group=groups, dilations=[step, 2], pads=[step, 1, step, 1]), (shape[0], outputs, *shape[2:])
+        return self.net.Conv(x, weights, group=groups, dilations=[step, 2], pads=[step, 1, step, 1]), (
+            shape[0],
+            outputs,
+            *shape[2:],
+        )
 
     def transposed(self, x: str, shape: Shape) -> Made:
         if len(shape) < 3 or not (window := self._window(shape)):
@@ -115,7 +131,12 @@ class Maker:
         (kind, gates), size = self._pick([("LSTM", 4), ("GRU", 3), ("RNN", 1)]), self._int(2, 7)
         direction, count = self._pick([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
         weights = [self.net.weights(count, gates * size, width, scale=width**-0.5) for width in (shape[2], size)]
-        return self.net.node(kind, x, *weights, hidden_size=size, direction=direction), (shape[0], count, shape[1], size)
+        return self.net.node(kind, x, *weights, hidden_size=size, direction=direction), (
+            shape[0],
+            count,
+            shape[1],
+            size,
+        )
 
     def reshape(self, x: str, shape: Shape) -> Made:
         left, sizes = math.prod(shape), []
@@ -139,14 +160,22 @@ class Maker:
 
     def concat(self, x: str, shape: Shape) -> Made:
         axis = self._int(0, len(shape) - 1)
-        fitting = [each for each in self.values if len(each[1]) == len(shape) and self._along(each[1], axis, 0) == self._along(shape, axis, 0)]
+        fitting = [
+            each
+            for each in self.values
+            if len(each[1]) == len(shape) and self._along(each[1], axis, 0) == self._along(shape, axis, 0)
+        ]
         parts = [(x, shape), *(self._pick(fitting) for _ in range(self._int(1, 2)))]
-        return self.net.Concat(*(name for name, _ in parts), axis=axis), self._along(shape, axis, sum(each[axis] for _, each in parts))
+        return self.net.Concat(*(name for name, _ in parts), axis=axis), self._along(
+            shape, axis, sum(each[axis] for _, each in parts)
+        )
 
     def pad(self, x: str, shape: Shape) -> Made:
         axis, mode = self._int(0, len(shape) - 1), self._pick(["constant", "constant", "edge"])
         amounts = [self._int(0, 2), self._int(0, 2)]
-        return self.net.Pad(x, amounts, self._pick([0.0, 0.5]), [axis], mode=mode), self._along(shape, axis, shape[axis] + sum(amounts))
+        return self.net.Pad(x, amounts, self._pick([0.0, 0.5]), [axis], mode=mode), self._along(
+            shape, axis, shape[axis] + sum(amounts)
+        )
 
     def gather(self, x: str, shape: Shape) -> Made:
         axis = self._int(0, len(shape) - 1)
@@ -163,12 +192,20 @@ class Maker:
 
     def resize(self, x: str, shape: Shape) -> Made:
         sizes = [*shape[:2], self._int(2, 9), self._int(2, 9)]
-        mode, coordinates = self._pick([("linear", "half_pixel"), ("linear", "align_corners"), ("nearest", "asymmetric")])
+        mode, coordinates = self._pick(
+            [("linear", "half_pixel"), ("linear", "align_corners"), ("nearest", "asymmetric")]
+        )
         attrs = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
         return (self.net.Resize(x, None, None, sizes, **attrs), sizes) if len(shape) == 4 else None
 
 
-_STEPS = [name for name in vars(Maker) if not name.startswith("_")] + ["convolution", "combine", "activation", "slice", "dense"]
+_STEPS = [name for name in vars(Maker) if not name.startswith("_")] + [
+    "convolution",
+    "combine",
+    "activation",
+    "slice",
+    "dense",
+]
 
 
 @dataclass(frozen=True)
@@ -181,7 +218,10 @@ class Recipe:
     @staticmethod
     def random(seed: int) -> "Recipe":
         random = np.random.default_rng(seed)
-        return Recipe(seed, tuple((str(random.choice(_STEPS)), int(random.integers(1 << 30))) for _ in range(random.integers(2, 11))))
+        return Recipe(
+            seed,
+            tuple((str(random.choice(_STEPS)), int(random.integers(1 << 30))) for _ in range(random.integers(2, 11))),
+        )
 
     @property
     def setting(self) -> tuple[str, str]:
@@ -260,13 +300,19 @@ def main() -> int:
     parser.add_argument("--simulator", action="store_true")
     parser.add_argument("--keep", type=Path, default=Path("build/differential"), help="where failing models go")
     arguments, count = parser.parse_args(), 0
-    for recipe, reason in failures(range(arguments.first_seed, arguments.first_seed + arguments.graphs), arguments.simulator):
+    for recipe, reason in failures(
+        range(arguments.first_seed, arguments.first_seed + arguments.graphs), arguments.simulator
+    ):
         count += 1
         net, outputs = recipe.net()
         arguments.keep.mkdir(parents=True, exist_ok=True)
         net.save(outputs, arguments.keep / f"{recipe.seed}.onnx")
         steps = " ".join(f"{node.op_type}({','.join(node.input)})" for node in net.nodes)
-        print(f"seed {recipe.seed} {recipe.setting} {[shape for shape, _ in net.inputs.values()]} {steps} -> {outputs}: {reason}", flush=True)
+        print(
+            f"seed {recipe.seed} {recipe.setting} "
+            f"{[shape for shape, _ in net.inputs.values()]} {steps} -> {outputs}: {reason}",
+            flush=True,
+        )
     print(f"{arguments.graphs} graphs, {count} failed")
     return int(count > 0)
 

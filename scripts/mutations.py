@@ -1,6 +1,6 @@
 """Mutation fuzzing of what tvm-vx parses. Each input has to end in success or in a clear refusal.
 
-    python scripts/mutations.py --inputs 10000
+python scripts/mutations.py --inputs 10000
 """
 
 import argparse
@@ -29,7 +29,22 @@ from tvm_vx.runtime.samples import batch_of
 from tvm_vx.target import parse_target
 from tvm_vx.tuning.records import Record, Records
 
-_WORDS = [b"-1", b"0", b"nan", b"inf", b"1e999", b"9" * 30, b'"', b"[", b"]", b",", b":", b"\n", b"\xff\xff\xff\x7f", b"\0\0\0\0"]
+_WORDS = [
+    b"-1",
+    b"0",
+    b"nan",
+    b"inf",
+    b"1e999",
+    b"9" * 30,
+    b'"',
+    b"[",
+    b"]",
+    b",",
+    b":",
+    b"\n",
+    b"\xff\xff\xff\x7f",
+    b"\0\0\0\0",
+]
 
 
 def mutated(content: bytes, random: np.random.Generator) -> bytes:
@@ -63,7 +78,15 @@ class Subject:
 def _small_tflite() -> bytes:
     flat = Flat()
     x, weights = flat.input((1, 4, 3, 2), "int8", 0.03, 5), flat.codes((2, 2, 1, 2), [0.01, 0.02])
-    y = flat.op("CONV_2D", [x, weights, None], flat.tensor((1, 3, 3, 2), "int8", 0.05), "Conv2D", strideH=1, strideW=1, padding=1)
+    y = flat.op(
+        "CONV_2D",
+        [x, weights, None],
+        flat.tensor((1, 3, 3, 2), "int8", 0.05),
+        "Conv2D",
+        strideH=1,
+        strideW=1,
+        padding=1,
+    )
     y = flat.op("RESHAPE", [y, flat.ints([1, 18])], flat.tensor((1, 18), "int8", 0.05))
     return flat.content(flat.op("SOFTMAX", [y], flat.tensor((1, 18), "int8", 1 / 256, -128), "Softmax", beta=1.0))
 
@@ -84,20 +107,34 @@ def subjects(folder: Path) -> Iterator[Subject]:
     package = tvm_vx.compile(model, "imx8mp", calibration=samples, save_quantization=folder / "plan.toml")
     yield from [Subject("package", package.to_bytes(), as_file("mutant.tar", tvm_vx.Package.open))] * 2
     planned = Compilation(model, "imx8mp", tvm_vx.Options(calibration=samples))
-    use_plan = as_file("mutant.toml", lambda path: planned.lowered(planned.quantized(read_plan(path, planned.real_graph))))
+    use_plan = as_file(
+        "mutant.toml", lambda path: planned.lowered(planned.quantized(read_plan(path, planned.real_graph)))
+    )
     yield from [Subject("quantization file", (folder / "plan.toml").read_bytes(), use_plan)] * 2
     np.savez(stream := io.BytesIO(), **samples)
     yield Subject("inputs", stream.getvalue(), as_file("mutant.npz", lambda path: list(batch_of(path, package.inputs))))
-    Records(folder / "records", create=True).add(Record("kernel", "cpu", "layer", {"unroll": 2}, 1e-5), {"unroll": [1, 2]})
+    Records(folder / "records", create=True).add(
+        Record("kernel", "cpu", "layer", {"unroll": 2}, 1e-5), {"unroll": [1, 2]}
+    )
     for path in sorted((folder / "records").iterdir()):
         shutil.copytree(folder / "records", copy := folder / path.stem)
-        yield Subject("records", path.read_bytes(), as_file(f"{path.stem}/{path.name}", lambda _, copy=copy: Records(copy)))
+        yield Subject(
+            "records", path.read_bytes(), as_file(f"{path.stem}/{path.name}", lambda _, copy=copy: Records(copy))
+        )
 
     def text(use: Callable[[str], object]) -> Callable[[bytes], object]:
         return lambda content: use(content.decode(errors="surrogateescape").replace("\0", ""))
 
-    yield Subject("--input-shapes", b"x:[1,4,5,6] a/b:0:[2, 3]", text(lambda value: tvm_vx.load(model, input_shapes=input_shapes(value))))
-    yield Subject("--target", b"imx8mp, llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53", text(lambda value: machine_for(parse_target(value).host)))
+    yield Subject(
+        "--input-shapes",
+        b"x:[1,4,5,6] a/b:0:[2, 3]",
+        text(lambda value: tvm_vx.load(model, input_shapes=input_shapes(value))),
+    )
+    yield Subject(
+        "--target",
+        b"imx8mp, llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53",
+        text(lambda value: machine_for(parse_target(value).host)),
+    )
 
 
 def fuzz(count: int, seed: int = 0) -> tuple[Counter[tuple[str, str]], list[str]]:
@@ -115,7 +152,9 @@ def fuzz(count: int, seed: int = 0) -> tuple[Counter[tuple[str, str]], list[str]
                 counts[subject.name, "refused"] += 1
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
-                crashes.append(f"seed {number} ({subject.name}): {error!r:.150} at {Path(place.filename).name}:{place.lineno}")
+                crashes.append(
+                    f"seed {number} ({subject.name}): {error!r:.150} at {Path(place.filename).name}:{place.lineno}"
+                )
     return counts, crashes
 
 

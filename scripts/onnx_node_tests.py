@@ -20,11 +20,31 @@ import onnx
 
 import tvm_vx
 
-CORE_OPERATORS = """
-    AveragePool BatchNormalization Conv ConvInteger ConvTranspose DequantizeLinear Gemm GlobalAveragePool GRU
-    GlobalMaxPool LSTM MatMul MatMulInteger MaxPool Pad QLinearConv QLinearMatMul QuantizeLinear Resize RNN
-    Slice Softmax Split
-""".split()
+CORE_OPERATORS = [
+    "AveragePool",
+    "BatchNormalization",
+    "Conv",
+    "ConvInteger",
+    "ConvTranspose",
+    "DequantizeLinear",
+    "Gemm",
+    "GlobalAveragePool",
+    "GRU",
+    "GlobalMaxPool",
+    "LSTM",
+    "MatMul",
+    "MatMulInteger",
+    "MaxPool",
+    "Pad",
+    "QLinearConv",
+    "QLinearMatMul",
+    "QuantizeLinear",
+    "Resize",
+    "RNN",
+    "Slice",
+    "Softmax",
+    "Split",
+]
 
 
 def cases(operators: list[str] | None = None) -> Iterator[Any]:
@@ -35,7 +55,7 @@ def cases(operators: list[str] | None = None) -> Iterator[Any]:
         if operators is None:
             return iter(node.collect_testcases(None))
         for name in operators:
-            __import__(f"{node.__name__}.{name.lower()}")
+            __import__(f"{node.__name__}.{name.lower().replace('batchnormalization', 'batch_normalization')}")
     return (case for case in node._NodeTestCases if case.model.graph.node[0].op_type in operators)
 
 
@@ -65,7 +85,11 @@ def outcome(case: Any, constant: bool = True) -> tuple[str, str]:
             return "wrong", f"{got.dtype} {got.shape} for {wanted.dtype} {wanted.shape}"
         exact = wanted.dtype.kind in "biu"
         slack = 4e-3 if wanted.dtype == np.float16 else 1e-5
-        if not (np.array_equal(got, wanted) if exact else np.allclose(got, wanted, max(case.rtol, slack), max(case.atol, slack), True)):
+        if not (
+            np.array_equal(got, wanted)
+            if exact
+            else np.allclose(got, wanted, max(case.rtol, slack), max(case.atol, slack), True)
+        ):
             return "wrong", f"off by up to {np.abs(got.astype(float) - wanted.astype(float)).max()}"
     return "passed", ""
 
@@ -87,7 +111,10 @@ def main() -> int:
         if verdict in ("wrong", "crashed") or (verdict == "refused" and arguments.verbose):
             print(f"{verdict}{' (core)' * is_core} {case.name}: {details[:220]}", flush=True)
     for name, count in counts.items():
-        print(f"{name}: {count.total()} cases, " + ", ".join(f"{count[each]} {each}" for each in ("passed", "refused", "wrong", "crashed")))
+        print(
+            f"{name}: {count.total()} cases, "
+            + ", ".join(f"{count[each]} {each}" for each in ("passed", "refused", "wrong", "crashed"))
+        )
     return int(bool(counts["all"]["wrong"] + counts["all"]["crashed"]))
 
 

@@ -1,8 +1,9 @@
 """One small model for each ONNX operator type that reaches the NPU. A new operator adds a row here.
 
-    python scripts/operator_cases.py CHIP [OPERATOR ...]      runs each on the simulator, in every format
+python scripts/operator_cases.py CHIP [OPERATOR ...]      runs each on the simulator, in every format
 """
 
+import itertools
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,8 +14,6 @@ import numpy as np
 from onnx import TensorProto
 from onnx_graphs import Net
 from trial import Trial, worst_db
-
-from tvm_vx.errors import SdkError
 
 SHAPE = (1, 4, 5, 6)
 Case = Callable[[Net, str], Any]
@@ -77,7 +76,9 @@ def _codes(net: Net, x: str) -> list[Any]:
 
 def _quantized(op: str, operands: Callable[[Net], list[Any]], **attributes: Any) -> tuple[str, Case]:
     grid = np.float32(0.05), np.uint8(130)
-    return op, lambda net, x: net.DequantizeLinear(net.node(op, *_codes(net, x), *operands(net), *grid, **attributes), *grid)
+    return op, lambda net, x: net.DequantizeLinear(
+        net.node(op, *_codes(net, x), *operands(net), *grid, **attributes), *grid
+    )
 
 
 def _weight_codes(*shape: int) -> Callable[[Net], list[Any]]:
@@ -167,10 +168,15 @@ def complaint(op: str, chip: str, precision: str) -> str | None:
     net, outputs = case_net(op)
     samples = {name: each.astype(np.float16).astype(each.dtype) for name, each in net.samples(2).items()}
     with tempfile.TemporaryDirectory() as scratch:
-        trial = Trial(net.save(outputs, Path(scratch) / "model.onnx"), samples, chip, {"precision": precision, "calibration": samples})
+        trial = Trial(
+            net.save(outputs, Path(scratch) / "model.onnx"),
+            samples,
+            chip,
+            {"precision": precision, "calibration": samples},
+        )
         try:
             found = worst_db(trial.expected(), trial.simulated())
-        except SdkError as error:
+        except RuntimeError as error:
             return str(error)
     if found < FLOOR_DB[precision]:
         return f"{found:.1f} dB"
@@ -178,7 +184,15 @@ def complaint(op: str, chip: str, precision: str) -> str | None:
     return str(problems[0]) if problems else None
 
 
+def main(chip: str, *operators: str) -> int:
+    count = 0
+    for op, precision in itertools.product(operators or CASES, FLOOR_DB):
+        if text := complaint(op, chip, precision):
+            count += 1
+            print(op, precision, text, flush=True)
+    print(f"{count} wrong")
+    return int(count > 0)
+
+
 if __name__ == "__main__":
-    wrong = [(op, each, text) for op in sys.argv[2:] or CASES for each in FLOOR_DB if (text := complaint(op, sys.argv[1], each))]
-    print(*wrong, f"{len(wrong)} wrong", sep="\n")
-    sys.exit(bool(wrong))
+    sys.exit(main(*sys.argv[1:]))

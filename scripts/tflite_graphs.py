@@ -14,16 +14,32 @@ class Flat:
         self.model.buffers = [schema.BufferT()]
         self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
 
-    def tensor(self, shape: Any, dtype: str = "float32", scale: Any = None, zero: int = 0, axis: int = 0, data: Any = None, variable: bool = False) -> int:
+    def tensor(
+        self,
+        shape: Any,
+        dtype: str = "float32",
+        scale: Any = None,
+        zero: int = 0,
+        axis: int = 0,
+        data: Any = None,
+        variable: bool = False,
+    ) -> int:
         tensor = schema.TensorT()
         tensor.name, tensor.shape, tensor.isVariable = f"t{len(self.graph.tensors)}", list(shape), variable
         tensor.type = getattr(schema.TensorType, dtype.upper())
         if scale is not None:
             tensor.quantization = grid = schema.QuantizationParametersT()
-            grid.scale, grid.zeroPoint, grid.quantizedDimension = np.ravel(scale).tolist(), [zero] * np.size(scale), axis
+            grid.scale, grid.zeroPoint, grid.quantizedDimension = (
+                np.ravel(scale).tolist(),
+                [zero] * np.size(scale),
+                axis,
+            )
         if data is not None:
             self.model.buffers.append(buffer := schema.BufferT())
-            buffer.data, tensor.buffer = np.frombuffer(np.asarray(data, dtype).tobytes(), np.uint8), len(self.model.buffers) - 1
+            buffer.data, tensor.buffer = (
+                np.frombuffer(np.asarray(data, dtype).tobytes(), np.uint8),
+                len(self.model.buffers) - 1,
+            )
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
 
@@ -45,7 +61,10 @@ class Flat:
         code.builtinCode = getattr(schema.BuiltinOperator, name)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         operator.opcodeIndex = len(self.model.operatorCodes)
-        operator.inputs, operator.outputs = [-1 if each is None else each for each in inputs], np.ravel(outputs).tolist()
+        operator.inputs, operator.outputs = (
+            [-1 if each is None else each for each in inputs],
+            np.ravel(outputs).tolist(),
+        )
         if options:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(schema, f"{options}OptionsT")()
@@ -66,6 +85,8 @@ class Flat:
             shape = (count, *tensor.shape)
             if tensor.type == schema.TensorType.FLOAT32:
                 return self.random.normal(0, 1, shape).astype(np.float32)
-            return self.random.integers(-128, 128, shape).astype("int8" if tensor.type == schema.TensorType.INT8 else "uint8")
+            return self.random.integers(-128, 128, shape).astype(
+                "int8" if tensor.type == schema.TensorType.INT8 else "uint8"
+            )
 
         return {self.graph.tensors[at].name: draw(self.graph.tensors[at]) for at in self.graph.inputs}

@@ -34,11 +34,18 @@ def gradients(parameters: Parameters, images: Array, labels: Array) -> Parameter
         tape.append((seen, i, o, f, g, before, np.tanh(c)))
     scores = np.exp(h @ parameters["head"].T + parameters["head_bias"])
     error = (scores / scores.sum(1, keepdims=True) - np.eye(10)[labels]) / len(images)
-    found = {"head": error.T @ h, "head_bias": error.sum(0), "gates": np.zeros_like(parameters["gates"]), "bias": np.zeros(4 * HIDDEN)}
+    found = {
+        "head": error.T @ h,
+        "head_bias": error.sum(0),
+        "gates": np.zeros_like(parameters["gates"]),
+        "bias": np.zeros(4 * HIDDEN),
+    }
     dh, dc = error @ parameters["head"], np.zeros_like(c)
     for seen, i, o, f, g, before, squashed in reversed(tape):
         dc = dc + dh * o * (1 - squashed**2)
-        dsums = np.hstack([dc * g * i * (1 - i), dh * squashed * o * (1 - o), dc * before * f * (1 - f), dc * i * (1 - g**2)])
+        dsums = np.hstack(
+            [dc * g * i * (1 - i), dh * squashed * o * (1 - o), dc * before * f * (1 - f), dc * i * (1 - g**2)]
+        )
         found["gates"] += dsums.T @ seen
         found["bias"] += dsums.sum(0)
         dh, dc = (dsums @ parameters["gates"])[:, -HIDDEN:], dc * f
@@ -50,7 +57,9 @@ def train(images: Array, labels: Array, random: np.random.Generator) -> Paramete
     shapes = {"gates": (4 * HIDDEN, 8 + HIDDEN), "bias": (4 * HIDDEN,), "head": (10, HIDDEN), "head_bias": (10,)}
     parameters = {name: random.normal(0, 0.15, shape) for name, shape in shapes.items()}
     moments = {name: np.zeros((2, *shape)) for name, shape in shapes.items()}
-    batches = [batch for _ in range(EPOCHS) for batch in np.array_split(random.permutation(len(images)), len(images) // BATCH)]
+    batches = [
+        batch for _ in range(EPOCHS) for batch in np.array_split(random.permutation(len(images)), len(images) // BATCH)
+    ]
     for step, batch in enumerate(batches, 1):
         for name, gradient in gradients(parameters, images[batch], labels[batch]).items():
             mean, square = moments[name]
@@ -66,7 +75,13 @@ def as_onnx(parameters: Parameters) -> onnx.ModelProto:
     rows = net.Reshape(net.input(1, 8, 8, name="image"), [8, 1, 8], name="rows")
     bias = np.concatenate([parameters["bias"], np.zeros_like(parameters["bias"])])[None]
     _, last = net.LSTM(rows, gates[:, :, :8], gates[:, :, 8:], bias, hidden_size=HIDDEN, outputs=2, name="lstm")
-    logits = net.Gemm(net.Reshape(last, [1, HIDDEN], name="last"), parameters["head"], parameters["head_bias"], transB=1, name="classifier")
+    logits = net.Gemm(
+        net.Reshape(last, [1, HIDDEN], name="last"),
+        parameters["head"],
+        parameters["head_bias"],
+        transB=1,
+        name="classifier",
+    )
     net.Softmax(logits, name="softmax")
     net.nodes[-1].output[0] = "probabilities"
     model = net.model("probabilities")

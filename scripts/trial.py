@@ -78,11 +78,17 @@ class Trial:
     def expected(self) -> list[Array]:
         runtime = source_runtime(self.path)
         results = [runtime.run(sample) for sample in self._each()]
-        return [np.stack([port.real(each[port.name]) for each in results]) for port in self.lowered.outputs if not port.internal]
+        return [
+            np.stack([port.real(each[port.name]) for each in results])
+            for port in self.lowered.outputs
+            if not port.internal
+        ]
 
     def _run(self, offloaded: bool) -> list[Array]:
         lowered, feeds = self.lowered, self.compilation.model.feeds
-        main = tvm.relax.VirtualMachine(build(lowered.partitioned.main, machine_for(Host()), offloaded=offloaded), tvm.cpu())["main"]
+        main = tvm.relax.VirtualMachine(
+            build(lowered.partitioned.main, machine_for(Host()), offloaded=offloaded), tvm.cpu()
+        )["main"]
         state, rows = {port.name: port.start() for port in lowered.inputs if port.name in feeds}, []
         for sample in self._each():
             stored = [port.to_stored((state | sample)[port.name]) for port in lowered.inputs]
@@ -99,7 +105,10 @@ class Trial:
         compilation = self.compilation
         module = compilation.pipeline.lower(compilation.prepared, Choices(self.fixed))
         interpreter = Interpreter(graph_of(module["main"]), _kernels)
-        return [np.stack(column) for column in zip(*([each.copy() for each in interpreter.run(sample)] for sample in self._each()))]
+        return [
+            np.stack(column)
+            for column in zip(*([each.copy() for each in interpreter.run(sample)] for sample in self._each()))
+        ]
 
     def _driver(self) -> Driver:
         assert self.compilation.target.chip is not None
@@ -114,7 +123,9 @@ class Trial:
 
             def call(*tensors: Any, graph: Any = graph, handle: Any = handle) -> None:
                 views, count = [np.from_dlpack(tensor) for tensor in tensors], len(graph.inputs)
-                for view, result in zip(views[count:], driver.run(handle, views[:count], [(v.shape, v.dtype.name) for v in views[count:]])):
+                for view, result in zip(
+                    views[count:], driver.run(handle, views[:count], [(v.shape, v.dtype.name) for v in views[count:]])
+                ):
                     view[...] = result
 
             tvm.register_global_func(name, call, override=True)

@@ -56,6 +56,7 @@ def parse_target(text: "str | Target") -> Target:
     npus = [(find_chip(name), options) for name, *options in entries if name.lower() != "llvm"]
     if len(hosts) > 1 or len(npus) > 1 or any(options for _, options in npus):
         raise InputError(
-            f"--target '{text}' should be one chip, one llvm entry, or both: \"imx8mp, llvm -mtriple=aarch64-linux-gnu\"."
+            f"--target '{text}' should be one chip, one llvm entry, or both: \"imx8mp, "
+            'llvm -mtriple=aarch64-linux-gnu".'
         )
     return Target(npus[0][0] if npus else None, *hosts)

@@ -11,7 +11,9 @@ import tvm_vx
 from tvm_vx.cli import main
 from tvm_vx.runtime import sdk
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck))
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
 hypothesis.settings.load_profile("seeded")
 
 

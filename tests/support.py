@@ -6,14 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from tvm import relax
 from trial import Trial, worst_db
+from tvm import relax
 
 from tvm_vx.relay_passes.graph_pass import graph_of
 
 ROOT = Path(__file__).resolve().parents[1]
 DIGITS = ROOT / "examples" / "digits"
-DIGITS_MODEL, DIGITS_CALIBRATION, DIGITS_TEST = (DIGITS / name for name in ("model.onnx", "calibration.npz", "test.npz"))
+DIGITS_MODEL, DIGITS_CALIBRATION, DIGITS_TEST = (
+    DIGITS / name for name in ("model.onnx", "calibration.npz", "test.npz")
+)
 SCRATCH = tempfile.TemporaryDirectory(prefix="vxc-tests-")
 
 
@@ -37,7 +39,9 @@ def calibrated(net, outputs, samples=None, target="imx8mp", choices=None, **opti
     """Judged on two of the calibration samples, which takes clipping out of the picture."""
     samples = samples or net.samples(3)
     options = {"precision": "uint8", "calibration_method": "minmax", "calibration": samples, **options}
-    return Trial(saved(net, outputs), {name: each[:2] for name, each in samples.items()}, target, options, choices or {})
+    return Trial(
+        saved(net, outputs), {name: each[:2] for name, each in samples.items()}, target, options, choices or {}
+    )
 
 
 def check_simulated(trial, floor=25, expected=None):

@@ -27,26 +27,60 @@ def refused(result, *expected):
 
 
 def test_compile_run_verify_inspect(vxc, tmp_path):
-    code, stdout, _ = vxc(*COMPILE, "--calibration", DIGITS_CALIBRATION, "-o", "d.tar", "--dump-code", "relax,cpp,ll", "--print-pass-times")
+    code, stdout, _ = vxc(
+        *COMPILE,
+        "--calibration",
+        DIGITS_CALIBRATION,
+        "-o",
+        "d.tar",
+        "--dump-code",
+        "relax,cpp,ll",
+        "--print-pass-times",
+    )
     assert (code, "UnrollRNN" in stdout) == (0, True)
     for suffix, text in (("relax", '"Codegen": "vx"'), ("cpp", "Conv2d(graph"), ("ll", "define ")):
         assert text in (tmp_path / f"d.tar.{suffix}").read_text()
-    code, stdout, _ = vxc("run", "d.tar", "-i", DIGITS_TEST, "-o", "out.npz", "--output-keys", "index", "--json", "--repeat", 3, "--print-top", 1)
+    code, stdout, _ = vxc(
+        "run",
+        "d.tar",
+        "-i",
+        DIGITS_TEST,
+        "-o",
+        "out.npz",
+        "--output-keys",
+        "index",
+        "--json",
+        "--repeat",
+        3,
+        "--print-top",
+        1,
+    )
     printed, outputs = json.loads(stdout), np.load(tmp_path / "out.npz")["output_0"]
     assert (outputs.shape, len(printed["times_ms"])) == ((200, 1, 10), 3)
     assert np.mean([top[0]["index"] for top in printed["top"]] == np.load(DIGITS / "labels.npy")) > 0.95
     assert vxc("verify", DIGITS_MODEL, "d.tar", "-i", DIGITS_TEST, "--labels", DIGITS / "labels.npy")[0] == 0
     assert vxc("verify", DIGITS_MODEL, "d.tar", "-i", DIGITS_TEST, "--min-sqnr", 90)[0] == 1
     report = json.loads(vxc("inspect", "d.tar", "--json")[1])
-    assert (report["format_version"], report["target"], report["npu_regions"], report["fallbacks"]) == (1, "imx8mp", 1, [])
-    assert [{key: port[key] for key in ("name", "shape", "dtype")} for port in report["inputs"]] == [{"name": "image", "shape": [1, 8, 8], "dtype": "float32"}]
+    assert (report["format_version"], report["target"], report["npu_regions"], report["fallbacks"]) == (
+        1,
+        "imx8mp",
+        1,
+        [],
+    )
+    assert [{key: port[key] for key in ("name", "shape", "dtype")} for port in report["inputs"]] == [
+        {"name": "image", "shape": [1, 8, 8], "dtype": "float32"}
+    ]
     assert [layer["steps"] for layer in report["layers"] if layer["name"] == "lstm"] == [8]
 
 
 @pytest.mark.sim
 def test_inspect_sums_the_cycles_of_the_driver_log(vxc, digits_package, tmp_path):
     assert vxc("run", digits_package, "--device", "sim", "--driver-log", "log.txt")[0] == 0
-    logged = sum(int(line.split()[1]) for line in (tmp_path / "log.txt").read_text().splitlines() if line.startswith("CycleCount:"))
+    logged = sum(
+        int(line.split()[1])
+        for line in (tmp_path / "log.txt").read_text().splitlines()
+        if line.startswith("CycleCount:")
+    )
     report = json.loads(vxc("inspect", digits_package, "--json")[1])
     assert sum(report["cycles"].values()) == sum(layer["cycles"] for layer in report["layers"]) == logged > 0
     assert "nothing has run on silicon" in vxc("inspect", digits_package)[1]
@@ -143,7 +177,9 @@ def test_bad_calibration_data_is_refused(vxc, name):
 def repacked(source, path, changes):
     with tarfile.open(source) as old, tarfile.open(path, "w") as new:
         contents = {member.name: old.extractfile(member).read() for member in old}
-        for name, content in (contents | {name: change(contents.get(name)) for name, change in changes.items()}).items():
+        for name, content in (
+            contents | {name: change(contents.get(name)) for name, change in changes.items()}
+        ).items():
             member = tarfile.TarInfo(name)
             member.size = len(content)
             new.addfile(member, io.BytesIO(content))
@@ -172,7 +208,10 @@ def test_inspect_runs_no_code_from_a_package(vxc, digits_package):
     import tvm_vx
 
     package = tvm_vx.Package.open(digits_package)
-    tvm_vx.Package(package.manifest, {name: b"junk" if name.endswith((".so", ".cc", ".h")) else content for name, content in package.files.items()}).save("junk.tar")
+    tvm_vx.Package(
+        package.manifest,
+        {name: b"junk" if name.endswith((".so", ".cc", ".h")) else content for name, content in package.files.items()},
+    ).save("junk.tar")
     assert vxc("inspect", "junk.tar")[1] == vxc("inspect", digits_package)[1] != ""
 
 
@@ -207,8 +246,23 @@ HOSTILE = '=x"); system("touch owned"); /* \\\n<script>alert(1)</script>$(touch 
 def test_names_and_paths_stay_text(vxc, net, tmp_path, device):
     (folder := tmp_path / "mes modèles $(touch owned)").mkdir()
     net.save(net.Tanh(net.input(1, 4, name=HOSTILE + "in"), name=HOSTILE), model := folder / "MODÈLE.ONNX")
+    package = folder / "p.TAR"
     np.save(data := folder / "data.npy", net.weights(5, 1, 4))
-    assert vxc("compile", model, "--target", "imx8mp", "--calibration", data, "--save-quantization", "plan", "-o", package := folder / "p.TAR")[0] == 0
+    assert (
+        vxc(
+            "compile",
+            model,
+            "--target",
+            "imx8mp",
+            "--calibration",
+            data,
+            "--save-quantization",
+            "plan",
+            "-o",
+            package,
+        )[0]
+        == 0
+    )
     assert vxc("compile", model, "--target", "imx8mp", "--quantization", "plan")[0] == 0
     assert vxc("verify", model, package, "-i", data, "--device", device)[0] == 0
     assert "\x1b" not in vxc("inspect", package)[1]

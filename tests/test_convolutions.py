@@ -84,7 +84,9 @@ def test_every_form_of_a_stride(net, form):
 @pytest.mark.sim
 @pytest.mark.parametrize("form", ["native", "subpixel"])
 def test_every_form_of_a_transposed_convolution(net, form):
-    trial = check_simulated(calibrated(net, biased_layer(net, "ConvTranspose", "plain"), choices={"deconv": form}), floor=30)
+    trial = check_simulated(
+        calibrated(net, biased_layer(net, "ConvTranspose", "plain"), choices={"deconv": form}), floor=30
+    )
     assert calls(trial)["DeConv2d"] == (form == "native")
 
 
@@ -124,7 +126,9 @@ def per_channel_conv(net, outputs):
     scales, grid = net.random.uniform(0.0003, 0.004, outputs).astype(np.float32), (np.float32(0.04), np.int8(-11))
     codes = net.random.integers(-127, 128, (outputs, 3, 2, 1)).astype(np.int8)
     weights = net.DequantizeLinear(codes, scales, np.zeros(outputs, np.int8), axis=0)
-    return net.QuantizeLinear(net.Conv(net.DequantizeLinear(net.input(1, 3, 4, 3, dtype="int8"), *grid), weights), *grid), scales
+    return net.QuantizeLinear(
+        net.Conv(net.DequantizeLinear(net.input(1, 3, 4, 3, dtype="int8"), *grid), weights), *grid
+    ), scales
 
 
 @pytest.mark.sim

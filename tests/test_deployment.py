@@ -56,7 +56,10 @@ def test_the_cpp_project_and_the_nbg_give_the_package_outputs(job, needs, tmp_pa
             tvm_vx.compile(path, "imx8mp", tmp_path / "model.nb", output_format="nbg", **options)
         return
     tvm_vx.compile(path, "imx8mp", tmp_path / "model.nb", output_format="nbg", **options)
-    described, ports = json.loads((tmp_path / "model.json").read_text()), {port.name: port for port in (*package.inputs, *package.outputs)}
+    described, ports = (
+        json.loads((tmp_path / "model.json").read_text()),
+        {port.name: port for port in (*package.inputs, *package.outputs)},
+    )
 
     def stored(tensor):
         return Format.from_json(tensor["npu_format"] or tensor)
@@ -106,13 +109,24 @@ def test_the_cpu_part_of_an_aarch64_build_runs_under_qemu(net, needs, tmp_path):
 
     needs("aarch64-linux-gnu-g++", "qemu-aarch64")
     path, x = saved(net, net.Tanh(net.Softmax(net.input(2, 19)))), net.weights(2, 19, scale=2)
-    package = tvm_vx.compile(path, "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53", cross_compiler="aarch64-linux-gnu-g++")
+    package = tvm_vx.compile(
+        path, "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53", cross_compiler="aarch64-linux-gnu-g++"
+    )
     (tmp_path / "twin.so").write_bytes(package.files["cpu/aarch64/twin/library.so"])
     (tmp_path / "caller.cc").write_text(KERNEL_CALLER)
-    subprocess.run(["aarch64-linux-gnu-g++", "-rdynamic", f"-I{tvm_ffi.__path__[0]}/include", "caller.cc", "-ldl"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["aarch64-linux-gnu-g++", "-rdynamic", f"-I{tvm_ffi.__path__[0]}/include", "caller.cc", "-ldl"],
+        cwd=tmp_path,
+        check=True,
+    )
     command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "a.out", "./twin.so", "__tvm_ffi_softmax_0"]
     printed = subprocess.run(command, cwd=tmp_path, input=x.tobytes(), capture_output=True, check=True).stdout
-    assert sqnr_db(np.tanh(np.exp(x) / np.exp(x).sum(1, keepdims=True)), np.frombuffer(printed, np.float32).reshape(x.shape)) > 100
+    assert (
+        sqnr_db(
+            np.tanh(np.exp(x) / np.exp(x).sum(1, keepdims=True)), np.frombuffer(printed, np.float32).reshape(x.shape)
+        )
+        > 100
+    )
 
 
 def test_without_a_cross_compiler_the_board_links(net):
@@ -128,7 +142,11 @@ def test_the_generated_cpp_compiles_for_aarch64(digits_package, needs, tmp_path)
     needs("aarch64-linux-gnu-g++")
     for name, content in tvm_vx.Package.open(digits_package).folder("regions").items():
         (tmp_path / name).write_bytes(content)
-    subprocess.run(["aarch64-linux-gnu-g++", "-std=c++17", "-c", *sdk.require().compile_flags, "vx_region_0.cc"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["aarch64-linux-gnu-g++", "-std=c++17", "-c", *sdk.require().compile_flags, "vx_region_0.cc"],
+        cwd=tmp_path,
+        check=True,
+    )
     assert (tmp_path / "vx_region_0.o").read_bytes()[18] == 183
 
 
@@ -136,7 +154,11 @@ def test_the_generated_cpp_compiles_for_aarch64(digits_package, needs, tmp_path)
 def test_the_board_path_with_the_simulator_as_its_driver(tmp_path):
     """The regions are linked at compile time from a sysroot, and the run has no compiler."""
     sysroot = sdk.require().root
-    options = {"calibration": DIGITS_CALIBRATION, "cross_compiler": "c++", "cross_compiler_options": f"--sysroot={sysroot} --sysroot=/"}
+    options = {
+        "calibration": DIGITS_CALIBRATION,
+        "cross_compiler": "c++",
+        "cross_compiler_options": f"--sysroot={sysroot} --sysroot=/",
+    }
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp", tmp_path / "d.tar", **options)
     assert any(name.endswith("regions.so") for name in package.files)
     np.save(tmp_path / "in.npy", np.load(DIGITS_TEST)["image"][:4])
@@ -147,17 +169,34 @@ def test_the_board_path_with_the_simulator_as_its_driver(tmp_path):
 @pytest.mark.sim
 def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run(["cp", "-a", *(ROOT / name for name in "LICENSE README.md pyproject.toml src codegen relay_passes target".split()), tmp_path], check=True)
+    subprocess.run(
+        [
+            "cp",
+            "-a",
+            *(
+                ROOT / name
+                for name in ["LICENSE", "README.md", "pyproject.toml", "src", "codegen", "relay_passes", "target"]
+            ),
+            tmp_path,
+        ],
+        check=True,
+    )
     subprocess.run([*pip, "install", "--no-deps", "--target", site := tmp_path / "site", tmp_path], check=True)
     assert {path.relative_to(site) for path in site.glob("tvm_vx/**/*.*") if "__pycache__" not in path.parts} == {
-        path.relative_to(ROOT / "src") for folder in ("", "codegen", "relay_passes", "target") for path in (ROOT / "src/tvm_vx" / folder).rglob("*.*") if "__pycache__" not in path.parts
+        path.relative_to(ROOT / "src")
+        for folder in ("", "codegen", "relay_passes", "target")
+        for path in (ROOT / "src/tvm_vx" / folder).rglob("*.*")
+        if "__pycache__" not in path.parts
     }
-    script = f"import runpy, tvm_vx; assert '/site/' in tvm_vx.__file__; runpy.run_path({str(ROOT / 'examples/compile_model.py')!r})"
+    example = str(ROOT / "examples" / "compile_model.py")
+    script = f"import runpy, tvm_vx; assert '/site/' in tvm_vx.__file__; runpy.run_path({example!r})"
     subprocess.run([sys.executable, "-c", script], cwd=site, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
 
 
 @pytest.mark.sim
 @pytest.mark.parametrize("name", ["tune_model", "plugin", "streaming"])
 def test_the_examples_run(name, tmp_path):
-    result = subprocess.run([sys.executable, ROOT / "examples" / f"{name}.py"], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, ROOT / "examples" / f"{name}.py"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr

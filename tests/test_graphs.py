@@ -9,7 +9,9 @@ import tvm_vx
 @pytest.mark.sim
 @pytest.mark.parametrize("include", [0, 1])
 def test_average_pool_borders(net, include):
-    y = net.AveragePool(net.Add(net.input(1, 2, 5, 4), 3.0), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=include)
+    y = net.AveragePool(
+        net.Add(net.input(1, 2, 5, 4), 3.0), kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=include
+    )
     on_cpu(net, y)
     on_npu(net, y, floor=38)
 
@@ -59,12 +61,14 @@ def test_a_node_the_npu_lacks_runs_on_the_cpu_with_a_reason(net):
     package = tvm_vx.compile(path, "imx8mp", calibration=samples)
     report = tvm_vx.inspect(package)
     assert report.npu_regions == 2
-    assert [(each["node"], each["op"], each["reason"]) for each in report.fallbacks] == [("odd", "Atan", "the NPU has no operator for relax.atan")]
+    assert [(each["node"], each["op"], each["reason"]) for each in report.fallbacks] == [
+        ("odd", "Atan", "the NPU has no operator for relax.atan")
+    ]
     assert tvm_vx.verify(path, package, samples, device="sim", min_sqnr=25).passed
 
 
 def test_an_island_that_saves_nothing_stays_on_the_cpu(net):
-    trial = calibrated(net, net.Atan(net.Relu(net.Atan(net.input(2, 5)), name="small")))
+    trial = calibrated(net, net.Atan(net.Tanh(net.Atan(net.input(2, 5)), name="small")))
     assert trial.lowered.npu_graphs == {}
     assert "cost more than it saves" in {each["node"]: each["reason"] for each in trial.fallbacks}["small"]
     assert worst_db(trial.expected(), trial.twin()) >= 25
@@ -89,7 +93,9 @@ NEUTRAL = {
     "pad": lambda net, x: net.Pad(x, [1, 2], 0.5, [-2]),
     "reduce": lambda net, x: net.Mul(x, net.ReduceMean(x, [-2])),
     "softmax": lambda net, x: net.Softmax(x, axis=-1),
-    "quantize": lambda net, x: net.DequantizeLinear(net.QuantizeLinear(x, np.float32(2**-12), np.int16(0)), np.float32(2**-12), np.int16(0)),
+    "quantize": lambda net, x: net.DequantizeLinear(
+        net.QuantizeLinear(x, np.float32(2**-12), np.int16(0)), np.float32(2**-12), np.int16(0)
+    ),
 }
 
 

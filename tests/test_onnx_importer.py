@@ -10,12 +10,21 @@ from trial import Trial
 import tvm_vx
 
 # Those on which stock TVM gives a wrong answer with no error.
-ONCE_WRONG = ("convtranspose_output_shape", "averagepool_2d_dilations", "downsample", "antialias", "wrap_pad", "training_mode")
+ONCE_WRONG = (
+    "convtranspose_output_shape",
+    "averagepool_2d_dilations",
+    "downsample",
+    "antialias",
+    "wrap_pad",
+    "training_mode",
+)
 
 
 def test_node_tests_that_stock_tvm_gets_wrong():
     cases = onnx_node_tests.cases(["AveragePool", "BatchNormalization", "ConvTranspose", "Pad", "Resize"])
-    verdicts = {case.name: onnx_node_tests.outcome(case)[0] for case in cases if any(part in case.name for part in ONCE_WRONG)}
+    verdicts = {
+        case.name: onnx_node_tests.outcome(case)[0] for case in cases if any(part in case.name for part in ONCE_WRONG)
+    }
     assert len(verdicts) > 20
     assert {name for name, verdict in verdicts.items() if verdict != "passed"} == {
         f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")
@@ -30,7 +39,12 @@ def test_nearest_resize_by_one_and_a_half(net):
 def test_shape_arithmetic_folds(net):
     x = net.input("n", 3, 4)
     rows = net.Mul(net.Gather(net.Shape(x), [0]), net.Unsqueeze(net.Constant(value_int=3), [0]))
-    trial = on_cpu(net, net.Reshape(x, net.Concat(rows, [-1], axis=0)), {"x": net.weights(1, 2, 3, 4)}, input_shapes={"x": [2, 3, 4]})
+    trial = on_cpu(
+        net,
+        net.Reshape(x, net.Concat(rows, [-1], axis=0)),
+        {"x": net.weights(1, 2, 3, 4)},
+        input_shapes={"x": [2, 3, 4]},
+    )
     assert [node.op for node in trial.compilation.real_graph.nodes] == ["input", "reshape"]
 
 
@@ -38,9 +52,16 @@ def test_shape_arithmetic_folds(net):
 def test_if_is_resolved_by_a_frozen_input(net, rate, formula):
     x, branches = net.input(4), [Net(), Net()]
     bodies = [body.graph(body.node(op, x)) for body, op in zip(branches, ("Tanh", "Neg"))]
-    path = saved(net, y := net.If(net.Equal(net.input(dtype="int64", name="sr"), 16000), then_branch=bodies[0], else_branch=bodies[1]))
+    path = saved(
+        net,
+        y := net.If(
+            net.Equal(net.input(dtype="int64", name="sr"), 16000), then_branch=bodies[0], else_branch=bodies[1]
+        ),
+    )
     values = net.weights(4)
-    np.testing.assert_allclose(tvm_vx.run(tvm_vx.compile(path, "llvm", freeze={"sr": rate}), values)[y], formula(values), rtol=1e-5)
+    np.testing.assert_allclose(
+        tvm_vx.run(tvm_vx.compile(path, "llvm", freeze={"sr": rate}), values)[y], formula(values), rtol=1e-5
+    )
     with pytest.raises(tvm_vx.UnsupportedError, match="--freeze"):
         tvm_vx.load(path)
 
@@ -49,7 +70,11 @@ def test_local_functions_are_inlined(net, tmp_path):
     y = net.node("Twice", net.input(3), domain="local")
     model = net.model(y)
     model.opset_import.append(helper.make_opsetid("local", 1))
-    model.functions.append(helper.make_function("local", "Twice", ["a"], ["b"], [helper.make_node("Add", ["a", "a"], ["b"])], model.opset_import[:1]))
+    model.functions.append(
+        helper.make_function(
+            "local", "Twice", ["a"], ["b"], [helper.make_node("Add", ["a", "a"], ["b"])], model.opset_import[:1]
+        )
+    )
     onnx.save(model, tmp_path / "model.onnx")
     assert tvm_vx.run(tvm_vx.compile(tmp_path / "model.onnx", "llvm"), np.float32([1, 2, 3]))[y].tolist() == [2, 4, 6]
 
@@ -71,10 +96,19 @@ def test_external_data_is_read_from_the_model_folder_only(net, tmp_path):
 
 def test_unsupported_nodes_are_listed_together(net):
     first = net.Det(net.input(2, 3, 3), name="determinant")
-    outputs = [net.NonZero(first, name="where"), net.Relu("x", name="odd", domain="other"), net.Relu("x", name="tuned", gain=2)]
+    outputs = [
+        net.NonZero(first, name="where"),
+        net.Relu("x", name="odd", domain="other"),
+        net.Relu("x", name="tuned", gain=2),
+    ]
     with pytest.raises(tvm_vx.UnsupportedError) as error:
         tvm_vx.load(saved(net, outputs))
-    for text in ("Det ('determinant')", "NonZero ('where')", "other.Relu ('odd')", "Relu ('tuned'): the attribute 'gain'"):
+    for text in (
+        "Det ('determinant')",
+        "NonZero ('where')",
+        "other.Relu ('odd')",
+        "Relu ('tuned'): the attribute 'gain'",
+    ):
         assert text in str(error.value)
 
 
@@ -87,18 +121,30 @@ def codes(net, *shape):
 
 
 QUANTIZED = {
-    "QLinearConv": lambda net, x: net.QLinearConv(x, *GRID, codes(net, 3, 2, 2, 3), *OTHER, *RESULT, np.int32([500, -900, 7]), pads=[1, 0, 0, 2]),
+    "QLinearConv": lambda net, x: net.QLinearConv(
+        x, *GRID, codes(net, 3, 2, 2, 3), *OTHER, *RESULT, np.int32([500, -900, 7]), pads=[1, 0, 0, 2]
+    ),
     "QLinearMatMul": lambda net, x: net.QLinearMatMul(x, *GRID, codes(net, 4, 3), *OTHER, *RESULT),
-    "QGemm": lambda net, x: net.QGemm(net.Reshape(x, [5, 8]), *GRID, codes(net, 3, 8), *OTHER, np.int32([500, -900, 7]), *RESULT, transB=1, **CONTRIB),
+    "QGemm": lambda net, x: net.QGemm(
+        net.Reshape(x, [5, 8]), *GRID, codes(net, 3, 8), *OTHER, np.int32([500, -900, 7]), *RESULT, transB=1, **CONTRIB
+    ),
     "QLinearAdd": lambda net, x: net.QLinearAdd(x, *GRID, codes(net, 4), *OTHER, *RESULT, **CONTRIB),
     "QLinearMul": lambda net, x: net.QLinearMul(x, *GRID, codes(net, 4), *OTHER, *RESULT, **CONTRIB),
-    "QLinearConcat": lambda net, x: net.QLinearConcat(*RESULT, x, *GRID, codes(net, 1, 1, 5, 4), *OTHER, axis=1, **CONTRIB),
+    "QLinearConcat": lambda net, x: net.QLinearConcat(
+        *RESULT, x, *GRID, codes(net, 1, 1, 5, 4), *OTHER, axis=1, **CONTRIB
+    ),
     "QLinearSigmoid": lambda net, x: net.QLinearSigmoid(x, *GRID, *OTHER, **CONTRIB),
     "QLinearLeakyRelu": lambda net, x: net.QLinearLeakyRelu(x, *GRID, *RESULT, alpha=0.3, **CONTRIB),
-    "QLinearSoftmax": lambda net, x: net.QLinearSoftmax(x, *GRID, np.float32(1 / 256), np.uint8(0), axis=-1, opset=13, **CONTRIB),
+    "QLinearSoftmax": lambda net, x: net.QLinearSoftmax(
+        x, *GRID, np.float32(1 / 256), np.uint8(0), axis=-1, opset=13, **CONTRIB
+    ),
     "QLinearAveragePool": lambda net, x: net.QLinearAveragePool(x, *GRID, *RESULT, kernel_shape=[3, 2], **CONTRIB),
-    "QLinearGlobalAveragePool": lambda net, x: net.QLinearGlobalAveragePool(x, *GRID, *RESULT, channels_last=1, **CONTRIB),
-    "MaxPool on codes": lambda net, x: net.MaxPool(net.QLinearSigmoid(x, *GRID, *OTHER, **CONTRIB), kernel_shape=[2, 2]),
+    "QLinearGlobalAveragePool": lambda net, x: net.QLinearGlobalAveragePool(
+        x, *GRID, *RESULT, channels_last=1, **CONTRIB
+    ),
+    "MaxPool on codes": lambda net, x: net.MaxPool(
+        net.QLinearSigmoid(x, *GRID, *OTHER, **CONTRIB), kernel_shape=[2, 2]
+    ),
     "ConvInteger": lambda net, x: net.ConvInteger(x, codes(net, 3, 2, 2, 3), GRID[1], OTHER[1], pads=[1, 0, 0, 2]),
     "MatMulInteger": lambda net, x: net.MatMulInteger(x, codes(net, 4, 3), GRID[1], OTHER[1]),
 }

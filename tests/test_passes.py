@@ -31,7 +31,10 @@ def test_the_kernel_rule(inputs, alone, in_a_batch):
 
 def test_fc_to_conv_keeps_the_batch_on_the_width_between_layers(net):
     first, second, x = net.weights(28, 12), net.weights(12, 5), net.weights(3, 28)
-    module = relax_module(lambda x: relax.op.matmul(relax.op.nn.relu(relax.op.matmul(x, relax.const(first))), relax.const(second)), x.shape)
+    module = relax_module(
+        lambda x: relax.op.matmul(relax.op.nn.relu(relax.op.matmul(x, relax.const(first))), relax.const(second)),
+        x.shape,
+    )
     converted = passes.FCToConv()(module)
     assert (ops(converted)["conv2d"], ops(converted)["dense"], ops(converted)["transpose"]) == (2, 0, 2)
     assert [node.shape for node in graph_of(converted["main"]).nodes if node.op == "relu"] == [(1, 12, 1, 3)]
@@ -42,7 +45,9 @@ def test_fc_to_conv_keeps_the_batch_on_the_width_between_layers(net):
 def test_a_quantized_fc_saturates_and_keeps_its_per_channel_scales(net):
     grid, scales = (np.float32(0.1), np.uint8(3)), np.float32([0.001, 0.5, 0.02])
     codes = net.random.integers(-127, 128, (8, 3)).astype(np.int8)
-    product = net.MatMul(net.DequantizeLinear(net.input(4, 8, dtype="uint8"), *grid), net.DequantizeLinear(codes, scales, axis=1))
+    product = net.MatMul(
+        net.DequantizeLinear(net.input(4, 8, dtype="uint8"), *grid), net.DequantizeLinear(codes, scales, axis=1)
+    )
     trial = calibrated(net, net.QuantizeLinear(net.Relu(product), *grid), keep_numbers=True)
     (expected,), (got,) = trial.expected(), trial.simulated()
     assert expected.max() == pytest.approx(25.2)
@@ -66,7 +71,10 @@ def test_a_hand_unrolled_cell_is_treated_like_a_fused_one(net):
     x, h, c = net.input(1, 6), net.input(1, 5), net.input(1, 5)
     sums = net.Add(net.Add(net.MatMul(x, net.weights(6, 20)), net.MatMul(h, net.weights(5, 20))), net.weights(20))
     i, f, g, o = net.Split(sums, axis=1, num_outputs=4, outputs=4)
-    y = net.Mul(net.Sigmoid(o), net.Tanh(net.Add(net.Mul(net.Sigmoid(f), c), net.Mul(net.Sigmoid(i), net.Tanh(g)), name="state")))
+    y = net.Mul(
+        net.Sigmoid(o),
+        net.Tanh(net.Add(net.Mul(net.Sigmoid(f), c), net.Mul(net.Sigmoid(i), net.Tanh(g)), name="state")),
+    )
     on_cpu(net, y)
     trial = calibrated(net, y)
     assert (calls(trial)["Sigmoid"], calls(trial)["Tanh"]) == (1, 1)
@@ -75,10 +83,16 @@ def test_a_hand_unrolled_cell_is_treated_like_a_fused_one(net):
 
 FOLDS = {
     "pad": lambda net, x: net.Conv(net.Pad(x, [0, 0, 1, 2, 0, 0, 0, 1]), net.weights(2, 3, 2, 2)),
-    "input scale and bias": lambda net, x: net.Conv(net.Sub(net.Mul(x, 0.5), net.weights(3, 1, 1)), net.weights(2, 3, 2, 2)),
-    "output scale and bias": lambda net, x: net.Add(net.Div(net.Conv(x, net.weights(2, 3, 2, 2)), 3.0), net.weights(2, 1, 1)),
+    "input scale and bias": lambda net, x: net.Conv(
+        net.Sub(net.Mul(x, 0.5), net.weights(3, 1, 1)), net.weights(2, 3, 2, 2)
+    ),
+    "output scale and bias": lambda net, x: net.Add(
+        net.Div(net.Conv(x, net.weights(2, 3, 2, 2)), 3.0), net.weights(2, 1, 1)
+    ),
     "input transpose": lambda net, x: net.MatMul(net.Flatten(net.Transpose(x, perm=[0, 2, 3, 1])), net.weights(60, 4)),
-    "output transpose": lambda net, x: net.Transpose(net.Reshape(net.MatMul(net.Flatten(x), net.weights(60, 6)), [2, 3])),
+    "output transpose": lambda net, x: net.Transpose(
+        net.Reshape(net.MatMul(net.Flatten(x), net.weights(60, 6)), [2, 3])
+    ),
 }
 
 
@@ -111,7 +125,9 @@ def test_equalization_evens_the_channels_and_keeps_the_result(net):
     first = net.Relu(net.Conv(net.input(*x.shape), net.weights(4, 3, 2, 2) * gains[:, None, None, None], gains))
     module = imported(net, net.Conv(first, net.weights(2, 4, 1, 1) / gains[:, None, None]))
     equalized = passes.Equalize()(module)
-    peaks = next(np.abs(node.args[1].value).max((1, 2, 3)) for node in graph_of(equalized["main"]).nodes if node.op == "conv2d")
+    peaks = next(
+        np.abs(node.args[1].value).max((1, 2, 3)) for node in graph_of(equalized["main"]).nodes if node.op == "conv2d"
+    )
     assert peaks.max() / peaks.min() < 5
     assert sqnr_db(stock_run(module, x), stock_run(equalized, x)) > 100
 
@@ -125,7 +141,9 @@ def _read_back(trial):
 
 @pytest.mark.parametrize("source", [*range(6), *list(CASES)[::9]])
 def test_a_quantized_module_reads_back_from_relax(source):
-    for kept, read in zip(*_read_back(calibrated(*(case_net(source) if source in CASES else Recipe.random(source).net())))):
+    for kept, read in zip(
+        *_read_back(calibrated(*(case_net(source) if source in CASES else Recipe.random(source).net())))
+    ):
         assert sqnr_db(kept, read) > 100
 
 
@@ -153,16 +171,22 @@ def test_the_builders_follow_onnx(net, kind, gates):
     weights = [net.weights(2, gates * 5, 3), net.weights(2, gates * 5, 5), net.weights(2, gates * 10)]
     outputs = net.node(kind.upper(), net.input(4, 2, 3), *weights, hidden_size=5, direction="bidirectional", outputs=2)
     trial = on_cpu(net, outputs)
-    module = relax_module(lambda x: getattr(passes, kind)(x, *map(relax.const, weights), direction="bidirectional")[:2], (4, 2, 3))
+    module = relax_module(
+        lambda x: getattr(passes, kind)(x, *map(relax.const, weights), direction="bidirectional")[:2], (4, 2, 3)
+    )
     reloaded = tvm.ir.load_json(tvm.ir.save_json(module))
     for expected, got in zip(trial.expected(), stock_run(passes.UnrollRNN()(reloaded), trial.samples["x"][0])):
         assert sqnr_db(expected[0], got) > 100
 
 
 def test_lstm_block_cell(net):
-    x, c, h, w, wci, wcf, wco, b = operands = [net.weights(*shape, scale=0.7) for shape in [(2, 3), (2, 5), (2, 5), (8, 20), (5,), (5,), (5,), (20,)]]
+    x, c, h, w, wci, wcf, wco, b = operands = [
+        net.weights(*shape, scale=0.7) for shape in [(2, 3), (2, 5), (2, 5), (8, 20), (5,), (5,), (5,), (20,)]
+    ]
     module = relax_module(
-        lambda *given: passes.lstm_block_cell(*given, *map(relax.const, operands[3:]), forget_bias=0.5, cell_clip=0.6, use_peephole=True),
+        lambda *given: passes.lstm_block_cell(
+            *given, *map(relax.const, operands[3:]), forget_bias=0.5, cell_clip=0.6, use_peephole=True
+        ),
         *(each.shape for each in operands[:3]),
     )
     i, ci, f, o = np.split(np.hstack([x, h]) @ w + b, 4, 1)
@@ -174,4 +198,6 @@ def test_lstm_block_cell(net):
 
 def test_a_builder_error_names_both_sizes(net):
     with pytest.raises(tvm_vx.InputError, match=r"W is \[1, 20, 7\].* 3 features.* needs \[1, 20, 3\]"):
-        relax_module(lambda x: passes.lstm(x, relax.const(net.weights(1, 20, 7)), relax.const(net.weights(1, 20, 5))), (4, 2, 3))
+        relax_module(
+            lambda x: passes.lstm(x, relax.const(net.weights(1, 20, 7)), relax.const(net.weights(1, 20, 5))), (4, 2, 3)
+        )

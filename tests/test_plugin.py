@@ -46,14 +46,18 @@ def offloaded_db(**options):
     module, samples = nhwc_module()
     offloaded = partition_for_vx(module, tvm.target.Target("vx/imx8mp"), calibration={"x0": samples}, **options)
     tvm.compile(offloaded, "llvm").export_library("model.so")
+    result = stock_run(offloaded, samples[0])
     machine = relax.VirtualMachine(tvm.runtime.load_module("./model.so"), tvm.cpu())
-    assert np.array_equal(machine["main"](tvm.runtime.tensor(samples[0])).numpy(), result := stock_run(offloaded, samples[0]))
+    assert np.array_equal(machine["main"](tvm.runtime.tensor(samples[0])).numpy(), result)
     return sqnr_db(stock_run(module, samples[0]), result)
 
 
 def test_partitioning_leaves_regions_for_run_codegen():
     module = partition_for_vx(nhwc_module()[0], "imx8mp", run_codegen=False)
-    assert [function.attrs["Codegen"] for function in module.functions.values() if "Codegen" in function.attrs] == ["vx", "vx"]
+    assert [function.attrs["Codegen"] for function in module.functions.values() if "Codegen" in function.attrs] == [
+        "vx",
+        "vx",
+    ]
     assert "relax.atan" in str(module["main"]).replace("R.", "relax.")
 
 

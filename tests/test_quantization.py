@@ -59,7 +59,10 @@ def test_a_file_a_folder_and_an_iterator_give_the_same_plan(net, tmp_path):
     np.savez(folder / "part1.npz", x=samples["x"][:3])
     for at in range(3, 12):
         np.save(folder / f"part{at}.npy", samples["x"][at])
-    plans = [Trial(path, {}, "imx8mp", {"calibration": each}).compilation.plan for each in (tmp_path / "all.npz", folder, iter(samples["x"]))]
+    plans = [
+        Trial(path, {}, "imx8mp", {"calibration": each}).compilation.plan
+        for each in (tmp_path / "all.npz", folder, iter(samples["x"]))
+    ]
     assert plans[0] == plans[1] == plans[2]
 
 
@@ -99,7 +102,10 @@ def test_bias_correction_removes_the_mean_error_of_the_weights(net):
 
 
 def test_a_constant_tensor_gives_no_zero_scale(net):
-    y, zeros = net.Add(net.MatMul(net.input(1, 4), net.weights(4, 3)), np.float32([1, 2, 3])), {"x": np.zeros((3, 1, 4), np.float32)}
+    y, zeros = (
+        net.Add(net.MatMul(net.input(1, 4), net.weights(4, 3)), np.float32([1, 2, 3])),
+        {"x": np.zeros((3, 1, 4), np.float32)},
+    )
     trial = calibrated(net, y, zeros)
     assert min(node.format.scale for node in trial.lowered.partitioned.whole.nodes if node.format) > 0
     assert worst_db(trial.expected(), trial.twin()) > 35
@@ -118,7 +124,10 @@ def test_auto_widens_only_the_layer_that_needs_it(net):
     plain, mixed = (calibrated(net, y, samples, precision=precision) for precision in ("uint8", "auto"))
     assert worst_db(plain.expected(), plain.twin()) < 15
     assert worst_db(mixed.expected(), mixed.twin()) > 28
-    assert {name: layer.input.precision for name, layer in mixed.compilation.plan.layers.items()} == {"touchy | dense": "int16", "easy | dense": "uint8"}
+    assert {name: layer.input.precision for name, layer in mixed.compilation.plan.layers.items()} == {
+        "touchy | dense": "int16",
+        "easy | dense": "uint8",
+    }
 
 
 def test_a_target_out_of_reach_is_said_with_the_layers(net):
@@ -139,9 +148,14 @@ def test_spare_accuracy_buys_narrower_weights_and_fewer_cycles(net):
 
 @pytest.mark.parametrize(("keep", "multiplies"), [(False, 0), (True, 1)])
 def test_requantizing_is_reported_and_can_be_forbidden(net, keep, multiplies):
-    path, options = saved(net, per_channel_conv(net, 5)[0]), {"calibration": net.samples(16), "keep_numbers": keep, "min_sqnr": 15}
+    path, options = (
+        saved(net, per_channel_conv(net, 5)[0]),
+        {"calibration": net.samples(16), "keep_numbers": keep, "min_sqnr": 15},
+    )
     assert calls(Trial(path, {}, "imx8mp", options))["Multiply"] == multiplies
-    assert any("Numbers changed" in note for note in tvm_vx.compile(path, "imx8mp", **options).manifest["notes"]) != keep
+    assert (
+        any("Numbers changed" in note for note in tvm_vx.compile(path, "imx8mp", **options).manifest["notes"]) != keep
+    )
 
 
 def test_without_data_a_float_model_gets_fp16_and_a_warning(caplog):
@@ -151,14 +165,23 @@ def test_without_data_a_float_model_gets_fp16_and_a_warning(caplog):
 
 
 def test_a_saved_plan_reads_back_and_can_be_edited(tmp_path):
-    first = tvm_vx.compile(DIGITS_MODEL, "imx8mp", calibration=DIGITS_CALIBRATION, save_quantization=(plan := tmp_path / "plan.toml"))
+    first = tvm_vx.compile(
+        DIGITS_MODEL, "imx8mp", calibration=DIGITS_CALIBRATION, save_quantization=(plan := tmp_path / "plan.toml")
+    )
     assert tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan).folder("regions") == first.folder("regions")
-    lines = [line.replace("uint8", "int16") if line.startswith('"classifier | dense"') else line for line in plan.read_text().splitlines()]
+    lines = [
+        line.replace("uint8", "int16") if line.startswith('"classifier | dense"') else line
+        for line in plan.read_text().splitlines()
+    ]
     plan.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     edited = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan)
     assert "int16" in next(layer["format"] for layer in edited.manifest["layers"] if layer["name"] == "classifier")
     assert tvm_vx.verify(DIGITS_MODEL, edited, DIGITS_TEST).passed
-    for old, new, complaint in (("classifier |", "clasifier |", "Did you mean 'classifier"), ("version = 1", "version = 2", "Upgrade"), ("int16", "int9", "int9")):
+    for old, new, complaint in (
+        ("classifier |", "clasifier |", "Did you mean 'classifier"),
+        ("version = 1", "version = 2", "Upgrade"),
+        ("int16", "int9", "int9"),
+    ):
         plan.write_text("\n".join(lines).replace(old, new))
         with pytest.raises(tvm_vx.InputError, match=complaint):
             tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan)

@@ -48,10 +48,16 @@ def layer(kind, steps=4, batch=3, features=5, hidden=13, direction="forward", ex
     if activation:
         names = ["Sigmoid", activation, "Tanh"][: FUNCTIONS[kind]] if kind != "RNN" else [activation]
         attrs["activations"] = names * count
-        attrs |= {f"activation_{key}": [value] * count for key, value in zip(("alpha", "beta"), ACTIVATIONS[activation])}
+        attrs |= {
+            f"activation_{key}": [value] * count for key, value in zip(("alpha", "beta"), ACTIVATIONS[activation])
+        }
     outputs = net.node(kind, *inputs, outputs=2 + (kind == "LSTM"), hidden_size=hidden, direction=direction, **attrs)
     samples = net.samples(3)
-    return net, outputs, samples | ({"lengths": np.stack([lengths, lengths[::-1], lengths])} if "lengths" in samples else {})
+    return (
+        net,
+        outputs,
+        samples | ({"lengths": np.stack([lengths, lengths[::-1], lengths])} if "lengths" in samples else {}),
+    )
 
 
 @settings(max_examples=30)
@@ -74,7 +80,10 @@ def test_any_mix_of_options_matches_onnxruntime(kind, sizes, direction, extras, 
 OPTIONS = {
     **{kind: (kind, {}) for kind in GATES},
     **{f"{kind} {name}": (kind, {"direction": name}) for kind in GATES for name in ("reverse", "bidirectional")},
-    **{name: ("LSTM", {"extras": [name]}) for name in ("bias", "lengths", "given_lengths", "states", "given_states", "peepholes")},
+    **{
+        name: ("LSTM", {"extras": [name]})
+        for name in ("bias", "lengths", "given_lengths", "states", "given_states", "peepholes")
+    },
     **{name: ("GRU", {"activation": name}) for name in ACTIVATIONS},
     "directions joined": ("LSTM", {"direction": "bidirectional", "batch": 1}),
     "clip": ("LSTM", {"clip": 0.7}),
@@ -161,7 +170,13 @@ def test_an_unrolled_lstm_depends_on_every_step():
 def test_a_misaligned_time_slice_is_copied_where_the_chip_needs_it(target, hidden, copies):
     net, outputs, samples = layer("LSTM", batch=1, hidden=hidden)
     (graph,) = calibrated(net, outputs[1], samples, target).lowered.npu_graphs.values()
-    assert sum(call.parameters == {"gain": 1.0, "offset": 0.0} and call.outputs[0].size == 4 * hidden for call in graph.operations) == copies
+    assert (
+        sum(
+            call.parameters == {"gain": 1.0, "offset": 0.0} and call.outputs[0].size == 4 * hidden
+            for call in graph.operations
+        )
+        == copies
+    )
 
 
 def test_one_sigmoid_and_one_convolution_serve_a_step():

@@ -1,4 +1,5 @@
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
-from support import DIGITS_MODEL, DIGITS_TEST, ROOT, saved, stateful_net
+from support import DIGITS_MODEL, DIGITS_TEST, ROOT, mixed_net, saved, stateful_net
 
 import tvm_vx
 from tvm_vx import files
@@ -45,7 +46,9 @@ def test_streaming_runs_in_flat_memory(net, device, frames):
     outputs, state = stateful_net(net)
     samples, marks = net.samples(8), []
     others = set(psutil.Process().children())
-    with tvm_vx.Runner(tvm_vx.compile(saved(net, outputs), "imx8mp", calibration=samples, state=state), device) as runner:
+    with tvm_vx.Runner(
+        tvm_vx.compile(saved(net, outputs), "imx8mp", calibration=samples, state=state), device
+    ) as runner:
         processes = [psutil.Process(), *(set(psutil.Process().children()) - others)]
         for _ in range(10):
             runner.run({"x": np.resize(samples["x"], (frames // 10, 1, 1, 6))})
@@ -71,7 +74,9 @@ def test_compiled_graphs_are_cached_by_chip_and_content(net, monkeypatch, tmp_pa
 
     def compiles(path, chip="imx8mp", **options):
         before = len(exports)
-        assert tvm_vx.verify(path, tvm_vx.compile(path, chip, calibration=samples), samples, device="sim", **options).passed
+        assert tvm_vx.verify(
+            path, tvm_vx.compile(path, chip, calibration=samples), samples, device="sim", **options
+        ).passed
         return len(exports) - before
 
     assert [compiles(first), compiles(first), compiles(first, "a733"), compiles(second)] == [1, 0, 1, 1]
@@ -92,14 +97,25 @@ def _one_call(call, dtype="uint8", **parameters):
 @pytest.mark.sim
 @pytest.mark.parametrize(
     ("fault", "complaint"),
-    [("abort", r"crashed \(SIGABRT\)"), ("hang", "gave no answer"), ("refusal", "could not"), ("logged", "logged a failure"), ("chip", "does not know")],
+    [
+        ("abort", r"crashed \(SIGABRT\)"),
+        ("hang", "gave no answer"),
+        ("refusal", "could not"),
+        ("logged", "logged a failure"),
+        ("chip", "does not know"),
+    ],
 )
 def test_a_driver_fault_is_an_error_that_names_the_region(fault, complaint, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TVM_VX_DRIVER_TIMEOUT", "1" if fault == "hang" else "100")
     # This chip's driver logs that it cannot build a reduction, and then reports success.
-    chip = {"logged": find_chip("a733").simulator_id, "chip": "VIP_NONE_PID0X1234"}.get(fault, find_chip("imx8mp").simulator_id)
-    graph, inputs = {"refusal": _one_call("Clip", "int16", low=0, high=1), "logged": _one_call("ReduceMean", axes=[1], keep_dims=True)}.get(fault, _one_call("Relu"))
+    chip = {"logged": find_chip("a733").simulator_id, "chip": "VIP_NONE_PID0X1234"}.get(
+        fault, find_chip("imx8mp").simulator_id
+    )
+    graph, inputs = {
+        "refusal": _one_call("Clip", "int16", low=0, high=1),
+        "logged": _one_call("ReduceMean", axes=[1], keep_dims=True),
+    }.get(fault, _one_call("Relu"))
     graph.outputs[0].shape = (2, 1) if fault == "logged" else (2, 8)
     driver = Driver(sdk.require(), chip)
     if fault in ("abort", "hang"):
@@ -108,6 +124,18 @@ def test_a_driver_fault_is_an_error_that_names_the_region(fault, complaint, monk
         run_graph(driver, graph, inputs, "tiny")
     assert os.path.exists(str(error.value).rsplit("kept in ")[-1])
     assert (psutil.pid_exists(driver.pid), list(tmp_path.iterdir())) == (False, [])
+
+
+@pytest.mark.sim
+def test_a_driver_crash_under_the_virtual_machine_is_still_an_sdk_error(net):
+    y, others = mixed_net(net), set(psutil.Process().children())
+    samples = net.samples(2)
+    with tvm_vx.Runner(tvm_vx.compile(saved(net, y), "imx8mp", calibration=samples), "sim") as runner:
+        runner.run(samples)
+        (driver,) = set(psutil.Process().children()) - others
+        driver.send_signal(signal.SIGABRT)
+        with pytest.raises(tvm_vx.SdkError, match="vx_region_0: the driver crashed"):
+            runner.run(samples)
 
 
 def test_a_package_refuses_a_cpu_that_lacks_its_features(digits_package, monkeypatch):
@@ -122,7 +150,10 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
     (path := tmp_path / "out.tar").write_bytes(b"old")
     script = "import resource, signal, sys; from tvm_vx import files; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); "
     script += "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); files.write_bytes(sys.argv[1], bytes(1000))"
-    assert "Cannot write" in subprocess.run([sys.executable, "-B", "-c", script, path], capture_output=True, text=True).stderr
+    assert (
+        "Cannot write"
+        in subprocess.run([sys.executable, "-B", "-c", script, path], capture_output=True, text=True).stderr
+    )
     with pytest.raises(KeyboardInterrupt), files.replacing(path) as draft:
         draft.write_bytes(b"half")
         raise KeyboardInterrupt
@@ -141,6 +172,7 @@ def test_concurrent_users_fill_a_cache_entry_once(monkeypatch, tmp_path):
     assert (len(fills), contents) == (1, {"whole\n"})
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored package holds x86-64 code")
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_version_1_package_still_opens_and_runs(device):
     package = tvm_vx.Package.open(FIXTURES / "digits-v1.tar.gz")
@@ -150,12 +182,16 @@ def test_a_version_1_package_still_opens_and_runs(device):
 
 def test_version_1_records_and_plans_still_open():
     assert {record.kind for record in Records(FIXTURES / "records-v1").all} >= {"kernel", "trial", "model"}
-    assert tvm_vx.verify(DIGITS_MODEL, tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=FIXTURES / "digits-v1.toml"), DIGITS_TEST).passed
+    assert tvm_vx.verify(
+        DIGITS_MODEL, tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=FIXTURES / "digits-v1.toml"), DIGITS_TEST
+    ).passed
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_running_needs_none_of_the_compiler(digits_package, device):
     script = "import sys; from tvm_vx.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", script, "run", digits_package, "--device", device]
-    loaded = subprocess.run(command, env=os.environ | {"TVM_USE_RUNTIME_LIB": "1"}, capture_output=True, text=True, check=True).stdout.split()
+    loaded = subprocess.run(
+        command, env=os.environ | {"TVM_USE_RUNTIME_LIB": "1"}, capture_output=True, text=True, check=True
+    ).stdout.split()
     assert {"onnx", "tvm.relax", "tvm_vx.codegen", "tvm_vx.relay_passes"}.isdisjoint(loaded)

@@ -17,7 +17,13 @@ def lstm_operands(flat, coupled=False, peepholes=False, projection=0):
         return [flat.weights(*shape) if present and (at or not coupled) else None for at in range(count)]
 
     projecting = [flat.weights(outputs, CELLS), flat.weights(outputs)] if projection else [None, None]
-    weights = [*gates(CELLS, FEATURES), *gates(CELLS, outputs), *gates(CELLS, present=peepholes, count=3), *gates(CELLS), *projecting]
+    weights = [
+        *gates(CELLS, FEATURES),
+        *gates(CELLS, outputs),
+        *gates(CELLS, present=peepholes, count=3),
+        *gates(CELLS),
+        *projecting,
+    ]
     return weights, [flat.tensor((BATCH, size), variable=True) for size in (outputs, CELLS)], gates(CELLS)
 
 
@@ -48,18 +54,36 @@ def two_way_lstm(flat, merge):
 
 
 def rnn_operands(flat):
-    return [flat.weights(CELLS, FEATURES), flat.weights(CELLS, CELLS, scale=0.2), flat.weights(CELLS), flat.tensor((BATCH, CELLS), variable=True)]
+    return [
+        flat.weights(CELLS, FEATURES),
+        flat.weights(CELLS, CELLS, scale=0.2),
+        flat.weights(CELLS),
+        flat.tensor((BATCH, CELLS), variable=True),
+    ]
 
 
 def sequence_rnn(flat):
     inputs = [flat.input(sequence_shape(False, FEATURES)), *rnn_operands(flat)]
-    return flat.op("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, flat.tensor(sequence_shape(False, CELLS)), "SequenceRNN", fusedActivationFunction=RELU6)
+    return flat.op(
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+        inputs,
+        flat.tensor(sequence_shape(False, CELLS)),
+        "SequenceRNN",
+        fusedActivationFunction=RELU6,
+    )
 
 
 def two_way_rnn(flat):
     inputs = [flat.input(sequence_shape(True, FEATURES)), *rnn_operands(flat), *rnn_operands(flat), None, None, None]
     results = [flat.tensor(sequence_shape(True, CELLS)) for _ in range(2)]
-    return flat.op("BIDIRECTIONAL_SEQUENCE_RNN", inputs, results, "BidirectionalSequenceRNN", fusedActivationFunction=TANH, timeMajor=True)
+    return flat.op(
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        inputs,
+        results,
+        "BidirectionalSequenceRNN",
+        fusedActivationFunction=TANH,
+        timeMajor=True,
+    )
 
 
 RECURRENT = {
@@ -76,7 +100,11 @@ RECURRENT = {
     "rnn": sequence_rnn,
     "rnn both ways": two_way_rnn,
     "rnn one step": lambda flat: flat.op(
-        "RNN", [flat.input((BATCH, FEATURES)), *rnn_operands(flat)], flat.tensor((BATCH, CELLS)), "RNN", fusedActivationFunction=TANH
+        "RNN",
+        [flat.input((BATCH, FEATURES)), *rnn_operands(flat)],
+        flat.tensor((BATCH, CELLS)),
+        "RNN",
+        fusedActivationFunction=TANH,
     ),
 }
 
@@ -102,7 +130,10 @@ def int8(flat, *shape, scale=0.05, zero=-7):
 
 def layer(flat, x, name, shape, axis, result, options, first=(), **fields):
     scales = flat.random.uniform(0.0002, 0.002, shape[axis]).astype(np.float32)
-    weights, bias = flat.codes(shape, scales, axis=axis), flat.codes([shape[axis]], scales * np.float32(0.03), "int32", top=3000)
+    weights, bias = (
+        flat.codes(shape, scales, axis=axis),
+        flat.codes([shape[axis]], scales * np.float32(0.03), "int32", top=3000),
+    )
     return flat.op(name, [*first, weights, x, bias] if first else [x, weights, bias], result, options, **fields)
 
 
@@ -113,9 +144,23 @@ def same(flat, *shape):
 WINDOW = {"strideH": 2, "strideW": 1, "padding": SAME}
 POOL = {**WINDOW, "filterHeight": 3, "filterWidth": 2}
 QUANTIZED = {
-    "conv": lambda f, x: layer(f, x, "CONV_2D", (3, 3, 2, 4), 0, int8(f, 1, 3, 5, 3), "Conv2D", fusedActivationFunction=RELU6, **WINDOW),
-    "depthwise": lambda f, x: layer(f, x, "DEPTHWISE_CONV_2D", (1, 3, 2, 8), 3, int8(f, 1, 3, 5, 8), "DepthwiseConv2D", depthMultiplier=2, **WINDOW),
-    "transposed": lambda f, x: layer(f, x, "TRANSPOSE_CONV", (3, 3, 2, 4), 0, int8(f, 1, 12, 5, 3), "TransposeConv", [f.ints([1, 12, 5, 3])], **WINDOW),
+    "conv": lambda f, x: layer(
+        f, x, "CONV_2D", (3, 3, 2, 4), 0, int8(f, 1, 3, 5, 3), "Conv2D", fusedActivationFunction=RELU6, **WINDOW
+    ),
+    "depthwise": lambda f, x: layer(
+        f, x, "DEPTHWISE_CONV_2D", (1, 3, 2, 8), 3, int8(f, 1, 3, 5, 8), "DepthwiseConv2D", depthMultiplier=2, **WINDOW
+    ),
+    "transposed": lambda f, x: layer(
+        f,
+        x,
+        "TRANSPOSE_CONV",
+        (3, 3, 2, 4),
+        0,
+        int8(f, 1, 12, 5, 3),
+        "TransposeConv",
+        [f.ints([1, 12, 5, 3])],
+        **WINDOW,
+    ),
     "fc on 4-D": lambda f, x: layer(f, x, "FULLY_CONNECTED", (7, 120), 0, int8(f, 1, 7), "FullyConnected"),
     "average": lambda f, x: f.op("AVERAGE_POOL_2D", [x], same(f, 1, 3, 5, 4), "Pool2D", **POOL),
     "max": lambda f, x: f.op("MAX_POOL_2D", [x], same(f, 1, 3, 5, 4), "Pool2D", **POOL),
@@ -130,10 +175,23 @@ QUANTIZED = {
     "transpose": lambda f, x: f.op("TRANSPOSE", [x, f.ints([0, 3, 1, 2])], same(f, 1, 4, 6, 5)),
     "split": lambda f, x: f.op("SPLIT", [f.ints(3), x], [same(f, 1, 6, 5, 2) for _ in range(2)], "Split", numSplits=2),
     "strided slice": lambda f, x: f.op(
-        "STRIDED_SLICE", [x, *map(f.ints, ([0, 1, 4, 2], [1, 6, 0, 3], [1, 2, -1, 1]))], same(f, 1, 3, 5), "StridedSlice", endMask=4, shrinkAxisMask=8
+        "STRIDED_SLICE",
+        [x, *map(f.ints, ([0, 1, 4, 2], [1, 6, 0, 3], [1, 2, -1, 1]))],
+        same(f, 1, 3, 5),
+        "StridedSlice",
+        endMask=4,
+        shrinkAxisMask=8,
     ),
-    "bilinear": lambda f, x: f.op("RESIZE_BILINEAR", [x, f.ints([12, 10])], same(f, 1, 12, 10, 4), "ResizeBilinear", halfPixelCenters=True),
-    "nearest": lambda f, x: f.op("RESIZE_NEAREST_NEIGHBOR", [x, f.ints([9, 7])], same(f, 1, 9, 7, 4), "ResizeNearestNeighbor", halfPixelCenters=True),
+    "bilinear": lambda f, x: f.op(
+        "RESIZE_BILINEAR", [x, f.ints([12, 10])], same(f, 1, 12, 10, 4), "ResizeBilinear", halfPixelCenters=True
+    ),
+    "nearest": lambda f, x: f.op(
+        "RESIZE_NEAREST_NEIGHBOR",
+        [x, f.ints([9, 7])],
+        same(f, 1, 9, 7, 4),
+        "ResizeNearestNeighbor",
+        halfPixelCenters=True,
+    ),
     "arg max": lambda f, x: f.op("ARG_MAX", [x, f.ints(3)], f.tensor((1, 6, 5), "int32"), "ArgMax", outputType=2),
 }
 
@@ -148,7 +206,9 @@ QUANTIZED = {
 )
 def test_each_quantized_op_is_within_one_step_of_litert(name, target):
     flat = Flat()
-    trial = Trial(saved_flat(flat, QUANTIZED[name](flat, flat.input((1, 6, 5, 4), "int8", 0.03, 5))), flat.samples(2), target)
+    trial = Trial(
+        saved_flat(flat, QUANTIZED[name](flat, flat.input((1, 6, 5, 4), "int8", 0.03, 5))), flat.samples(2), target
+    )
     results = trial.twin() if target == "llvm" else trial.simulated()
     for port, expected, got in zip(trial.lowered.outputs, trial.expected(), results, strict=True):
         assert np.abs(expected - got).max() <= (port.format.scale * 1.001 if port.format else 0)
@@ -158,10 +218,18 @@ def test_each_quantized_op_is_within_one_step_of_litert(name, target):
 @pytest.mark.sim
 def test_pack_of_one_tensor_twice_stays_in_one_region():
     flat, plain = Flat(), {"strideH": 1, "strideW": 1, "padding": VALID}
-    first = flat.op("CONV_2D", [flat.input((1, 5, 4, 3)), flat.weights(2, 2, 2, 3), flat.weights(2)], flat.tensor((1, 4, 3, 2)), "Conv2D", **plain)
+    first = flat.op(
+        "CONV_2D",
+        [flat.input((1, 5, 4, 3)), flat.weights(2, 2, 2, 3), flat.weights(2)],
+        flat.tensor((1, 4, 3, 2)),
+        "Conv2D",
+        **plain,
+    )
     packed = flat.op("PACK", [first, first], flat.tensor((1, 4, 3, 2, 2)), "Pack", valuesCount=2, axis=3)
     merged = flat.op("RESHAPE", [packed, flat.ints([1, 4, 6, 2])], flat.tensor((1, 4, 6, 2)))
-    last = flat.op("CONV_2D", [merged, flat.weights(3, 2, 3, 2), flat.weights(3)], flat.tensor((1, 3, 4, 3)), "Conv2D", **plain)
+    last = flat.op(
+        "CONV_2D", [merged, flat.weights(3, 2, 3, 2), flat.weights(3)], flat.tensor((1, 3, 4, 3)), "Conv2D", **plain
+    )
     path, samples = saved_flat(flat, last), flat.samples(3)
     check_simulated(Trial(path, samples, "imx8mp", {"calibration": samples}))
 

@@ -76,28 +76,51 @@ def test_a_winner_that_the_simulator_gets_wrong_is_dropped(tmp_path, monkeypatch
 @pytest.mark.parametrize("dense", [False, True])
 def test_every_cpu_tiling_gives_the_right_answer(net, monkeypatch, dense):
     x = net.input(7, 19) if dense else net.input(2, 6, 7, 21)
-    y = net.MatMul(x, net.weights(19, 21)) if dense else net.Conv(x, net.weights(22, 3, 2, 3), group=2, strides=[1, 2], pads=[1, 2, 0, 0])
+    y = (
+        net.MatMul(x, net.weights(19, 21))
+        if dense
+        else net.Conv(x, net.weights(22, 3, 2, 3), group=2, strides=[1, 2], pads=[1, 2, 0, 0])
+    )
     path, sample = saved(net, y), {"x": net.samples(1)["x"][0]}
     graph, expected = graph_of(tvm_vx.load(path).module["main"]), source_runtime(path).run(sample)[y]
-    for at, tiling in enumerate(schedules.tilings(next(node for node in graph.nodes if node.op in ("dense", "conv2d")))):
+    for at, tiling in enumerate(
+        schedules.tilings(next(node for node in graph.nodes if node.op in ("dense", "conv2d")))
+    ):
         schedule = schedules.Schedule(*tiling, unroll=1 << at % 3, channels_outside=at % 2 == 0, parallel=at % 4 == 0)
-        monkeypatch.setattr("tvm_vx.calibrate.interpreter.default_schedule", lambda *_, schedule=schedule, **__: schedule)
+        monkeypatch.setattr(
+            "tvm_vx.calibrate.interpreter.default_schedule", lambda *_, schedule=schedule, **__: schedule
+        )
         np.testing.assert_allclose(Interpreter(graph, Kernels()).run(sample)[0], expected, atol=1e-4)
 
 
 def test_cpu_tuning_resumes_and_its_records_apply(tmp_path):
-    first, second = (tvm_vx.tune(DIGITS_MODEL, "llvm", tmp_path / "records", trials=trials, threads=1).cpu for trials in (4, 9))
+    first, second = (
+        tvm_vx.tune(DIGITS_MODEL, "llvm", tmp_path / "records", trials=trials, threads=1).cpu for trials in (4, 9)
+    )
     assert [(each["trials"], each["resumed"]) for each in (first, second)] == [(4, 0), (5, 4)]
     assert second["layers"][0]["name"] == "lstm"
     assert all(layer["tuned_seconds"] <= layer["default_seconds"] for layer in second["layers"])
     package = tvm_vx.compile(DIGITS_MODEL, "llvm", tuning_records=tmp_path / "records")
-    assert (package.manifest["notes"], tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST, min_sqnr=60).passed) == ([], True)
+    assert (package.manifest["notes"], tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST, min_sqnr=60).passed) == (
+        [],
+        True,
+    )
 
 
 @pytest.fixture
 def boards():
     tracker = Tracker(host="127.0.0.1", port=19190, port_end=19290, silent=True)
-    servers = [Server(host="127.0.0.1", port=19300, port_end=19400, tracker_addr=("127.0.0.1", tracker.port), key="board", silent=True) for _ in range(2)]
+    servers = [
+        Server(
+            host="127.0.0.1",
+            port=19300,
+            port_end=19400,
+            tracker_addr=("127.0.0.1", tracker.port),
+            key="board",
+            silent=True,
+        )
+        for _ in range(2)
+    ]
     connection = tvm_vx.runtime.rpc.Tracker("127.0.0.1", tracker.port, "board")
     from tvm import rpc
 

@@ -141,7 +141,9 @@ def _pipeline() -> Any:
     )
 
 
-def build(graph: Graph, machine: Machine, schedules: Mapping[str, Schedule] | None = None, offloaded: bool = False) -> Any:
+def build(
+    graph: Graph, machine: Machine, schedules: Mapping[str, Schedule] | None = None, offloaded: bool = False
+) -> Any:
     """An executable whose `main` returns a tuple. With `offloaded`, regions are calls to functions of their names."""
     module = _Module(machine, schedules or {}, offloaded)
     module.builder.add_func(module.function(graph).with_attr("global_symbol", "main"), "main")

@@ -95,7 +95,7 @@ def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
 
 
 _PLAIN: dict[str, Callable[..., Expr]] = {
-    **{name: getattr(tirx, name) for name in "abs ceil cos floor log power sin sqrt".split()},
+    **{name: getattr(tirx, name) for name in ["abs", "ceil", "cos", "floor", "log", "power", "sin", "sqrt"]},
     "add": operator.add,
     "clip": clip,
     "convert": lambda x: x,
@@ -120,7 +120,9 @@ _PLAIN: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: clip(x, 0, math.inf),
     "round": tirx.round,
     "rsqrt": lambda x: number(1) / tirx.sqrt(x),
-    "sign": lambda x: tirx.Select(x > _like(0, x), _like(1, x), tirx.Select(x < _like(0, x), _like(0, x) - _like(1, x), x)),
+    "sign": lambda x: tirx.Select(
+        x > _like(0, x), _like(1, x), tirx.Select(x < _like(0, x), _like(0, x) - _like(1, x), x)
+    ),
     "square": lambda x: x * x,
     "subtract": operator.sub,
     "where": tirx.Select,

@@ -15,7 +15,7 @@ from tvm_vx.codegen.cpu.loops import Code, Expr
 from tvm_vx.codegen.cpu.products import product
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.values import Operand, Values
-from tvm_vx.formats import FP16, Array, Shape
+from tvm_vx.formats import FP16, Shape
 from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.operators import POOLS, WEIGHTED
 
@@ -51,7 +51,14 @@ def _elements(code: Code, shape: Shape, parallel: bool) -> Iterator[list[Expr]]:
         yield _with(index, inner, at)
 
 
-def _fold(values: Values, op: str, x: Node, index: Sequence[Expr], axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+def _fold(
+    values: Values,
+    op: str,
+    x: Node,
+    index: Sequence[Expr],
+    axes: Sequence[int],
+    term: Callable[[Expr], Expr] = lambda x: x,
+) -> Expr:
     """One result of a reduction, a vector at a time along the last of `axes`."""
     code, (combine, start), extent = values.code, _FOLDS[op], x.shape[axes[-1]]
     width = code.lanes if extent >= code.lanes else 1

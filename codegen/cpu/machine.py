@@ -44,7 +44,9 @@ def machine_for(host: Host) -> Machine:
     architecture = triple.split("-")[0]
     known = ("x86_64", "aarch64", "arm", "armv7", "armv7a", "armv7l", "armv8l")
     if architecture not in known:
-        raise InputError(f"--target: '{architecture}' is not a supported CPU family. {choices_hint(architecture, known)}")
+        raise InputError(
+            f"--target: '{architecture}' is not a supported CPU family. {choices_hint(architecture, known)}"
+        )
     detect = host.triple is None and host.cpu is None
     cpu = host.cpu or (str(codegen.llvm_get_system_cpu()) if detect else "generic")
     options: dict[str, Any] = {"mtriple": triple}
@@ -68,4 +70,6 @@ def machine_for(host: Host) -> Machine:
         attributes += [f"-{name}" for name in sorted(features() - present)]
     used = features()
     lanes = 16 if "avx512f" in used else 8 if "avx" in used else 4
-    return Machine(_llvm(options | ({"mattr": attributes} if attributes else {}), host), triple, cpu, tuple(sorted(used)), lanes)
+    return Machine(
+        _llvm(options | ({"mattr": attributes} if attributes else {}), host), triple, cpu, tuple(sorted(used)), lanes
+    )

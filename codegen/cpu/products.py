@@ -79,10 +79,14 @@ def _reader(
             with code.loop(len(rows)) as row, code.along(len(picked)) as at:
                 y = (rows.start + row) * window.spread[0] + window.before[0]
                 value = values.read(x, [batch, first + channel, rows.start + row, picked.start + at * stride])
-                code.store(image, [channel * plane + (phase * height + y) * pitch + start + at * window.spread[1]], value)
+                code.store(
+                    image, [channel * plane + (phase * height + y) * pitch + start + at * window.spread[1]], value
+                )
 
     def read(channel: Expr, row: Expr, column: Expr, offset: Expr) -> Expr:
-        return tirx.BufferLoad(image, [channel * plane + (offset % stride * height + row) * pitch + column + offset // stride])
+        return tirx.BufferLoad(
+            image, [channel * plane + (offset % stride * height + row) * pitch + column + offset // stride]
+        )
 
     return read
 
@@ -99,7 +103,9 @@ def _packed(width: int, layer: Node) -> Array:
     return np.ascontiguousarray(grouped[:, picks].transpose(0, 1, 3, 2), np.float32)
 
 
-def _each_tap(values: Values, node: Node, channels: int, body: Callable[[Expr, Expr, Expr, Expr], None], unroll: int) -> None:
+def _each_tap(
+    values: Values, node: Node, channels: int, body: Callable[[Expr, Expr, Expr, Expr], None], unroll: int
+) -> None:
     """Calls `body` with the channel, the row offset, the column offset and the tap's number."""
     code, window = values.code, _Geometry.of(node) if node.rank == 4 else _Geometry((1, 1), (1, 1), (1, 1), (0, 0))
     height, width = window.kernel
@@ -124,7 +130,9 @@ def _spill(values: Values, sums: Buffer, shape: Sequence[int], dtype: str = "flo
     return tile
 
 
-def _tiles(values: Values, counts: tuple[int, int], schedule: Schedule, parallel: bool, body: Callable[[Expr, Expr], None]) -> None:
+def _tiles(
+    values: Values, counts: tuple[int, int], schedule: Schedule, parallel: bool, body: Callable[[Expr, Expr], None]
+) -> None:
     """Calls `body` with each block of pixels and block of channels."""
     order = counts[::-1] if schedule.channels_outside else counts
     with values.code.loop(math.prod(counts), parallel) as flat:
@@ -153,7 +161,9 @@ def _pixel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, gr
         sums = code.scratch([rows, vectors, lanes], node.dtype)
         for row, at in np.ndindex(rows, vectors):
             with code.vector(lanes) as lane:
-                start = empty if weights is None else tirx.BufferLoad(weights, [group, block, weights.shape[2] - 1, row])
+                start = (
+                    empty if weights is None else tirx.BufferLoad(weights, [group, block, weights.shape[2] - 1, row])
+                )
                 code.store(sums, [row, at, lane], start)
 
         def tap(channel: Expr, down: Expr, across: Expr, number_of_tap: Expr) -> None:
@@ -207,17 +217,27 @@ def _channel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, 
         sums = code.scratch([rows, vectors, lanes])
         for row, at in np.ndindex(rows, vectors):
             with code.vector(lanes) as lane:
-                code.store(sums, [row, at, lane], tirx.BufferLoad(weights, [group, block, weights.shape[2] - 1, at * lanes + lane]))
+                code.store(
+                    sums,
+                    [row, at, lane],
+                    tirx.BufferLoad(weights, [group, block, weights.shape[2] - 1, at * lanes + lane]),
+                )
 
         def tap(channel: Expr, down: Expr, across: Expr, number_of_tap: Expr) -> None:
             pixel = [code.let(read(channel, y * stride + down, x, across)) for y, x in places]
             with code.vector(lanes) as lane:
-                taps = [code.let(tirx.BufferLoad(weights, [group, block, number_of_tap, at * lanes + lane])) for at in range(vectors)]
+                taps = [
+                    code.let(tirx.BufferLoad(weights, [group, block, number_of_tap, at * lanes + lane]))
+                    for at in range(vectors)
+                ]
                 for row, at in np.ndindex(rows, vectors):
                     code.store(sums, [row, at, lane], pixel[row] * taps[at] + tirx.BufferLoad(sums, [row, at, lane]))
 
         _each_tap(values, node, inputs, tap, schedule.unroll)
-        done, channel = _spill(values, sums, (rows, vectors)), group * outputs + block_start(block, vectors * lanes, outputs)
+        done, channel = (
+            _spill(values, sums, (rows, vectors)),
+            group * outputs + block_start(block, vectors * lanes, outputs),
+        )
         with code.loop(rows) as row:
             y, x = (code.let(each) for each in unravel(first + row, plane))
             with code.along(min(vectors * lanes, outputs)) as at:

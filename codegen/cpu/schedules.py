@@ -75,6 +75,6 @@ def default_schedule(anchor: Node | None, size: int, lanes: int, threads: bool =
     if anchor is None or anchor.op not in WEIGHTED:
         return Schedule(parallel=parallel)
     x, weights, _ = anchor.args
-    outside = weights.size > _CACHED_FLOATS and weights.size > math.prod(x.shape[1:]) or x.size <= _CACHED_FLOATS // 8
+    outside = (weights.size > _CACHED_FLOATS and weights.size > math.prod(x.shape[1:])) or x.size <= _CACHED_FLOATS // 8
     candidates = [Schedule(*tiling, 2, outside, parallel) for tiling in tilings(anchor)]
     return min(candidates, key=lambda schedule: cycles_per_product(anchor, schedule, lanes))

@@ -98,12 +98,17 @@ class Values:
                 begin = node["begin"]
                 if node.is_time_slice:  # With the start as an operand, one kernel serves every step.
                     starts = self.table(node, lambda each: np.array(each["begin"], np.int32))
-                    begin = [tirx.BufferLoad(starts, [axis]) if x.shape[axis] > node.shape[axis] else 0 for axis in range(x.rank)]
+                    begin = [
+                        tirx.BufferLoad(starts, [axis]) if x.shape[axis] > node.shape[axis] else 0
+                        for axis in range(x.rank)
+                    ]
                 return self._at(x, [first + at * step for first, at, step in zip(begin, index, node["strides"])])
             case "flip":
                 return self._at(x, _replaced(index, node["axis"], x.shape[node["axis"]] - 1 - index[node["axis"]]))
             case "tile":
-                return self._at(x, [at % has if count > 1 else at for at, has, count in zip(index, x.shape, node["repeats"])])
+                return self._at(
+                    x, [at % has if count > 1 else at for at, has, count in zip(index, x.shape, node["repeats"])]
+                )
             case "take":
                 axis, picks = node["axis"], node.args[1]
                 picked = tirx.Cast("int32", self._at(picks, index[axis : axis + picks.rank]))

@@ -54,7 +54,9 @@ def _operands(lowering: Lowering, layer: Node, x: Tensor, stored: Format, arrang
     return [x, lowering.shared[key], Tensor(bias.shape, dtype, Format.of(dtype, step), codes)]
 
 
-def _convolved(lowering: Lowering, layer: Node, x: Tensor, formats: tuple[Format, Format], shape: tuple[int, ...]) -> Tensor:
+def _convolved(
+    lowering: Lowering, layer: Node, x: Tensor, formats: tuple[Format, Format], shape: tuple[int, ...]
+) -> Tensor:
     window = {name: layer.attrs.get(name, default) for name, default in _POINTWISE.items()}
     groups, weights = window.pop("groups"), layer.args[1].value
     filters = weights.reshape(*weights.shape, 1, 1) if layer.op == "dense" else weights
@@ -64,9 +66,14 @@ def _convolved(lowering: Lowering, layer: Node, x: Tensor, formats: tuple[Format
         operands = _operands(lowering, layer, x, formats[0], filters.swapaxes(0, 1) if multiplier else filters)
         return lowering.emit("Conv2d", operands, result, **window, multiplier=multiplier)
     if shape[0] == 1:
-        return lowering.emit("GroupedConv2d", _operands(lowering, layer, x, formats[0], filters), result, **window, groups=groups)
+        return lowering.emit(
+            "GroupedConv2d", _operands(lowering, layer, x, formats[0], filters), result, **window, groups=groups
+        )
     # GroupedConv2d crashes on a batch; the zeros of a block-diagonal filter compress to almost nothing.
-    blocks = filters.reshape(groups, -1, 1, *filters.shape[1:]) * np.eye(groups, dtype=np.float32)[:, None, :, None, None, None]
+    blocks = (
+        filters.reshape(groups, -1, 1, *filters.shape[1:])
+        * np.eye(groups, dtype=np.float32)[:, None, :, None, None, None]
+    )
     full = blocks.reshape(shape[1], x.shape[1], *filters.shape[2:])
     return lowering.emit("Conv2d", _operands(lowering, layer, x, formats[0], full), result, **window, multiplier=0)
 
@@ -96,14 +103,23 @@ def transposed_convolution(lowering: Lowering, node: Node) -> Tensor:
         raise Refusal("TIM-VX has no such transposed convolution", "Do not disable the pass LowerDeconv.")
     x, stored, wanted = _formats(lowering, node)
     weights = node.args[1]
-    window = {"kernel": weights.shape[2:], "strides": node["strides"], "padding": node["padding"], "output_padding": (0, 0)}
+    window = {
+        "kernel": weights.shape[2:],
+        "strides": node["strides"],
+        "padding": node["padding"],
+        "output_padding": (0, 0),
+    }
     operands, result = _operands(lowering, node, x, stored, weights.value), tensor_in(wanted, node.shape)
-    return lowering.finish(lowering.emit("DeConv2d", operands, result, channels=node.shape[1], pad_type="AUTO", **window), node)
+    return lowering.finish(
+        lowering.emit("DeConv2d", operands, result, channels=node.shape[1], pad_type="AUTO", **window), node
+    )
 
 
 @lowers("matmul")
 def product(lowering: Lowering, node: Node) -> Tensor:
     """Of two tensors that are both computed, on the shader. With a constant matrix it is a dense layer."""
     wanted = npu_format(node)
-    operands, result = lowering.uniform([lowering.tensor(arg) for arg in node.args], wanted, ("uint8", "float16", "float32"))
+    operands, result = lowering.uniform(
+        [lowering.tensor(arg) for arg in node.args], wanted, ("uint8", "float16", "float32")
+    )
     return lowering.finish(lowering.emit("Matmul", operands, tensor_in(result, node.shape)), node)

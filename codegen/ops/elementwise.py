@@ -23,7 +23,10 @@ from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.operators import WEIGHTED
 
-_UNARY = {name.lower(): name for name in "Abs Erf Exp Linear Log Relu Rsqrt Sigmoid Sin Sqrt Square Tanh".split()} | {
+_UNARY = {
+    name.lower(): name
+    for name in ["Abs", "Erf", "Exp", "Linear", "Log", "Relu", "Rsqrt", "Sigmoid", "Sin", "Sqrt", "Square", "Tanh"]
+} | {
     "hard_sigmoid": "HardSigmoid",
     "hard_swish": "HardSwish",
     "leakyrelu": "LeakyRelu",
@@ -91,7 +94,9 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
         x = lowering.as_matrix(x)
         for call, bound in (("Maximum", low), ("Minimum", high)):
             if lowest < bound < highest:
-                x = lowering.emit(call, [x, constant(np.full((1, 1), bound, np.float32), stored_format(x))], x.like(x.shape))
+                x = lowering.emit(
+                    call, [x, constant(np.full((1, 1), bound, np.float32), stored_format(x))], x.like(x.shape)
+                )
         return lowering.finish(x, node)
     return _apply(lowering, "Clip", x, node, low=low, high=high)
 
@@ -144,7 +149,9 @@ def prelu(lowering: Lowering, node: Node) -> Tensor:
     if node.args[1].is_const and node.args[1].value.max() <= 1:
         return lowering.finish(call("Maximum", x, call("Multiply", x, slope)), node)
     zero = constant(np.zeros([1] * len(shape), np.float32), result)
-    return lowering.finish(call("Add", call("Maximum", x, zero), call("Multiply", call("Minimum", x, zero), slope)), node)
+    return lowering.finish(
+        call("Add", call("Maximum", x, zero), call("Multiply", call("Minimum", x, zero), slope)), node
+    )
 
 
 @lowers(*_COMPARISONS)
@@ -169,8 +176,8 @@ def logic(lowering: Lowering, node: Node) -> Tensor:
 
 @lowers("where")
 def select(lowering: Lowering, node: Node) -> Tensor:
-    """Between real numbers."""
-    values, result = lowering.uniform([_real(lowering, arg) for arg in node.args[1:]], npu_format(node))
+    """Between real numbers, in floating point: the driver mixes up codes of different scales."""
+    values, result = lowering.uniform([_real(lowering, arg) for arg in node.args[1:]], npu_format(node), _FLOATS)
     operands, shape = _aligned(lowering, [lowering.tensor(node.args[0]), *values], node.shape)
     return lowering.finish(lowering.emit("Select", operands, tensor_in(result, shape)), node)
 

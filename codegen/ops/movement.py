@@ -84,7 +84,11 @@ def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     runs = _changing(x.shape, changed)
     if len(runs) > MAX_RANK:
         first = changed.index(True)
-        x = sliced(lowering, x, [each if axis == first else range(has) for axis, (each, has) in enumerate(zip(ranges, x.shape))])
+        x = sliced(
+            lowering,
+            x,
+            [each if axis == first else range(has) for axis, (each, has) in enumerate(zip(ranges, x.shape))],
+        )
         return sliced(lowering, x, [range(len(each)) if axis == first else each for axis, each in enumerate(ranges)])
     x = lowering.reshape(x, merged_shape(x.shape, runs))
     kept = [ranges[run[0]] if changed[run[0]] else range(has) for run, has in zip(runs, x.shape)]
@@ -108,7 +112,10 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
         # The driver makes a view only of a cut along one axis.
         row = math.gcd(piece.start, piece.stop, x.size)
         if max(row, x.size // row) <= MAX_EXTENT:
-            x, ranges = lowering.reshape(x, (x.size // row, row)), [range(piece.start // row, piece.stop // row), range(row)]
+            x, ranges = (
+                lowering.reshape(x, (x.size // row, row)),
+                [range(piece.start // row, piece.stop // row), range(row)],
+            )
     part = sliced(lowering, x, ranges)
     if node.is_time_slice and offset % _VIEW_ALIGNMENT and not lowering.chip.stream_processor:
         part = lowering.copy(part)
@@ -123,7 +130,9 @@ def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(shape) > MAX_RANK or (len(shape) == MAX_RANK and axis == 0):
         placed, axis = [lowering.reshape(part, around(part.shape, axis)) for part in placed], 1
     joined = [*placed[0].shape[:axis], sum(part.shape[axis] for part in placed), *placed[0].shape[axis + 1 :]]
-    return lowering.reshape(lowering.emit("Concat", placed, placed[0].like(tuple(joined)), axis=axis, count=len(placed)), shape)
+    return lowering.reshape(
+        lowering.emit("Concat", placed, placed[0].like(tuple(joined)), axis=axis, count=len(placed)), shape
+    )
 
 
 @lowers("concat")

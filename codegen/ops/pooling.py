@@ -24,7 +24,9 @@ def average_pool(lowering: Lowering, node: Node) -> Tensor:
     """int16 goes through fp16, because the driver's int16 average is wrong."""
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), _NOT_INT16)
     kind = "AVG" if node["count_pad"] else "AVG_ANDROID"
-    return lowering.finish(lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type=kind, **_window(node)), node)
+    return lowering.finish(
+        lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type=kind, **_window(node)), node
+    )
 
 
 @lowers("resize2d")
@@ -34,4 +36,6 @@ def bilinear(lowering: Lowering, node: Node) -> Tensor:
     flags = {"align_corners": node["coordinates"] == "align_corners", "half_pixel": node["coordinates"] == "half_pixel"}
     height, width = node["size"]
     resized = tensor_in(result, node.shape)
-    return lowering.finish(lowering.emit("Resize", [x], resized, type="bilinear", factor=0, height=height, width=width, **flags), node)
+    return lowering.finish(
+        lowering.emit("Resize", [x], resized, type="bilinear", factor=0, height=height, width=width, **flags), node
+    )

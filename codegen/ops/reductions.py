@@ -32,7 +32,11 @@ def _in_halves(lowering: Lowering, op: str, rows: Tensor) -> Tensor:
         leftovers += [part(rows, count - 1, count)] if count % 2 else []
         rows = combined(part(rows, 0, count // 2), part(rows, count // 2, count // 2 * 2))
     total = functools.reduce(combined, leftovers, rows)
-    return lowering.emit("Linear", [total], total.like(total.shape), gain=1 / extent, offset=0.0) if op == "mean" else total
+    return (
+        lowering.emit("Linear", [total], total.like(total.shape), gain=1 / extent, offset=0.0)
+        if op == "mean"
+        else total
+    )
 
 
 def _averaged_planes(lowering: Lowering, node: Node) -> Tensor:
@@ -48,7 +52,12 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
     (source,), runs, shape = node.args, _neighbours(node["axes"]), list(node.args[0].shape)
     streaming, wanted = lowering.chip.stream_processor, npu_format(node)
     kinds = {wanted.dtype, npu_format(source).dtype}
-    if node.op == "mean" and node.rank == 4 and runs == [[2, 3]] and (kinds == {"uint8"} or (streaming and "float32" not in kinds)):
+    if (
+        node.op == "mean"
+        and node.rank == 4
+        and runs == [[2, 3]]
+        and (kinds == {"uint8"} or (streaming and "float32" not in kinds))
+    ):
         return _averaged_planes(lowering, node)
     dtypes: tuple[str, ...] = ("float16", "float32")
     if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod"):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tvm_vx.api import compile, inspect, verify
-    from tvm_vx.relax_api import partition_for_vx
     from tvm_vx.errors import InputError, SdkError, UnsupportedError, VxError
     from tvm_vx.frontend import load
     from tvm_vx.options import Options
+    from tvm_vx.relax_api import partition_for_vx
     from tvm_vx.runtime.package import Package
     from tvm_vx.runtime.runner import Runner, run
     from tvm_vx.tuning.session import tune
@@ -27,8 +27,20 @@ _HOMES = {
     "tuning.session": ("tune",),
 }
 __all__ = [
-    "InputError", "Options", "Package", "Runner", "SdkError", "UnsupportedError", "VxError",
-    "compile", "inspect", "load", "partition_for_vx", "run", "tune", "verify",
+    "InputError",
+    "Options",
+    "Package",
+    "Runner",
+    "SdkError",
+    "UnsupportedError",
+    "VxError",
+    "compile",
+    "inspect",
+    "load",
+    "partition_for_vx",
+    "run",
+    "tune",
+    "verify",
 ]
 
 

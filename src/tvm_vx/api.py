@@ -1,11 +1,13 @@
 """The Python calls behind the commands of `vxc`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm_vx import export
 from tvm_vx.calibrate.interpreter import Kernels
 from tvm_vx.calibrate.plan_file import parse_plan, plan_text
+from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike, write_text
@@ -28,8 +30,6 @@ from tvm_vx.runtime.samples import Batch
 from tvm_vx.target import Target
 from tvm_vx.tuning.kernels import tuned_schedules
 from tvm_vx.tuning.npu import Candidate, is_tuned, tuned_candidate
-from tvm_vx.codegen.cpu.machine import machine_for
-from dataclasses import replace
 from tvm_vx.tuning.records import Records
 
 _SAMPLES_PER_LAYER = 8
@@ -55,20 +55,26 @@ def compile(
     records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
     if save_quantization is not None and not compilation.is_planned:
-        raise InputError("--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision.")
+        raise InputError(
+            "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
+        )
     tuned = tuned_candidate(records, compilation) if compilation.target.chip else Candidate()
     plan = tuned.plan or compilation.plan
     compilation.explain(plan)
     lowered = compilation.lowered(compilation.quantized(plan), tuned.choices)
     schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
     if tuning_records is not None and not (schedules or tuned.choices or is_tuned(records, compilation)):
-        compilation.note(f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand.")
+        compilation.note(
+            f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
+        )
     if tuned.plan and compilation.planner and compilation.outcome:
         compilation.outcome = replace(compilation.outcome, sqnr_db=compilation.planner.sqnr_db(plan))
     packager = Packager(compilation, lowered, schedules)
     package = packager.package(plan)
     if planner := compilation.planner:
-        rows = layer_errors(compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels)
+        rows = layer_errors(
+            compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels
+        )
         accuracy = {row.name: round(row.accumulated_db, 1) for row in rows}
         for layer in package.manifest["layers"]:
             layer["sqnr_db"] = accuracy.get(layer["name"])
@@ -86,9 +92,20 @@ def _add_layers(verification: Verification, model: PathLike, package: Package, b
     """Runs the passes again, with the plan that the package holds."""
     stored = package.manifest["options"]
     shapes = {port.name: port.shape for port in package.inputs}
-    state = {port.name: package.manifest["state"][port.name] for port in package.outputs if port.name in package.manifest["state"]}
+    state = {
+        port.name: package.manifest["state"][port.name]
+        for port in package.outputs
+        if port.name in package.manifest["state"]
+    }
     precision = stored["precision"] if stored["precision"].startswith("fp") else "auto"
-    options = Options(shapes, frozen_inputs(package), state, precision=precision, opt_level=stored["opt_level"], disabled_pass=stored["disabled_pass"])
+    options = Options(
+        shapes,
+        frozen_inputs(package),
+        state,
+        precision=precision,
+        opt_level=stored["opt_level"],
+        disabled_pass=stored["disabled_pass"],
+    )
     plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
     compilation = Compilation(model, package.manifest["simulator_id"] or "llvm", options, plan)
     kernels, fallback = Kernels(), compilation.fallback_precision

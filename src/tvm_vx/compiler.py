@@ -10,9 +10,9 @@ import tvm
 
 from tvm_vx import frontend
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
-from tvm_vx.calibrate.statistics import streamed
 from tvm_vx.calibrate.plan_file import read_plan
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
+from tvm_vx.calibrate.statistics import streamed
 from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.partition import Partitioned, partition
@@ -54,7 +54,9 @@ def _loaded(model: PathLike | Model, options: Options) -> Model:
 
 
 class Compilation:
-    def __init__(self, model: PathLike | Model, target: str | Target, options: Options, plan: Plan | None = None) -> None:
+    def __init__(
+        self, model: PathLike | Model, target: str | Target, options: Options, plan: Plan | None = None
+    ) -> None:
         self._given_plan = plan
         self.target, self.options = parse_target(target), options
         self.pipeline = Pipeline(self.target.chip, options.opt_level, options.disabled_pass)
@@ -67,7 +69,9 @@ class Compilation:
         in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
         self._calibrates = options.calibration is not None and not in_float
         if options.precision in ("uint8", "int16") and not self._calibrates and not self._is_quantized:
-            raise InputError(f"--precision {options.precision} needs sample inputs. Give them with --calibration cal.npz.")
+            raise InputError(
+                f"--precision {options.precision} needs sample inputs. Give them with --calibration cal.npz."
+            )
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -105,7 +109,14 @@ class Compilation:
     @property
     def goal(self) -> Goal:
         options, level = self.options, self.options.opt_level
-        return Goal(options.precision, options.min_sqnr, options.calibration_method, level > 1, level > 0 and not options.keep_numbers, 12 if level > 2 else 7)
+        return Goal(
+            options.precision,
+            options.min_sqnr,
+            options.calibration_method,
+            level > 1,
+            level > 0 and not options.keep_numbers,
+            12 if level > 2 else 7,
+        )
 
     @cached_property
     def plan(self) -> Plan:
@@ -133,15 +144,26 @@ class Compilation:
         if self.outcome and self.outcome.shortfall:
             self.note(self.outcome.shortfall)
         if changed := sorted({name.split(" | ")[0] for name, form in plan.per_channel.items() if form == "requantize"}):
-            self.note(f"Numbers changed: {len(changed)} per-channel layers were requantized per tensor, such as '{changed[0]}'. --keep-numbers forbids this.")
+            self.note(
+                f"Numbers changed: {len(changed)} per-channel layers were requantized per tensor, such as "
+                f"'{changed[0]}'. --keep-numbers forbids this."
+            )
         unplanned = [node for node in nodes if node.op in WEIGHTED and not keeps_its_numbers(node)]
-        if self.target.chip and options.precision == "auto" and not self.is_planned and (unplanned or not self._is_quantized):
+        if (
+            self.target.chip
+            and options.precision == "auto"
+            and not self.is_planned
+            and (unplanned or not self._is_quantized)
+        ):
             self.note(
                 "With no calibration data, real numbers are kept in fp16, which puts convolutions on the NPU's slow "
                 "shader and saturates at 65,504. Give --calibration cal.npz to use the NN engine."
             )
         if self._is_quantized and options.precision != "auto":
-            self.note(f"The model is already quantized and keeps its formats; --precision {options.precision} applies only to the rest.")
+            self.note(
+                "The model is already quantized and keeps its formats; --precision "
+                f"{options.precision} applies only to the rest."
+            )
 
     def lowered(self, quantized: tvm.IRModule, fixed: Mapping[Decision, str] | None = None) -> Lowered:
         choices, chip, model = Choices(fixed or {}), self.target.chip, self.model

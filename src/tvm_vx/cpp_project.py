@@ -26,7 +26,9 @@ def check_destination(folder: Path) -> None:
 
 def _encoding(dtype: str, number_format: Format | None) -> str:
     if number_format and number_format.axis is not None:
-        raise InputError("An input or output has a scale for each channel, which the C API lacks. Use --output-format tar.")
+        raise InputError(
+            "An input or output has a scale for each channel, which the C API lacks. Use --output-format tar."
+        )
     scale, zero_point = (number_format.scale, number_format.zero_point) if number_format else (1.0, 0)
     return f"{{VX_MODEL_{dtype.upper()}, {scale:.9e}f, {zero_point}}}"
 
@@ -49,7 +51,8 @@ def write(package: Package, host_objects: Mapping[str, bytes], folder: Path) -> 
     manifest = package.manifest
     names = [[port.name for port in ports] for ports in (package.all_inputs, package.all_outputs)]
     regions = {
-        entry["name"]: entry | {"bytes": [int(np.prod(each["shape"])) * np.dtype(each["dtype"]).itemsize for each in entry["outputs"]]}
+        entry["name"]: entry
+        | {"bytes": [int(np.prod(each["shape"])) * np.dtype(each["dtype"]).itemsize for each in entry["outputs"]]}
         for entry in manifest["regions"]
     }
     values = {
@@ -61,7 +64,11 @@ def write(package: Package, host_objects: Mapping[str, bytes], folder: Path) -> 
         "program": manifest["program"],
         "host": list(host_objects),
     }
-    files = {name: content for name, content in package.folder("regions").items() if name != "vx_loader.h" and not name.endswith(".json")}
+    files = {
+        name: content
+        for name, content in package.folder("regions").items()
+        if name != "vx_loader.h" and not name.endswith(".json")
+    }
     files |= {f"host/{name}": content for name, content in host_objects.items()}
     for name in (_MARKER, "vx_ports.h", "main.c", *([] if manifest["program"] else ["vx_host.h"])):
         files[name] = templates.source_file(f"project/{name}").encode()

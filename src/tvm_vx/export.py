@@ -41,7 +41,9 @@ def _write_nbg(package: Package, output: Path) -> None:
     manifest = package.manifest
     if manifest["fallbacks"]:
         reasons = "".join(f"\n  '{each['node']}' ({each['op']}): {each['reason']}" for each in manifest["fallbacks"])
-        raise InputError(f"An NBG holds only NPU work, and these nodes run on the CPU:{reasons}\nUse --output-format tar or cpp.")
+        raise InputError(
+            f"An NBG holds only NPU work, and these nodes run on the CPU:{reasons}\nUse --output-format tar or cpp."
+        )
     program, count = manifest["program"], len(package.all_inputs)
     if not program or len(program["calls"]) != 1 or min(program["outputs"]) < count:
         raise InputError(
@@ -56,10 +58,19 @@ def _write_nbg(package: Package, output: Path) -> None:
         regions.close()
     inputs = [package.all_inputs[at] for at in call["inputs"]]
     outputs = [package.all_outputs[program["outputs"].index(count + at)] for at in range(len(region["outputs"]))]
-    description = {"format_version": NBG_DESCRIPTION_VERSION, **{key: manifest[key] for key in ("target", "simulator_id", "state")}}
+    description = {
+        "format_version": NBG_DESCRIPTION_VERSION,
+        **{key: manifest[key] for key in ("target", "simulator_id", "state")},
+    }
     for key, ports in (("inputs", inputs), ("outputs", outputs)):
         description[key] = [
-            {"name": port.name, **tensor, "shape": list(port.shape), "model_dtype": port.dtype, "model_quantization": port.format and port.format.to_json()}
+            {
+                "name": port.name,
+                **tensor,
+                "shape": list(port.shape),
+                "model_dtype": port.dtype,
+                "model_quantization": port.format and port.format.to_json(),
+            }
             for port, tensor in zip(ports, region[key])
         ]
     beside = output.with_suffix(".json") if output.suffix.lower() != ".json" else Path(f"{output}.json")
@@ -86,7 +97,9 @@ def dump(packager: Packager, lowered: Lowered, target: Target, output: PathLike,
         module = as_module(partitioned, target.chip) if target.chip else module_of(partitioned.main)
         write_text(f"{output}.relax", module.script())
     if "cpp" in kinds:
-        write_bytes(f"{output}.cpp", b"\n".join(text for name, text in packager.sources.items() if name.endswith(".cc")))
+        write_bytes(
+            f"{output}.cpp", b"\n".join(text for name, text in packager.sources.items() if name.endswith(".cc"))
+        )
     if "ll" in kinds:
         modules = packager.executables["twin"].mod.imports
         write_text(f"{output}.ll", "\n".join(each.inspect_source("ll") for each in modules if each.kind == "llvm"))

@@ -35,7 +35,10 @@ class Options:
     sysroot: PathLike | None = None
 
     def __post_init__(self) -> None:
-        for flag, value, known in (("--precision", self.precision, PRECISIONS), ("--calibration-method", self.calibration_method, CALIBRATION_METHODS)):
+        for flag, value, known in (
+            ("--precision", self.precision, PRECISIONS),
+            ("--calibration-method", self.calibration_method, CALIBRATION_METHODS),
+        ):
             if value not in known:
                 raise InputError(f"{flag} '{value}' is unknown. {choices_hint(str(value), known)}")
         if not math.isfinite(self.min_sqnr):

@@ -109,14 +109,23 @@ def fallbacks_of(lowered: Lowered) -> list[dict[str, str]]:
     found: dict[str, dict[str, str]] = {}
     # The node's own obstacle comes before what it only inherits from its neighbours.
     for node, refusal in lowered.partitioned.fallbacks.items():
-        entry = {"node": node.origin.source, "op": node.origin.op_type, "reason": str(refusal), "remedy": refusal.remedy}
+        entry = {
+            "node": node.origin.source,
+            "op": node.origin.op_type,
+            "reason": str(refusal),
+            "remedy": refusal.remedy,
+        }
         found.setdefault(node.origin.source, entry)
     return list(found.values())
 
 
 def _region_entry(name: str, graph: NpuGraph, runs: int) -> dict[str, Any]:
     def entry(tensor: Tensor) -> dict[str, Any]:
-        return {"shape": list(tensor.shape), "dtype": tensor.dtype, "npu_format": tensor.format and tensor.format.to_json()}
+        return {
+            "shape": list(tensor.shape),
+            "dtype": tensor.dtype,
+            "npu_format": tensor.format and tensor.format.to_json(),
+        }
 
     tensors = {"inputs": [*map(entry, graph.inputs)], "outputs": [*map(entry, graph.outputs)]}
     return {"name": name, "runs": runs, "memory": graph.memory_needed, **tensors}
@@ -134,9 +143,11 @@ class Packager:
     def _build(self, folder: str, machine: Machine, compiler: str | None, flags: list[str]) -> dict[str, bytes]:
         """With no compiler the objects are stored, and the machine that runs them links them."""
         needs_host = self._compilation.target.chip is not None and self._program is None
-        files = {}
+        files: dict[str, bytes] = {}
         for part in ("twin", "host")[: 1 + needs_host]:
-            self.executables[part] = build(self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host")
+            self.executables[part] = build(
+                self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host"
+            )
             objects = self.objects[part] = _objects(self.executables[part])
             linked = {"library.so": _linked(objects, flags, compiler)} if compiler else objects
             files |= {f"{folder}/{part}/{name}": content for name, content in linked.items()}
@@ -152,12 +163,14 @@ class Packager:
         native = default_compiler() if shutil.which(shlex.split(default_compiler())[0]) else None
         foreign = wanted.family != here.family
         # A package for a board also gets a build for this machine, so that it can be verified here.
-        plans = [(here, native, [])] if foreign else []
+        plans: list[tuple[Machine, str | None, list[str]]] = [(here, native, [])] if foreign else []
         plans.append((wanted, options.cross_compiler or (None if foreign else native), cross_flags(options)))
-        entries, files = [], {}
+        entries, files = [], dict[str, bytes]()
         for machine, compiler, flags in plans:
             folder = f"cpu/{machine.family}"
-            entries.append({"folder": folder, "triple": machine.triple, "cpu": machine.cpu, "features": list(machine.features)})
+            entries.append(
+                {"folder": folder, "triple": machine.triple, "cpu": machine.cpu, "features": list(machine.features)}
+            )
             files |= self._build(folder, machine, compiler, flags)
         return entries[::-1], files
 
@@ -166,7 +179,9 @@ class Packager:
         chip, options, outcome = compilation.target.chip, compilation.options, compilation.outcome
         builds, files = self._builds()
         files |= {f"regions/{name}": content for name, content in self.sources.items()}
-        files |= {f"regions/{name}.json": json.dumps(graph.to_json()).encode() for name, graph in lowered.npu_graphs.items()}
+        files |= {
+            f"regions/{name}.json": json.dumps(graph.to_json()).encode() for name, graph in lowered.npu_graphs.items()
+        }
         if compilation.is_planned:
             files[PLAN_FILE] = plan_text(plan).encode()
         runs = Counter(node["name"] for node in lowered.partitioned.main.nodes if node.op == "call")
@@ -176,18 +191,26 @@ class Packager:
             "model": {"name": compilation.model.path.name, "format": compilation.model.model_format},
             "target": compilation.target.name,
             "simulator_id": chip and chip.simulator_id,
-            "options": {"precision": options.precision, "opt_level": options.opt_level, "disabled_pass": list(options.disabled_pass)},
+            "options": {
+                "precision": options.precision,
+                "opt_level": options.opt_level,
+                "disabled_pass": list(options.disabled_pass),
+            },
             "inputs": [port.to_json() for port in lowered.inputs],
             "outputs": [port.to_json() for port in lowered.outputs],
             "state": dict(compilation.model.state),
-            "frozen": {name: {"dtype": value.dtype.name, "value": value.tolist()} for name, value in compilation.model.frozen.items()},
+            "frozen": {
+                name: {"dtype": value.dtype.name, "value": value.tolist()}
+                for name, value in compilation.model.frozen.items()
+            },
             "choices": [[*decision, offer.chosen] for decision, offer in lowered.choices.offers.items()],
             "builds": builds,
             "regions": [_region_entry(name, graph, runs[name]) for name, graph in lowered.npu_graphs.items()],
             "program": self._program,
             "layers": _layers(lowered, chip is not None),
             "fallbacks": fallbacks_of(lowered),
-            "calibration": outcome and {"method": outcome.method, "min_sqnr": options.min_sqnr, "sqnr_db": round(outcome.sqnr_db, 2)},
+            "calibration": outcome
+            and {"method": outcome.method, "min_sqnr": options.min_sqnr, "sqnr_db": round(outcome.sqnr_db, 2)},
             "notes": compilation.notes,
         }
         return Package(manifest, files)

@@ -39,11 +39,17 @@ class Pipeline:
     def __post_init__(self) -> None:
         if self.opt_level not in range(4):
             raise InputError(f"-O is {self.opt_level}. Give 0, 1, 2 or 3.")
-        every = [*self._real_passes(True, True), *_format_passes(Plan(), "fp16"), *self._form_passes(find_chip("imx8mp"), Choices())]
+        every = [
+            *self._real_passes(True, True),
+            *_format_passes(Plan(), "fp16"),
+            *self._form_passes(find_chip("imx8mp"), Choices()),
+        ]
         optional = sorted({str(each.info.name) for each in every} - set(_REQUIRED))
         for name in self.disabled:
             if name not in optional:
-                raise InputError(f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}")
+                raise InputError(
+                    f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
+                )
 
     def _real_passes(self, for_npu: bool, calibrated: bool) -> list[Any]:
         return [

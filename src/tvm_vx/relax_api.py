@@ -26,7 +26,9 @@ def _target(given: Any) -> Target:
     return target
 
 
-def partition_for_vx(module: tvm.IRModule, target: Any = "imx8mp", *, run_codegen: bool = True, **options: Any) -> tvm.IRModule:
+def partition_for_vx(
+    module: tvm.IRModule, target: Any = "imx8mp", *, run_codegen: bool = True, **options: Any
+) -> tvm.IRModule:
     """Run the NPU's passes on each function and offload what the chip supports, ready for `tvm.compile`.
 
     `options` are the fields of `Options`. With no calibration data, real numbers stay in fp32. A target with a

@@ -84,7 +84,9 @@ class Kernels:
     def prepare(self, groups: Sequence[Group]) -> list[tuple[Kernel, Any]]:
         lanes, signatures = machine_for(Host()).lanes, [group.signature() for group in groups]
         new = {key: group for key, group in zip(signatures, groups) if key not in self._known}
-        made = [make_kernel(each, default_schedule(each.anchor, 0, lanes, threads=False), lanes) for each in new.values()]
+        made = [
+            make_kernel(each, default_schedule(each.anchor, 0, lanes, threads=False), lanes) for each in new.values()
+        ]
         if made:
             self._known |= dict(zip(new, zip(made, _compiled([kernel.function for kernel in made]))))
         return [self._known[key] for key in signatures]
@@ -116,11 +118,15 @@ class Interpreter:
     def __getitem__(self, node: Node) -> Array:
         return self.storage(node).array
 
-    def kernel_step(self, node: Node, operands: Sequence[Node | Storage] | None = None, result: Storage | None = None) -> Step:
+    def kernel_step(
+        self, node: Node, operands: Sequence[Node | Storage] | None = None, result: Storage | None = None
+    ) -> Step:
         """The call that computes `node` before its rounding, perhaps from other operands or to another place."""
         group, (kernel, function) = self._bound[node]
         swapped = dict(zip(node.args, operands or node.args))
-        variant = node.with_args(*(new if isinstance(new, Node) else old for old, new in zip(node.args, operands or node.args)))
+        variant = node.with_args(
+            *(new if isinstance(new, Node) else old for old, new in zip(node.args, operands or node.args))
+        )
         nodes, arguments = group.nodes(), []
         for operand in kernel.operands:
             if operand.table is None:

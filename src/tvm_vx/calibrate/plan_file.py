@@ -39,7 +39,9 @@ def _lines(plan: Plan) -> Iterator[str]:
     yield "\n[per_channel]"
     yield from (f'{_quoted(name)} = "{form}"' for name, form in plan.per_channel.items())
     yield "\n[input_means]"
-    yield from (f"{_quoted(name)} = {list(layer.input_means)}" for name, layer in plan.layers.items() if layer.input_means)
+    yield from (
+        f"{_quoted(name)} = {list(layer.input_means)}" for name, layer in plan.layers.items() if layer.input_means
+    )
 
 
 def plan_text(plan: Plan) -> str:
@@ -47,7 +49,9 @@ def plan_text(plan: Plan) -> str:
 
 
 def _numbers(values: Any, what: str) -> list[float]:
-    if not isinstance(values, list) or not all(type(each) in (int, float) and abs(each) < _LARGEST_RANGE for each in values):
+    if not isinstance(values, list) or not all(
+        type(each) in (int, float) and abs(each) < _LARGEST_RANGE for each in values
+    ):
         raise InputError(f"{what} must be a list of finite numbers")
     return [float(each) for each in values]
 
@@ -73,7 +77,10 @@ def _tensor(name: str, entry: Any, *more_keys: str) -> TensorPlan:
 def parse_plan(text: str) -> Plan:
     content = tomllib.loads(text)
     if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"its format_version is {version!r}, and this tvm-vx reads {FORMAT_VERSION}. Upgrade tvm-vx if the file is newer")
+        raise InputError(
+            f"its format_version is {version!r}, and this tvm-vx reads {FORMAT_VERSION}. "
+            "Upgrade tvm-vx if the file is newer"
+        )
     sections = ("tensors", "layers", "per_channel", "input_means")
     _known_keys(content, ("format_version", *sections), "the file")
     tensors, layers, forms, means = (content.get(name, {}) for name in sections)
@@ -84,7 +91,9 @@ def parse_plan(text: str) -> Plan:
         given, levels = _tensor(name, entry, "weight_levels"), entry.get("weight_levels", FULL_LEVELS)
         if type(levels) is not int or not 2 <= levels <= FULL_LEVELS:
             raise InputError(f"the weight_levels of '{name}' must be a whole number from 2 to {FULL_LEVELS}")
-        plan.layers[name] = LayerPlan(given, levels, tuple(_numbers(means.get(name, []), f"the input means of '{name}'")))
+        plan.layers[name] = LayerPlan(
+            given, levels, tuple(_numbers(means.get(name, []), f"the input means of '{name}'"))
+        )
     if stray := [name for name in means if name not in layers]:
         raise InputError(f"[input_means] names '{stray[0]}', which is not in [layers]")
     for name, form in forms.items():
@@ -98,7 +107,11 @@ def _check_names(plan: Plan, graph: Graph) -> None:
     layers = {name: node for node, name in named.items() if node.op in WEIGHTED and not keeps_its_numbers(node)}
     tensors = {name for node, name in named.items() if node.is_real and node.format is None}
     per_channel = {name for node, name in named.items() if is_per_channel(node)}
-    for section, given, known in (("tensors", plan.tensors, tensors), ("layers", plan.layers, set(layers)), ("per_channel", plan.per_channel, per_channel)):
+    for section, given, known in (
+        ("tensors", plan.tensors, tensors),
+        ("layers", plan.layers, set(layers)),
+        ("per_channel", plan.per_channel, per_channel),
+    ):
         if unknown := [name for name in given if name not in known]:
             hint = choices_hint(unknown[0], sorted(known))
             raise InputError(f"[{section}] names '{unknown[0]}', which this model lacks at this -O level. {hint}")
@@ -117,5 +130,7 @@ def read_plan(path: PathLike, graph: Graph) -> Plan:
     except InputError as error:
         raise InputError(f"The quantization file '{path}' cannot be used: {str(error).rstrip('.')}.") from None
     except (RecursionError, ValueError) as error:
-        raise InputError(f"The quantization file '{path}' is not valid TOML: {first_line(error)}. Correct it.") from error
+        raise InputError(
+            f"The quantization file '{path}' is not valid TOML: {first_line(error)}. Correct it."
+        ) from error
     return plan

@@ -10,7 +10,7 @@ from tvm_vx.calibrate.sensitivity import Change, Judge
 from tvm_vx.calibrate.statistics import observe
 from tvm_vx.calibrate.ties import Ties
 from tvm_vx.formats import Array, decibels
-from tvm_vx.relay_passes.graph import Graph
+from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
 from tvm_vx.relay_passes.plan import FULL_LEVELS, Plan
 from tvm_vx.relay_passes.quantize import quantize
@@ -18,8 +18,7 @@ from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 from tvm_vx.target import Chip
 
-
-# Accuracy is only given away if the target holds on every run of this many samples, not just on average.
+# Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
 _BLOCK = 8
 _NAMED_LAYERS = 5
 
@@ -46,32 +45,57 @@ class Outcome:
     shortfall: str | None = None
 
 
+def _with_logits(graph: Graph) -> Graph:
+    """A confident classifier hides any noise behind its softmax, so what goes into that is watched too."""
+    logits: list[Node] = []
+    for node in graph.outputs:
+        while node.op in ("convert", "quantize", "reshape", "transpose"):
+            node = node.args[0]
+        logits += node.args if node.op == "softmax" else ()
+    return Graph(graph.inputs, (*graph.outputs, *logits))
+
+
 class Planner:
     """Observes the samples once, and can then plan for several goals."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], feeds: Mapping[str, int], samples: Iterable[Sample], chip: Chip) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        feeds: Mapping[str, int],
+        samples: Iterable[Sample],
+        chip: Chip,
+    ) -> None:
         self._graph, self._chip, self.kernels = graph, chip, Kernels()
-        reference = Interpreter(graph, self.kernels)
+        self._judged, self._real_outputs = _with_logits(graph), len(outputs)
+        reference = Interpreter(self._judged, self.kernels)
+        ports = [*outputs, *(Port("logits", node.shape, node.dtype) for node in self._judged.outputs[len(outputs) :])]
         self._observed = observe(reference, samples, inputs, feeds)
-        self._carried = {*(node for node in graph.inputs if node["name"] in feeds), *(graph.outputs[at] for at in feeds.values())}
+        self._carried = {
+            *(node for node in graph.inputs if node["name"] in feeds),
+            *(graph.outputs[at] for at in feeds.values()),
+        }
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Array]] = {}
-        self._judge = Judge(reference, self.kernels, outputs, self._observed.fitted, self._observed.set_aside)
+        self._judge = Judge(reference, self.kernels, ports, self._observed.fitted, self._observed.set_aside)
 
     @property
     def samples(self) -> list[Sample]:
         return self._judge.samples
 
     def _errors(self, plan: Plan) -> Array:
-        return self._judge.errors(lower_per_channel(quantize(self._graph, plan), plan.per_channel))
+        return self._judge.errors(lower_per_channel(quantize(self._judged, plan), plan.per_channel))
 
     def _sqnr(self, errors: Array, strict: bool = False) -> float:
         count, aside = len(errors), self._judge.set_aside
         parts = [slice(aside or count), slice(None)]
         parts += [slice(first, first + _BLOCK) for first in range(0, count - _BLOCK + 1, _BLOCK)] if strict else []
-        return decibels(1, max(self._judge.noise(errors, part) for part in parts))
+        return decibels(
+            1, max(self._judge.noise(errors if strict else errors[:, : self._real_outputs], part) for part in parts)
+        )
 
     def _on_set_aside(self, errors: Array) -> float:
-        return decibels(1, self._judge.noise(errors, slice(self._judge.set_aside or None)))
+        return decibels(1, self._judge.noise(errors[:, : self._real_outputs], slice(self._judge.set_aside or None)))
 
     def sqnr_db(self, plan: Plan) -> float:
         return self._on_set_aside(self._errors(plan))
@@ -113,7 +137,9 @@ class Planner:
         """The source nodes whose formats in `plan` do the most harm."""
         ties = Ties(self._graph, self._observed.distributions, "minmax", self._carried)
         planned = {tie: stored for name, tie in ties.of.items() if (stored := plan.tensors[name].format)}
-        noises = self._judge.sensitivities([Change(dict.fromkeys(tie.nodes, stored)) for tie, stored in planned.items()])
+        noises = self._judge.sensitivities(
+            [Change(dict.fromkeys(tie.nodes, stored)) for tie, stored in planned.items()]
+        )
         worst = sorted(zip(noises, planned), key=lambda pair: -pair[0])
         return list(dict.fromkeys(tie.nodes[0].origin.source for _, tie in worst))[:_NAMED_LAYERS]
 
@@ -124,14 +150,20 @@ class Planner:
         if goal.precision == "auto":
             plan = space.plan(self._search(space, goal, errors) or space.uniform(WIDE))
         else:
-            plan = space.plan(space.uniform(FULL_LEVELS if goal.precision == "uint8" else WIDE), goal.precision.replace("uint8", "") or None)
+            plan = space.plan(
+                space.uniform(FULL_LEVELS if goal.precision == "uint8" else WIDE),
+                goal.precision.replace("uint8", "") or None,
+            )
         errors = self._errors(plan)
         shortfall = None
         if self._sqnr(errors) < goal.min_sqnr and math.isfinite(goal.min_sqnr):
             nodes = ", ".join(f"'{name}'" for name in self._noisiest(plan))
-            remedy = "Lower --min-sqnr, or calibrate on more samples" if goal.precision == "auto" else "Try --precision auto"
+            remedy = (
+                "Lower --min-sqnr, or calibrate on more samples" if goal.precision == "auto" else "Try --precision auto"
+            )
             shortfall = (
                 f"The target of {goal.min_sqnr:g} dB is not reached: the calibration samples give "
-                f"{self._sqnr(errors):.1f} dB. The most noise comes from the layers {nodes or 'that the model quantized'}. {remedy}."
+                f"{self._sqnr(errors):.1f} dB. The most noise comes from the layers "
+                f"{nodes or 'that the model quantized'}. {remedy}."
             )
         return Outcome(plan, self._on_set_aside(errors), method, shortfall)

@@ -61,7 +61,9 @@ class Space:
             elif is_per_channel(node) and requantize:
                 self._per_channel[name].append(node)
         owned = {tie: reader for tie in dict.fromkeys(ties.of.values()) if (reader := self._sole_reader(tie))}
-        self.units = [Unit(tie.names[0], tie) for tie in dict.fromkeys(ties.of.values()) if not tie.pinned and tie not in owned]
+        self.units = [
+            Unit(tie.names[0], tie) for tie in dict.fromkeys(ties.of.values()) if not tie.pinned and tie not in owned
+        ]
         inputs = {reader: tie for tie, reader in owned.items()}
         self.units += [Unit(name, inputs.get(name), name) for name in (*self.layers, *self._per_channel)]
 
@@ -74,12 +76,18 @@ class Space:
         if tie.pinned or len(readers) != 1 or any(map(graph.is_output, tie.nodes)):
             return None
         (reader,) = readers
-        return reader if reader in self.layers and all(self._tie(each.args[0]) is tie for each in self.layers[reader]) else None
+        return (
+            reader
+            if reader in self.layers and all(self._tie(each.args[0]) is tie for each in self.layers[reader])
+            else None
+        )
 
     def _input(self, name: str, precision: str) -> TensorPlan:
         sources = [layer.args[0] for layer in self.layers[name]]
         own = [self._ties.own.get(self._ties.names.get(x, "")) for x in sources]
-        ranges = [tie.plan(precision) if tie else TensorPlan(precision, *_known_range(x)) for tie, x in zip(own, sources)]
+        ranges = [
+            tie.plan(precision) if tie else TensorPlan(precision, *_known_range(x)) for tie, x in zip(own, sources)
+        ]
         return TensorPlan(precision, min(each.low for each in ranges), max(each.high for each in ranges))
 
     def _layer_plan(self, name: str, precision: str, levels: int = FULL_LEVELS) -> LayerPlan:
@@ -93,7 +101,9 @@ class Space:
         for unit, choice in decisions.items():
             if unit.layer in self.layers:
                 precision = "int16" if choice == WIDE else "uint8"
-                plan.layers[unit.layer] = self._layer_plan(unit.layer, precision, choice if isinstance(choice, int) else FULL_LEVELS)
+                plan.layers[unit.layer] = self._layer_plan(
+                    unit.layer, precision, choice if isinstance(choice, int) else FULL_LEVELS
+                )
                 in_int16 |= {self._tie(layer.args[0]) for layer in self.layers[unit.layer] if choice == WIDE}
             elif unit.layer and choice == REQUANTIZED:
                 plan.per_channel[unit.layer] = REQUANTIZED
@@ -106,6 +116,7 @@ class Space:
 
     def uniform(self, choice: str | int) -> Decisions:
         """One choice for every unit that has it."""
+
         def possible(unit: Unit) -> str | int:
             if unit.layer in self._per_channel:
                 return WIDE
@@ -138,26 +149,38 @@ class Space:
             elif node.op != "reshape":
                 cycles += node.size / 2 / _BYTES_PER_CYCLE
         for layer in self.layers.get(unit.layer or "", ()):
-            cycles += 1.1 * layer.args[1].size / _BYTES_PER_CYCLE + 4 * multiply_accumulates(layer) / self._chip.macs_per_cycle
+            cycles += (
+                1.1 * layer.args[1].size / _BYTES_PER_CYCLE
+                + 4 * multiply_accumulates(layer) / self._chip.macs_per_cycle
+            )
             cycles += 0 if unit.tie else _SHADER_CALL + layer.args[0].size / _BYTES_PER_CYCLE
         return cycles
 
     def _cycles_per_weight_bit(self, name: str) -> float:
         """Only a layer that waits for its weights gains from narrower ones."""
+
         def saved(layer: Node) -> float:
-            reading, computing = layer.args[1].size / _BYTES_PER_CYCLE, multiply_accumulates(layer) / self._chip.macs_per_cycle
+            reading, computing = (
+                layer.args[1].size / _BYTES_PER_CYCLE,
+                multiply_accumulates(layer) / self._chip.macs_per_cycle,
+            )
             return reading / 8 if layer.args[1].size >= _NARROWED_FROM and reading > computing else 0
 
         return sum(map(saved, self.layers[name]))
 
     def measure(self, judge: Judge, widening_weight: float) -> None:
         """Give each unit its options."""
-        noises = self._noises = self._noises or judge.sensitivities([change for unit in self.units for change in self._changes(unit)])
+        noises = self._noises = self._noises or judge.sensitivities(
+            [change for unit in self.units for change in self._changes(unit)]
+        )
         for unit, activations, weights in zip(self.units, noises[::2], noises[1::2]):
             if unit.layer in self._per_channel:
                 nodes = self._per_channel[unit.layer]
                 rescaling = sum(_SHADER_CALL + 3 * node.size / _BYTES_PER_CYCLE for node in nodes)
-                unit.options = {WIDE: (0, rescaling / (2 if exact_form(nodes[0]) == "split" else 1)), REQUANTIZED: (weights, 0)}
+                unit.options = {
+                    WIDE: (0, rescaling / (2 if exact_form(nodes[0]) == "split" else 1)),
+                    REQUANTIZED: (weights, 0),
+                }
                 continue
             unit.options = {FULL_LEVELS: (activations + weights, 0)}
             if unit.layer is None or "int16" in self._chip.convolutions:
@@ -182,19 +205,23 @@ def cycles_of(decisions: Decisions) -> float:
     return sum(unit.options[choice][1] for unit, choice in decisions.items())
 
 
-def cheapest(units: Sequence[Unit], narrowing: bool, passes: Callable[[Decisions], bool], rounds: int) -> Decisions | None:
+def cheapest(
+    units: Sequence[Unit], narrowing: bool, passes: Callable[[Decisions], bool], rounds: int
+) -> Decisions | None:
     """The cheapest decisions along the price of noise that pass, or None if not even the most accurate do."""
     prices = {0.0}
     for unit in units:
         ordered = sorted(value for key, value in unit.options.items() if narrowing or key not in _NARROWER_LEVELS)
         for at, (noise, cycles) in enumerate(ordered):
             steps = ordered[at + 1 :] if at == 0 else ordered[at + 1 : at + 2]
-            prices |= {1.001 * (cycles - other) / (more - noise) for more, other in steps if more > noise and cycles > other}
+            prices |= {
+                1.001 * (cycles - other) / (more - noise) for more, other in steps if more > noise and cycles > other
+            }
     ladder: list[Decisions] = []
     for price in sorted(prices):
         if (decisions := {unit: unit.choice(price, narrowing) for unit in units}) not in ladder[-1:]:
             ladder.append(decisions)
-    ladder.append({unit: min(unit.options, key=lambda key: (unit.options[key][0], key != WIDE)) for unit in units})  # noqa: B023
+    ladder.append({unit: min(unit.options, key=lambda key: (unit.options[key][0], key != WIDE)) for unit in units})
     failing, passing = -1, len(ladder)
     while passing - failing > 1 and (rounds > 0 or passing == len(ladder)):
         middle, rounds = (failing + passing) // 2, rounds - 1

@@ -30,7 +30,14 @@ class Change:
 class Judge:
     """Compares variants of a graph with the graph itself. Noise is relative to each output's own power."""
 
-    def __init__(self, reference: Interpreter, kernels: Kernels, ports: Sequence[Port], fitted: Sequence[Sample], set_aside: Sequence[Sample]) -> None:
+    def __init__(
+        self,
+        reference: Interpreter,
+        kernels: Kernels,
+        ports: Sequence[Port],
+        fitted: Sequence[Sample],
+        set_aside: Sequence[Sample],
+    ) -> None:
         self._reference, self._kernels, self._ports = reference, kernels, ports
         nodes = [node for node in reference.graph.nodes if not node.is_const]
         self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + multiply_accumulates(node) for node in nodes)
@@ -38,7 +45,9 @@ class Judge:
         aside = list(set_aside[: max(room // 2, 3)])
         self.samples, self.set_aside = [*aside, *fitted[: room - len(aside)]], len(aside)
         self._expected = [self._real(reference.run(sample)) for sample in self.samples]
-        self._power = np.array([[np.sum(np.nan_to_num(each, posinf=0, neginf=0) ** 2) for each in outputs] for outputs in self._expected])
+        self._power = np.array(
+            [[np.sum(np.nan_to_num(each, posinf=0, neginf=0) ** 2) for each in outputs] for outputs in self._expected]
+        )
 
     def _real(self, outputs: Sequence[Array]) -> list[Array]:
         return [port.real(each).astype(np.float64) for port, each in zip(self._ports, outputs)]
@@ -46,7 +55,10 @@ class Judge:
     def _errors(self, outputs: Sequence[Array], sample: int) -> list[float]:
         pairs = zip(self._real(outputs), self._expected[sample])
         with np.errstate(all="ignore"):
-            return [float(np.nan_to_num(np.sum((got - wanted) ** 2, where=np.isfinite(wanted)), nan=1e30, posinf=1e30)) for got, wanted in pairs]
+            return [
+                float(np.nan_to_num(np.sum((got - wanted) ** 2, where=np.isfinite(wanted)), nan=1e30, posinf=1e30))
+                for got, wanted in pairs
+            ]
 
     def errors(self, variant: Graph) -> Array:
         """The squared error of each output, for each sample."""
@@ -55,11 +67,11 @@ class Judge:
 
     def noise(self, errors: Array, samples: slice = slice(None)) -> float:
         """Of the worst output."""
-        power = self._power[: len(errors)][samples].sum(0)
+        power = self._power[samples, : errors.shape[1]].sum(0)
         return float(np.max(errors[samples].sum(0) / np.where(power > 0, power, 1)))
 
     def _steps(self, change: Change) -> Mapping[Node, list[Step]]:
-        reference, steps = self._reference, {}
+        reference, steps = self._reference, dict[Node, list[Step]]()
         for node in {*change.weights, *change.input_roundings}:
             x: Node | Storage = node.args[0]
             steps[node] = []

@@ -67,7 +67,9 @@ class Distribution:
             return max(min(first - self.reach / _BINS, 0), low), min(max(last + self.reach / _BINS, 0), high)
         shrink = np.linspace(1, 0.3, 29)[:, None]
         below, above = (np.maximum(each, 0) ** 2 @ counts for each in (low * shrink - centres, centres - high * shrink))
-        rounding = ((high * shrink.T - low * shrink) / 255) ** 2 / 12 * counts[np.abs(centres) > self.reach / _BINS].sum()
+        rounding = (
+            ((high * shrink.T - low * shrink) / 255) ** 2 / 12 * counts[np.abs(centres) > self.reach / _BINS].sum()
+        )
         row, column = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
         return low * float(shrink[row, 0]), high * float(shrink[column, 0])
 
@@ -106,14 +108,20 @@ def streamed(
         yield number, complete
 
 
-def observe(interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]) -> Observed:
+def observe(
+    interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]
+) -> Observed:
     """`feeds` gives, for each state input, the position of the output that is its next value."""
     by_name: dict[str, list[Node]] = defaultdict(list)
     for node, name in names(interpreter.graph).items():
         if node.is_real:
             by_name[name].append(node)
     arrays = {name: [interpreter[node].reshape(-1) for node in nodes] for name, nodes in by_name.items()}
-    layers = {name: [interpreter[node.args[0]] for node in nodes] for name, nodes in by_name.items() if nodes[0].op in WEIGHTED}
+    layers = {
+        name: [interpreter[node.args[0]] for node in nodes]
+        for name, nodes in by_name.items()
+        if nodes[0].op in WEIGHTED
+    }
     observed = Observed({name: Distribution() for name in by_name}, dict.fromkeys(layers, np.zeros(())), [], [])
     seen, random = [0, 0], np.random.default_rng(0)
     for number, sample in streamed(interpreter, progress(samples, "Calibrating"), ports, feeds):

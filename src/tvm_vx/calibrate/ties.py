@@ -48,7 +48,9 @@ def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
 
     for node in reversed(graph.nodes):
         needs = [by(user) for user in graph.users[node]]
-        wanted[node] = _EVERYTHING if graph.is_output(node) or not needs else _hull(needs)
+        # Saturating an input would have the host do its first activation.
+        clipped_port = node.op == "input" and any(map(clip_limits, graph.users[node]))
+        wanted[node] = _EVERYTHING if graph.is_output(node) or clipped_port or not needs else _hull(needs)
     return wanted
 
 
@@ -77,7 +79,9 @@ class Tie:
 
 
 class Ties:
-    def __init__(self, graph: Graph, distributions: Mapping[str, Distribution], method: str, carried: Collection[Node]) -> None:
+    def __init__(
+        self, graph: Graph, distributions: Mapping[str, Distribution], method: str, carried: Collection[Node]
+    ) -> None:
         self.graph, self.names = graph, names(graph)
         self._nodes = [node for node in graph.nodes if node.is_real and not node.is_const and node.format is None]
         self._by_name: dict[str, list[Node]] = defaultdict(list)
@@ -130,7 +134,9 @@ class Ties:
             peaks = [peak for piece in self._pieces(node) if (tie := self._own(piece)) and (peak := _peak(tie.narrow))]
             own.pinned |= carried or (bool(peaks) and max(peaks) > _PACKED_RATIO * min(peaks))
         stepped = [user.op for user in self.graph.users[node] if user.op in STEPPED]
-        own.exact |= (node.op == "astype" and node.args[0].dtype != "bool") or any(not op.startswith("arg") for op in stepped)
+        own.exact |= (node.op == "astype" and node.args[0].dtype != "bool") or any(
+            not op.startswith("arg") for op in stepped
+        )
         own.pinned |= own.exact or bool(stepped) or CELL_ROLE in node.origin.role
 
     def _leader(self, name: str) -> str:
@@ -145,7 +151,9 @@ class Ties:
     def _tie_copies(self) -> None:
         for node in self._nodes:
             limits = clip_limits(node)
-            saturates_alike = limits and limits[0] <= self._wanted[node.args[0]][0] and self._wanted[node.args[0]][1] <= limits[1]
+            saturates_alike = (
+                limits and limits[0] <= self._wanted[node.args[0]][0] and self._wanted[node.args[0]][1] <= limits[1]
+            )
             if saturates_alike or (operators.copies_values(node) and node.op != "concat"):
                 self._join(node.args[0], node)
         ties = self._merged()
@@ -155,7 +163,9 @@ class Ties:
                     continue
                 whole, piece = ties[self.names[node]], ties[self.names[part]]
                 members = set(piece.nodes)
-                private = all(user in members or user is node for each in piece.nodes for user in self.graph.users[each])
+                private = all(
+                    user in members or user is node for each in piece.nodes for user in self.graph.users[each]
+                )
                 private = private and not any(map(self.graph.is_output, piece.nodes))
                 alike = not whole.pinned and 2 * _peak(piece.narrow) >= _peak(whole.narrow)
                 if (private or alike) and (whole.pinned or not piece.pinned):
@@ -165,7 +175,7 @@ class Ties:
         members: dict[str, list[Tie]] = defaultdict(list)
         for name, tie in self.own.items():
             members[self._leader(name)].append(tie)
-        merged = {}
+        merged: dict[str, Tie] = {}
         for ties in members.values():
             tie = Tie(
                 [name for each in ties for name in each.names],

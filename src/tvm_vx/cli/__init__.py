@@ -50,7 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError | MemoryError):
             _say("error", f"{first_line(error)}. Check the free disk space and memory, and the permissions.")
             return VxError.exit_code
-        _say("error", f"tvm-vx has a fault here ({type(error).__name__}: {first_line(error)}). Please report it with the output of -v.")
+        _say(
+            "error",
+            f"tvm-vx has a fault here ({type(error).__name__}: {first_line(error)}). "
+            "Please report it with the output of -v.",
+        )
         return _INTERNAL_ERROR
     finally:
         signal.signal(signal.SIGTERM, terminate)

@@ -13,7 +13,8 @@ _EXAMPLES = {
 vxc compile model.onnx --target imx8mp --calibration cal.npz -o model.tar
 vxc compile vad.onnx --target a733 --input-shapes "input:[1,576] state:[2,1,128]" \\
     --freeze sr=16000 --state stateN=state --calibration cal.npz -o vad.tar""",
-    "run": "\nvxc run model.tar --device sim -i in.npz -o out.npz\nvxc run model.tar --fill-mode random --print-time --repeat 100",
+    "run": "\nvxc run model.tar --device sim -i in.npz -o out.npz\nvxc run model.tar "
+    "--fill-mode random --print-time --repeat 100",
     "verify": "\nvxc verify model.onnx model.tar -i test.npz --device sim --per-layer",
     "inspect": "\nvxc inspect model.tar\nvxc inspect model.tar --html report.html",
     "tune": "\nvxc tune model.onnx --target imx8mp --calibration cal.npz -o records --trials 48",
@@ -38,12 +39,35 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--freeze", action="append", default=[], metavar="NAME=VALUE", help="make an input constant")
     add("--model-format", choices=("onnx", "tflite"), help="by default, told from the file")
     add("--calibration", metavar="PATH", help="sample inputs: an .npz or .npy file, or a folder of them")
-    add("--calibration-method", choices=CALIBRATION_METHODS, default=Options.calibration_method, help="how ranges are chosen")
-    add("--precision", choices=PRECISIONS, default=Options.precision, help="auto finds the cheapest mix that reaches --min-sqnr")
-    add("--min-sqnr", type=float, default=Options.min_sqnr, metavar="DB", help="the accuracy target (default: %(default)g)")
+    add(
+        "--calibration-method",
+        choices=CALIBRATION_METHODS,
+        default=Options.calibration_method,
+        help="how ranges are chosen",
+    )
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        default=Options.precision,
+        help="auto finds the cheapest mix that reaches --min-sqnr",
+    )
+    add(
+        "--min-sqnr",
+        type=float,
+        default=Options.min_sqnr,
+        metavar="DB",
+        help="the accuracy target (default: %(default)g)",
+    )
     add("--keep-numbers", action="store_true", help="never requantize a quantized model's weights")
     add("--quantization", metavar="FILE", help="use a saved plan instead of calibrating")
-    add("-O", "--opt-level", type=int, choices=range(4), default=Options.opt_level, help="0 maps each node directly (default: %(default)s)")
+    add(
+        "-O",
+        "--opt-level",
+        type=int,
+        choices=range(4),
+        default=Options.opt_level,
+        help="0 maps each node directly (default: %(default)s)",
+    )
     add("--disabled-pass", type=listed, default=[], metavar="A,B", help="passes to leave out")
     add("--cross-compiler", metavar="CXX", help="the board's C++ compiler; without it the board links")
     add("--cross-compiler-options", default="", metavar="TEXT", help="flags for it")
@@ -73,18 +97,31 @@ def parser() -> argparse.ArgumentParser:
     verbose.add_argument("-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
     shared: dict[str, Any] = {"parents": [verbose], "formatter_class": argparse.RawDescriptionHelpFormatter}
     first = [text.strip().splitlines()[0] for text in _EXAMPLES.values()]
-    top = argparse.ArgumentParser("vxc", description="Compile ONNX and TFLite models for VeriSilicon NPUs.", epilog="\n  ".join(["examples:", *first[:6]]), **shared)
+    top = argparse.ArgumentParser(
+        "vxc",
+        description="Compile ONNX and TFLite models for VeriSilicon NPUs.",
+        epilog="\n  ".join(["examples:", *first[:6]]),
+        **shared,
+    )
     top.add_argument("--version", action="version", version=f"tvm-vx {metadata.version('tvm-vx')}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         examples = "examples:" + _EXAMPLES[name].replace("\n", "\n  ")
-        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=examples, **shared)
+        return commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=examples, **shared
+        )
 
     _model_flags(compiling := command("compile", "compile a model into a package"))
     add = compiling.add_argument
     add("-o", "--output", metavar="PATH", help="default: module.tar, module.nb or module")
-    add("-f", "--output-format", choices=("tar", "cpp", "nbg"), default="tar", help="a package, a CMake project, or a precompiled graph")
+    add(
+        "-f",
+        "--output-format",
+        choices=("tar", "cpp", "nbg"),
+        default="tar",
+        help="a package, a CMake project, or a precompiled graph",
+    )
     add("--tuning-records", metavar="PATH", help="what `vxc tune` wrote")
     add("--save-quantization", metavar="FILE", help="write the plan as text, for editing and --quantization")
     add("--dump-code", type=listed, default=[], metavar="relax,cpp,ll", help="write these beside the output")
@@ -105,7 +142,13 @@ def parser() -> argparse.ArgumentParser:
     add = verifying.add_argument
     add("--labels", metavar="FILE", help="an .npy of class numbers, for top-1")
     add("--per-layer", action="store_true", help="show each layer's own and accumulated error")
-    add("--min-sqnr", type=float, default=argparse.SUPPRESS, metavar="DB", help="what every output has to reach (default: 20)")
+    add(
+        "--min-sqnr",
+        type=float,
+        default=argparse.SUPPRESS,
+        metavar="DB",
+        help="what every output has to reach (default: 20)",
+    )
 
     add = command("inspect", "show a package's layers, fallbacks and estimated cycles").add_argument
     add("package", metavar="PACKAGE")
@@ -114,8 +157,16 @@ def parser() -> argparse.ArgumentParser:
     add("--html", metavar="FILE", help="write a self-contained page")
 
     _model_flags(tuning := command("tune", "search for faster NPU choices and CPU schedules"))
-    tuning.add_argument("-o", "--output", required=True, metavar="PATH", help="a folder of records; a second run resumes")
-    tuning.add_argument("--trials", type=_positive, default=argparse.SUPPRESS, metavar="N", help="in all, resumed ones included (default: 48)")
+    tuning.add_argument(
+        "-o", "--output", required=True, metavar="PATH", help="a folder of records; a second run resumes"
+    )
+    tuning.add_argument(
+        "--trials",
+        type=_positive,
+        default=argparse.SUPPRESS,
+        metavar="N",
+        help="in all, resumed ones included (default: 48)",
+    )
     _remote_flags(tuning)
 
     add = command("sdk", "install or check the vendor's SDK").add_argument
@@ -124,5 +175,7 @@ def parser() -> argparse.ArgumentParser:
     add("--target", default="imx8mp", help="the chip for status and env (default: %(default)s)")
 
     command("targets", "list the chips")
-    command("ops", "list the supported operators").add_argument("--markdown", action="store_true", help="print the manual's page")
+    command("ops", "list the supported operators").add_argument(
+        "--markdown", action="store_true", help="print the manual's page"
+    )
     return top

@@ -52,7 +52,9 @@ def _refuse_overwriting(outputs: list[str | None], inputs: list[str | None]) -> 
 def _package(arguments: Namespace) -> Package:
     package = Package.open(arguments.package)
     if arguments.target and (wanted := parse_target(arguments.target).name) != package.target:
-        raise InputError(f"'{arguments.package}' was compiled for {package.target}, not {wanted}. Compile it with --target {wanted}.")
+        raise InputError(
+            f"'{arguments.package}' was compiled for {package.target}, not {wanted}. Compile it with --target {wanted}."
+        )
     return package
 
 
@@ -60,12 +62,20 @@ def compile_command(arguments: Namespace) -> None:
     output, seconds = arguments.output or _DEFAULT_OUTPUTS[arguments.output_format], dict[str, float]()
     _refuse_overwriting([output, arguments.save_quantization], [arguments.model, arguments.calibration])
     extras = _given(arguments, "output_format", "tuning_records", "save_quantization", "dump_code")
-    package = tvm_vx.compile(arguments.model, arguments.target, output, pass_times=seconds, **extras, **_options(arguments))
+    package = tvm_vx.compile(
+        arguments.model, arguments.target, output, pass_times=seconds, **extras, **_options(arguments)
+    )
     manifest = package.manifest
     if arguments.print_pass_times:
         tables.print_table(["pass", "ms"], ([name, 1000 * taken] for name, taken in seconds.items()))
-    placed = f": {len(manifest['regions'])} NPU region(s), {len(manifest['fallbacks'])} fallback(s)" if package.target != "llvm" else ""
-    accuracy = f", {manifest['calibration']['sqnr_db']:.1f} dB on calibration samples" if manifest["calibration"] else ""
+    placed = (
+        f": {len(manifest['regions'])} NPU region(s), {len(manifest['fallbacks'])} fallback(s)"
+        if package.target != "llvm"
+        else ""
+    )
+    accuracy = (
+        f", {manifest['calibration']['sqnr_db']:.1f} dB on calibration samples" if manifest["calibration"] else ""
+    )
     print(tables.printable(f"Wrote {output} for {package.target}{placed}{accuracy}"))
     tables.print_fallbacks(manifest["fallbacks"])
 
@@ -73,7 +83,9 @@ def compile_command(arguments: Namespace) -> None:
 def _top(package: Package, outputs: Sample, count: int) -> list[list[dict[str, float]]]:
     port = package.outputs[0]
     rows = port.real(outputs[port.name]).reshape(-1, int(np.prod(port.shape))).astype(np.float64)
-    return [[{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]] for row in rows]
+    return [
+        [{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]] for row in rows
+    ]
 
 
 def run_command(arguments: Namespace) -> None:
@@ -93,9 +105,21 @@ def run_command(arguments: Namespace) -> None:
         by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
         write_arrays(arguments.outputs, by_index if arguments.output_keys == "index" else outputs)
     top = _top(package, outputs, arguments.print_top) if arguments.print_top else None
-    described = [{"name": name, "shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()]
+    described = [
+        {"name": name, "shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()
+    ]
     if arguments.json:
-        print(json.dumps({"device": arguments.device, "samples": batch.count, "outputs": described, "times_ms": times_ms, "top": top}))
+        print(
+            json.dumps(
+                {
+                    "device": arguments.device,
+                    "samples": batch.count,
+                    "outputs": described,
+                    "times_ms": times_ms,
+                    "top": top,
+                }
+            )
+        )
         return
     for each in described:
         print(tables.printable(f"{each['name']}: {each['dtype']} {each['shape']}"))
@@ -110,7 +134,9 @@ def run_command(arguments: Namespace) -> None:
 
 def verify_command(arguments: Namespace) -> int:
     _refuse_overwriting([arguments.driver_log], [arguments.model, arguments.package, arguments.inputs])
-    settings = _given(arguments, "device", "labels", "per_layer", "min_sqnr", "reset_state") | _runner_options(arguments)
+    settings = _given(arguments, "device", "labels", "per_layer", "min_sqnr", "reset_state") | _runner_options(
+        arguments
+    )
     result = tvm_vx.verify(arguments.model, _package(arguments), arguments.inputs, **settings)
     if arguments.json:
         print(json.dumps(result.to_json()))
@@ -138,7 +164,10 @@ def tune_command(arguments: Namespace) -> None:
     settings = _given(arguments, "trials", "threads", "rpc_tracker", "rpc_key")
     result = tvm_vx.tune(arguments.model, arguments.target, arguments.output, **settings, **_options(arguments))
     if npu := result.npu:
-        print(f"NPU: {npu['trials']} trial(s) run, {npu['resumed']} resumed. Estimated cycles: {npu['default_cycles']:,} by default, {npu['tuned_cycles']:,} tuned.")
+        print(
+            f"NPU: {npu['trials']} trial(s) run, {npu['resumed']} resumed. Estimated cycles: "
+            f"{npu['default_cycles']:,} by default, {npu['tuned_cycles']:,} tuned."
+        )
     if cpu := result.cpu:
         print(f"CPU: {cpu['trials']} trial(s) run, {cpu['lost']} lost, {cpu['resumed']} resumed.")
         rows = ([each["name"], 1e6 * each["default_seconds"], 1e6 * each["tuned_seconds"]] for each in cpu["layers"])

@@ -22,7 +22,9 @@ def input_shapes(text: str | None) -> dict[str, list[int]]:
         sizes = [size.strip() for size in match[2].split(",")] if match and match[2].strip() else []
         if not match or not all(_SIZE.fullmatch(size) and int(size) for size in sizes):
             wrong = (match[0] if match else text[position:]).strip()
-            raise InputError(f"--input-shapes: '{wrong}' is malformed. Write positive sizes, as in \"x:[1,3,224,224] h:[2,1,128]\".")
+            raise InputError(
+                f"--input-shapes: '{wrong}' is malformed. Write positive sizes, as in \"x:[1,3,224,224] h:[2,1,128]\"."
+            )
         if match[1] in shapes:
             raise InputError(f"--input-shapes names '{match[1]}' twice. Give each input once.")
         shapes[match[1]], position = [int(size) for size in sizes], match.end()
@@ -47,9 +49,19 @@ def frozen_values(entries: Sequence[str]) -> dict[str, Any]:
             (values[name],) = read_arrays(text).values()
             continue
         try:
-            values[name] = np.array(json.loads(text.lower() if text.lower() in ("true", "false") else f"[{text}]" if "," in text and "[" not in text else text))
+            values[name] = np.array(
+                json.loads(
+                    text.lower()
+                    if text.lower() in ("true", "false")
+                    else f"[{text}]"
+                    if "," in text and "[" not in text
+                    else text
+                )
+            )
         except (RecursionError, ValueError):
-            raise InputError(f"--freeze {name}: '{text}' is not a number, a list such as [1,2], or an .npy file.") from None
+            raise InputError(
+                f"--freeze {name}: '{text}' is not a number, a list such as [1,2], or an .npy file."
+            ) from None
     return values
 
 

@@ -35,7 +35,9 @@ def rearrange(build: Builder, sources: Sequence[Node], picks: Array) -> Node:
 def depth_to_space(build: Builder, x: Node, block: int, channels_first: bool = False) -> Node:
     """On NCHW. With `channels_first`, the channel is the slowest part of the input's depth."""
     batch, _, height, width = x.shape
-    depth, axes = ((-1, block, block), (0, 1, 4, 2, 5, 3)) if channels_first else ((block, block, -1), (0, 3, 4, 1, 5, 2))
+    depth, axes = (
+        ((-1, block, block), (0, 1, 4, 2, 5, 3)) if channels_first else ((block, block, -1), (0, 3, 4, 1, 5, 2))
+    )
     moved = build.transpose(build.reshape(x, (batch, *depth, height, width)), axes)
     return build.reshape(moved, (batch, -1, height * block, width * block))
 

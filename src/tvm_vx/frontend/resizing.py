@@ -63,7 +63,7 @@ def filtered(
 def _same(a: Taps, b: Taps) -> bool:
     """Two taps on neighbours are fixed by their centre of mass."""
     centres = [(taps.indices * taps.weights).sum(1) for taps in (a, b)]
-    return a.indices.shape == b.indices.shape and not np.any(a.offsets) and np.allclose(*centres, 0, 1e-4)
+    return a.indices.shape == b.indices.shape and not np.any(a.offsets) and np.allclose(centres[0], centres[1], 0, 1e-4)
 
 
 def _native_coordinates(x: Node, axes: Mapping[int, Taps]) -> str | None:

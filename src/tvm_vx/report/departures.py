@@ -17,10 +17,21 @@ from tvm_vx.runtime.samples import Sample
 from tvm_vx.target import Chip
 
 TOLERANCE = {"uint8": 1.0, "int16": 3.0, "fp16": 4.0, "fp32": 4.0}
-"""In steps of the result. A float's step is 2**-11, or in fp32 2**-12, of the tensor's largest value."""
-_FLOAT_STEP = {"fp16": 2.0**-11, "fp32": 2.0**-12}
+"""In steps of the result. A float's step is 2**-11 of the tensor's largest value: the driver's tables hold no more."""
+_FLOAT_STEP = 2.0**-11
 # On the way to an int16 result the driver uses tables and fp16 for all but these.
-_EXACT_IN_INT16 = ("add", "concat", "conv2d", "convert", "dense", "linear", "max_pool2d", "multiply", "relu", "subtract")
+_EXACT_IN_INT16 = (
+    "add",
+    "concat",
+    "conv2d",
+    "convert",
+    "dense",
+    "linear",
+    "max_pool2d",
+    "multiply",
+    "relu",
+    "subtract",
+)
 
 
 def steps_apart(node: Node, twin: Array, simulated: Array) -> float:
@@ -29,7 +40,7 @@ def steps_apart(node: Node, twin: Array, simulated: Array) -> float:
     if not node.is_real:
         return 0.0 if np.array_equal(twin, simulated) else np.inf
     gap = np.nan_to_num(np.abs(twin - simulated.astype(np.float64))[finite], nan=np.inf).max(initial=0)
-    relative = np.abs(twin[finite]).max(initial=2.0**-10) * _FLOAT_STEP.get(precision, _FLOAT_STEP["fp16"])
+    relative = np.abs(twin[finite]).max(initial=2.0**-10) * _FLOAT_STEP
     if node.format is None or node.format.is_float:
         return float(gap / relative)
     coarse = precision == "int16" and node.op not in _EXACT_IN_INT16
@@ -52,7 +63,10 @@ def departures(graph: Graph, chip: Chip, sample: Sample, driver: Driver, kernels
         for node in sorted(group, key=graph.position):
             execute(twin.steps[node])
             if node in simulated:
-                precision, steps = precision_name(node.format, node.dtype), steps_apart(node, twin[node], simulated[node])
+                precision, steps = (
+                    precision_name(node.format, node.dtype),
+                    steps_apart(node, twin[node], simulated[node]),
+                )
                 if steps > TOLERANCE.get(precision, 0):
                     yield Departure(node.origin.source, node.op, precision, steps)
                 twin[node][...] = simulated[node]

@@ -48,11 +48,16 @@ class Report:
 def npu_graphs(package: Package) -> dict[str, NpuGraph]:
     try:
         return {
-            entry["name"]: NpuGraph.from_json(json.loads(package.files[f"regions/{entry['name']}.json"]), package.files[f"regions/{entry['name']}.weights"])
+            entry["name"]: NpuGraph.from_json(
+                json.loads(package.files[f"regions/{entry['name']}.json"]),
+                package.files[f"regions/{entry['name']}.weights"],
+            )
             for entry in package.manifest["regions"]
         }
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"The package's NPU graphs are damaged ({first_line(error)}). Compile the model again.") from error
+        raise InputError(
+            f"The package's NPU graphs are damaged ({first_line(error)}). Compile the model again."
+        ) from error
 
 
 def _blocks(package: Package) -> list[Block] | None:
@@ -61,7 +66,9 @@ def _blocks(package: Package) -> list[Block] | None:
         return None
     runs = {entry["name"]: entry["runs"] for entry in package.manifest["regions"]}
     with CycleModel(installed, package.manifest["simulator_id"]) as model:
-        return [block for name, graph in npu_graphs(package).items() for block in model.blocks(graph, name) * runs[name]]
+        return [
+            block for name, graph in npu_graphs(package).items() for block in model.blocks(graph, name) * runs[name]
+        ]
 
 
 def inspect_package(package: Package) -> Report:

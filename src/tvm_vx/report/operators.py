@@ -33,5 +33,13 @@ def operators_page() -> str:
     ]
     for source, names in imported_operators().items():
         lines += ["", f"## {source} ({len(names)})", "", ", ".join(names)]
-    lines += ["", "## On the NPU", "", "Each takes uint8, int16, fp16 and fp32.", "", "| Graph operators | Notes |", "|---|---|"]
+    lines += [
+        "",
+        "## On the NPU",
+        "",
+        "Each takes uint8, int16, fp16 and fp32.",
+        "",
+        "| Graph operators | Notes |",
+        "|---|---|",
+    ]
     return "\n".join([*lines, *(f"| {names} | {note} |" for names, note in npu_operators())]) + "\n"

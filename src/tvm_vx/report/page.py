@@ -20,13 +20,17 @@ def _graph(layers: list[dict[str, Any]]) -> dict[str, Any]:
         places[layer["name"]] = filled[row], row
         filled[row] += 1
     corners = {name: (column * _BOX["across"] + 30, row * _BOX["down"] + 2) for name, (column, row) in places.items()}
-    edges = [(*corners[name], *corners[layer["name"]]) for layer in layers for name in layer["inputs"] if name in corners]
+    edges = [
+        (*corners[name], *corners[layer["name"]]) for layer in layers for name in layer["inputs"] if name in corners
+    ]
     size = max(filled.values(), default=1) * _BOX["across"] + 30, len(filled) * _BOX["down"]
     return {"corners": corners, "edges": edges, "size": size, "box": _BOX}
 
 
 def render_page(report: Report) -> str:
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
+    )
     environment.filters["count"] = lambda value: "-" if value is None else f"{value:,}"
     most = max((layer["cycles"] or 0 for layer in report.layers), default=0)
     return environment.get_template("page.html.j2").render(report.content, graph=_graph(report.layers), most=most or 1)

@@ -76,7 +76,9 @@ class LiteRt:
     def reset(self) -> None:
         kinds = self._module.OpResolverType
         resolver = kinds.AUTO if self._delegate else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self._interpreter = self._module.Interpreter(model_content=self._content, num_threads=self._threads, experimental_op_resolver_type=resolver)
+        self._interpreter = self._module.Interpreter(
+            model_content=self._content, num_threads=self._threads, experimental_op_resolver_type=resolver
+        )
         self._slots: list[tuple[str, int]] = []
 
     def _allocate(self, sample: Mapping[str, Array]) -> None:
@@ -113,4 +115,6 @@ def failures_of(runtime: str, path: PathLike) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # onnxruntime's errors share no narrower base.
-        raise InputError(f"{runtime} cannot run '{path}': {first_line(error)}. Check that it is the package's model.") from error
+        raise InputError(
+            f"{runtime} cannot run '{path}': {first_line(error)}. Check that it is the package's model."
+        ) from error

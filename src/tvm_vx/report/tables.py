@@ -27,7 +27,10 @@ def _cell(value: Any) -> str:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], footer: Sequence[Any] | None = None) -> None:
-    rows, table = list(rows), Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_footer=footer is not None)
+    rows, table = (
+        list(rows),
+        Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_footer=footer is not None),
+    )
     for at, header in enumerate(headers):
         numeric = any(isinstance(row[at], int | float) for row in rows)
         below = _cell(footer[at]) if footer else ""
@@ -44,13 +47,22 @@ def print_fallbacks(fallbacks: Sequence[dict[str, str]]) -> None:
 
 
 def print_report(report: "Report") -> None:
-    print(printable(f"{report.model['name']} for {report.target}: {report.npu_regions} NPU region(s), {len(report.fallbacks)} fallback(s)"))
+    print(
+        printable(
+            f"{report.model['name']} for {report.target}: {report.npu_regions} NPU region(s), "
+            f"{len(report.fallbacks)} fallback(s)"
+        )
+    )
     for kind in ("inputs", "outputs"):
         for port in report[kind]:
             print(printable(f"  {kind[:-1]:6} {port['name']}: {port['dtype']} {port['shape']}"))
     print()
     rows = (
-        [row["name"], row["op"] + (f" x{row['steps']}" if (row["steps"] or 0) > 1 else ""), *(row[key] for key in ("engine", "format", "cycles", "macs", "ddr_bytes", "sqnr_db"))]
+        [
+            row["name"],
+            row["op"] + (f" x{row['steps']}" if (row["steps"] or 0) > 1 else ""),
+            *(row[key] for key in ("engine", "format", "cycles", "macs", "ddr_bytes", "sqnr_db")),
+        ]
         for row in report.layers
     )
     totals = ["total", "", "", "", report.total_cycles, report.macs, report.ddr_bytes, ""]
@@ -62,7 +74,10 @@ def print_report(report: "Report") -> None:
     elif report.target != "llvm":
         print("Cycle estimates need the SDK. Run: vxc sdk install")
     if report.products_on_shader:
-        print(f"{report.products_on_shader} convolution or matrix step(s) run on the shader, and are far slower than these figures say.")
+        print(
+            f"{report.products_on_shader} convolution or matrix step(s) run on the shader, and "
+            "are far slower than these figures say."
+        )
     if report.software_ops:
         print("The driver runs part of the graph in software, which these figures leave out.")
     print_fallbacks(report.fallbacks)
@@ -72,14 +87,29 @@ def print_report(report: "Report") -> None:
 
 def print_verification(result: "Verification") -> None:
     print(f"{result.samples} sample(s) on {result.device} against {result.runtime}")
-    print_table(["output", "SQNR dB", "largest error"], ([each.name, each.sqnr_db, f"{each.largest_error:.3g}"] for each in result.outputs))
+    print_table(
+        ["output", "SQNR dB", "largest error"],
+        ([each.name, each.sqnr_db, f"{each.largest_error:.3g}"] for each in result.outputs),
+    )
     if result.top1:
         print("Top-1: " + ", ".join(f"{name} {right}/{result.samples}" for name, right in result.top1.items()))
     if result.layers:
         print()
-        print_table(["layer", "op", "own dB", "accumulated dB"], ([each.name, each.op, each.own_db, each.accumulated_db] for each in result.layers))
+        print_table(
+            ["layer", "op", "own dB", "accumulated dB"],
+            ([each.name, each.op, each.own_db, each.accumulated_db] for each in result.layers),
+        )
     if found := result.first_departure:
-        print(printable(f"The simulator first leaves the twin at '{found.name}' ({found.op}), by {found.steps:g} steps of {found.format}."))
+        print(
+            printable(
+                f"The simulator first leaves the twin at '{found.name}' ({found.op}), by "
+                f"{found.steps:g} steps of {found.format}."
+            )
+        )
     elif result.layers and result.device == "sim":
         print("The simulator follows the twin at every layer.")
-    print(f"PASS: every output reaches {result.min_sqnr:g} dB" if result.passed else f"FAIL: an output is below {result.min_sqnr:g} dB. --per-layer shows where accuracy is lost.")
+    print(
+        f"PASS: every output reaches {result.min_sqnr:g} dB"
+        if result.passed
+        else f"FAIL: an output is below {result.min_sqnr:g} dB. --per-layer shows where accuracy is lost."
+    )

@@ -76,14 +76,19 @@ def frozen_inputs(package: Package) -> Sample:
 def _labels(given: PathLike | Array, count: int) -> Array:
     arrays = [given] if isinstance(given, np.ndarray) else list(read_arrays(given).values())
     if len(arrays) != 1 or arrays[0].size != count or arrays[0].dtype.kind not in "iuf":
-        raise InputError(f"--labels needs one class number for each of the {count} samples. Give an .npy file of that many.")
+        raise InputError(
+            f"--labels needs one class number for each of the {count} samples. Give an .npy file of that many."
+        )
     return np.ravel(arrays[0])
 
 
 def _expected(model: PathLike, package: Package, batch: Batch, reset_state: bool) -> tuple[str, list[Sample]]:
     runtime, frozen, feeds = source_runtime(model), frozen_inputs(package), package.manifest["state"]
     if set(runtime.inputs) != {*frozen, *(port.name for port in package.inputs)}:
-        raise InputError(f"'{model}' has the inputs {runtime.inputs}, which are not the package's. Give the model that it was compiled from.")
+        raise InputError(
+            f"'{model}' has the inputs {runtime.inputs}, which are not the package's. Give "
+            "the model that it was compiled from."
+        )
     starts = {port.name: port.start() for port in package.inputs if port.name in feeds.values()}
     state, results = starts, []
     with failures_of(runtime.name, model):
@@ -96,11 +101,22 @@ def _expected(model: PathLike, package: Package, batch: Batch, reset_state: bool
     for port in package.outputs:
         if port.name not in results[0] or results[0][port.name].shape != port.shape:
             found = {name: list(array.shape) for name, array in results[0].items()}
-            raise InputError(f"The package gives '{port.name}' as {list(port.shape)}, but '{model}' gives {found}. Give the model that it was compiled from.")
+            raise InputError(
+                f"The package gives '{port.name}' as {list(port.shape)}, but '{model}' gives {found}. "
+                "Give the model that it was compiled from."
+            )
     return runtime.name, results
 
 
-def compare(model: PathLike, runner: Runner, batch: Batch, device: str, labels: PathLike | Array | None, min_sqnr: float, reset_state: bool) -> Verification:
+def compare(
+    model: PathLike,
+    runner: Runner,
+    batch: Batch,
+    device: str,
+    labels: PathLike | Array | None,
+    min_sqnr: float,
+    reset_state: bool,
+) -> Verification:
     truth = None if labels is None else _labels(labels, batch.count)
     runtime, expected = _expected(model, runner.package, batch, reset_state)
     results = []
@@ -117,11 +133,18 @@ def compare(model: PathLike, runner: Runner, batch: Batch, device: str, labels: 
     for at, port in enumerate(runner.package.outputs):
         wanted, got = stacked(expected, at), stacked(results, at)
         finite = np.isfinite(wanted) & np.isfinite(got)
-        outputs.append(OutputAccuracy(port.name, sqnr_db(wanted, got), float(np.abs(wanted[finite] - got[finite]).max(initial=0))))
+        outputs.append(
+            OutputAccuracy(port.name, sqnr_db(wanted, got), float(np.abs(wanted[finite] - got[finite]).max(initial=0)))
+        )
     verification = Verification(runtime, device, batch.count, min_sqnr, outputs)
     if truth is not None:
-        scores = {"package": stacked(results, 0).reshape(batch.count, -1), "source": stacked(expected, 0).reshape(batch.count, -1)}
+        scores = {
+            "package": stacked(results, 0).reshape(batch.count, -1),
+            "source": stacked(expected, 0).reshape(batch.count, -1),
+        }
         is_class = runner.package.outputs[0].format is None and "int" in runner.package.outputs[0].dtype
-        guesses = {name: each[:, 0] if is_class and each.shape[1] == 1 else each.argmax(1) for name, each in scores.items()}
+        guesses = {
+            name: each[:, 0] if is_class and each.shape[1] == 1 else each.argmax(1) for name, each in scores.items()
+        }
         verification.top1 = {name: int((each == truth).sum()) for name, each in guesses.items()}
     return verification

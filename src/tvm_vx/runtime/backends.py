@@ -76,9 +76,12 @@ class VirtualMachine:
         module = _load(package.folder(f"{folder}/{'host' if regions else 'twin'}"))
         use_threads(threads)
         names = [entry["name"] for entry in package.manifest["regions"]] if regions else []
+        self._failures: list[BaseException] = []
         with _REGISTRY_LOCK:
             for name in names:
-                tvm.register_global_func(name, functools.partial(_call_region, regions, name), override=True)
+                tvm.register_global_func(
+                    name, functools.partial(_call_region, regions, name, self._failures), override=True
+                )
             try:
                 self._machine = VirtualMachine(module, tvm.cpu())
             finally:
@@ -91,18 +94,26 @@ class VirtualMachine:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         for view, array in zip(self._views, inputs):
             view[...] = array
-        return [np.from_dlpack(tensor).copy() for tensor in self._main(*self._inputs)]
+        try:
+            return [np.from_dlpack(tensor).copy() for tensor in self._main(*self._inputs)]
+        except RuntimeError:
+            if self._failures:  # On its way through TVM the error lost its type.
+                raise self._failures.pop() from None
+            raise
 
     def close(self) -> None:
         if self._regions:
             self._regions.close()
 
 
-def _call_region(regions: Regions, name: str, *tensors: Any) -> None:
-    views = [np.from_dlpack(tensor) for tensor in tensors]
-    count = regions.input_count(name)
-    for view, result in zip(views[count:], regions.run(name, views[:count])):
-        view[...] = result
+def _call_region(regions: Any, name: str, failures: list[BaseException], *tensors: Any) -> None:
+    views, count = [np.from_dlpack(tensor) for tensor in tensors], regions.input_count(name)
+    try:
+        for view, result in zip(views[count:], regions.run(name, views[:count])):
+            view[...] = result
+    except BaseException as error:
+        failures.append(error)
+        raise RuntimeError(f"{name} failed") from error
 
 
 class RegionsOnly:
@@ -121,9 +132,14 @@ class RegionsOnly:
         self._regions.close()
 
 
-def open_backend(package: Package, device: str, threads: int | None = None, driver_log: PathLike | None = None) -> Backend:
+def open_backend(
+    package: Package, device: str, threads: int | None = None, driver_log: PathLike | None = None
+) -> Backend:
     if device != "cpu" and package.target == "llvm":
-        raise InputError(f"The package was compiled for llvm, so it has nothing for --device {device}. Use --device cpu, or compile for a chip.")
+        raise InputError(
+            f"The package was compiled for llvm, so it has nothing for --device {device}. Use "
+            "--device cpu, or compile for a chip."
+        )
     if device == "cpu":
         if driver_log is not None:
             raise InputError("--driver-log needs the driver. Add --device sim or --device npu.")

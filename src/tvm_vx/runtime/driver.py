@@ -58,7 +58,15 @@ def _timeout() -> float:
 class Driver:
     """One driver process. `simulator_id` picks the simulated chip; None means this board's own."""
 
-    def __init__(self, sdk: Sdk, simulator_id: str | None, *, cycles: bool = False, memory: int = 0, listener: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        sdk: Sdk,
+        simulator_id: str | None,
+        *,
+        cycles: bool = False,
+        memory: int = 0,
+        listener: Callable[[str], None] | None = None,
+    ) -> None:
         self.sdk, self._listener = sdk, listener
         self._timeout = _timeout()
         self._simulator_id = simulator_id

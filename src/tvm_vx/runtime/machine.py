@@ -7,7 +7,23 @@ from pathlib import Path
 from tvm_vx.errors import InputError
 
 CHECKED_FEATURES = {
-    **{name: name for name in "avx avx2 avx512f avx512bw avx512dq avx512vl bmi2 f16c fma ssse3 sve sve2".split()},
+    **{
+        name: name
+        for name in [
+            "avx",
+            "avx2",
+            "avx512f",
+            "avx512bw",
+            "avx512dq",
+            "avx512vl",
+            "bmi2",
+            "f16c",
+            "fma",
+            "ssse3",
+            "sve",
+            "sve2",
+        ]
+    },
     "avx512vbmi": "avx512vbmi",
     "avx512fp16": "avx512_fp16",
     "bmi": "bmi1",

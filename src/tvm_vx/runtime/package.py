@@ -19,7 +19,16 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _CHECKSUMS = "checksums.json"
 _MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
-_REQUIRED = {"target": str, "inputs": list, "outputs": list, "state": dict, "regions": list, "builds": list, "layers": list, "fallbacks": list}
+_REQUIRED = {
+    "target": str,
+    "inputs": list,
+    "outputs": list,
+    "state": dict,
+    "regions": list,
+    "builds": list,
+    "layers": list,
+    "fallbacks": list,
+}
 
 
 def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -70,7 +79,11 @@ class Package:
 
     def folder(self, name: str) -> dict[str, bytes]:
         """The files directly in one of the package's folders, by their own names."""
-        inside = {path.removeprefix(f"{name}/"): content for path, content in self.files.items() if path.startswith(f"{name}/")}
+        inside = {
+            path.removeprefix(f"{name}/"): content
+            for path, content in self.files.items()
+            if path.startswith(f"{name}/")
+        }
         return {path: content for path, content in inside.items() if "/" not in path}
 
     def to_bytes(self) -> bytes:
@@ -118,7 +131,17 @@ class Package:
             return Package.from_bytes(content)
         except InputError as error:
             cause = str(error)
-        except (tarfile.TarError, ArithmeticError, AttributeError, EOFError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+        except (
+            tarfile.TarError,
+            ArithmeticError,
+            AttributeError,
+            EOFError,
+            LookupError,
+            OSError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             cause = f"it is damaged, or is not a package ({first_line(error)})"
         remedy = " compile" if cause.endswith(", or") else ". Compile"
         raise InputError(f"Cannot open the package '{source}': {cause}{remedy} the model again with `vxc compile`.")

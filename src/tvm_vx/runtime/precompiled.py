@@ -17,7 +17,9 @@ def _words(tensor: Mapping[str, Any]) -> Iterator[object]:
     if stored is None or stored.is_float:
         yield "plain"
     else:
-        yield from ("fixed", stored.fraction_bits) if stored.dtype == "int16" else ("affine", stored.scale, stored.zero_point)
+        yield from (
+            ("fixed", stored.fraction_bits) if stored.dtype == "int16" else ("affine", stored.scale, stored.zero_point)
+        )
 
 
 def open_binary(driver: Driver, name: str, binary: bytes, region: Mapping[str, Any]) -> GraphHandle:

@@ -35,19 +35,30 @@ class Regions:
 
     def _start(self) -> Driver:
         memory = sum(entry["memory"] for entry in self._entries.values())
-        return Driver(self._sdk, self._simulator_id, cycles=self._driver_log is not None, memory=memory, listener=self._log.append if self._driver_log else None)
+        return Driver(
+            self._sdk,
+            self._simulator_id,
+            cycles=self._driver_log is not None,
+            memory=memory,
+            listener=self._log.append if self._driver_log else None,
+        )
 
     def _library(self) -> Path:
         builds = [build for build in self._package.manifest["builds"] if build["triple"].startswith(platform.machine())]
         for build in () if self._simulator_id else builds:
             if linked := self._package.files.get(f"{build['folder']}/regions.so"):
-                return cached_folder("libraries", digest(linked), lambda draft: (draft / "library.so").write_bytes(linked)) / "library.so"
+                return (
+                    cached_folder("libraries", digest(linked), lambda draft: (draft / "library.so").write_bytes(linked))
+                    / "library.so"
+                )
         return self._sdk.library(library_sources(self._sources))
 
     def binary(self, name: str) -> bytes:
         """A region's precompiled graph. The chip, the driver and the content all pick the cache's entry."""
         chip = self._simulator_id or f"board {platform.node()}"
-        shared = (content for file, content in self._sources.items() if file.endswith(".h") or file.startswith(f"{name}."))
+        shared = (
+            content for file, content in self._sources.items() if file.endswith(".h") or file.startswith(f"{name}.")
+        )
         path = cache_root() / "graphs" / f"{digest(chip, self._sdk.version, *shared)}.nb"
         with contextlib.suppress(OSError):
             checksum, _, content = path.read_bytes().partition(b"\n")

@@ -38,7 +38,9 @@ class Tracker:
             socket.create_connection((self.host, self.port), _CONNECT_SECONDS).close()
             connection = rpc.connect_tracker(self.host, self.port)
         except (OSError, RuntimeError) as error:
-            raise InputError(f"--rpc-tracker: cannot reach {self.host}:{self.port} ({first_line(error)}). Start the tracker.") from error
+            raise InputError(
+                f"--rpc-tracker: cannot reach {self.host}:{self.port} ({first_line(error)}). Start the tracker."
+            ) from error
         if not self.servers(connection):
             raise InputError(f"--rpc-key: the tracker has no server with the key '{self.key}'. Start one on the board.")
         return connection
@@ -94,7 +96,9 @@ class RemoteBackend:
             self._session = tracker.connect().request(tracker.key)
             self._handle = self._session.get_function(SERVE)()
         except AttributeError as error:
-            raise InputError(f"The server '{tracker.key}' lacks tvm-vx. Install it on the board and start the server again.") from error
+            raise InputError(
+                f"The server '{tracker.key}' lacks tvm-vx. Install it on the board and start the server again."
+            ) from error
         except RuntimeError as error:
             raise InputError(f"The tracker gave no server '{tracker.key}': {first_line(error)}. Try again.") from error
         self._send({"device": device, "threads": threads}, [package.to_bytes()])
@@ -106,7 +110,9 @@ class RemoteBackend:
             raise SdkError(f"The server '{self._key}' was lost: {first_line(error)}. Check the board.") from error
         reply = json.loads(status)
         if "error" in reply:
-            raise (SdkError if reply["exit_code"] == SdkError.exit_code else InputError)(f"On the board: {reply['error']}")
+            raise (SdkError if reply["exit_code"] == SdkError.exit_code else InputError)(
+                f"On the board: {reply['error']}"
+            )
         self.seconds = reply["seconds"]
         return results
 

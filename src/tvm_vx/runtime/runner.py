@@ -12,8 +12,8 @@ from tvm_vx.formats import Array
 from tvm_vx.runtime import rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
 from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
 
 FILL_MODES = ("zeros", "ones", "random")
 
@@ -40,7 +40,9 @@ class Runner:
         self._inputs, self._outputs = self.package.all_inputs, self.package.all_outputs
         inputs = {port.name: port for port in self._inputs}
         state = self.package.manifest["state"]
-        self._feeds = [(at, port, inputs[state[port.name]]) for at, port in enumerate(self._outputs) if port.name in state]
+        self._feeds = [
+            (at, port, inputs[state[port.name]]) for at, port in enumerate(self._outputs) if port.name in state
+        ]
         self._visible = [(at, port) for at, port in enumerate(self._outputs) if not port.internal]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
         self._needed = self._exact.keys() - set(state.values())
@@ -85,7 +87,10 @@ class Runner:
                 return np.full(port.shape, mode == "ones", port.dtype)
             if port.format:
                 return random.integers(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max, port.shape, port.dtype)
-            return np.asarray(random.uniform(-1, 1, port.shape) if "float" in port.dtype else random.integers(0, 2, port.shape), port.dtype)
+            return np.asarray(
+                random.uniform(-1, 1, port.shape) if "float" in port.dtype else random.integers(0, 2, port.shape),
+                port.dtype,
+            )
 
         made = {port.name: fill(port) for port in self.package.inputs if port.name in self._needed}
         return dict(given) if given and UNNAMED in given else made | dict(given or {})
@@ -93,7 +98,9 @@ class Runner:
     def step(self, sample: Sample) -> Sample:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
         started, state = time.perf_counter(), self._state
-        stored = [port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs]
+        stored = [
+            port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs
+        ]
         results = self._backend.run(stored)
         for at, made, given in self._feeds:
             alike = made.stored == given.stored and made.format == given.format
@@ -105,7 +112,9 @@ class Runner:
     def _is_exact(self, inputs: Any) -> bool:
         if not isinstance(inputs, dict) or not self._needed <= inputs.keys():
             return False
-        return all(isinstance(a, np.ndarray) and self._exact.get(name) == (a.shape, a.dtype) for name, a in inputs.items())
+        return all(
+            isinstance(a, np.ndarray) and self._exact.get(name) == (a.shape, a.dtype) for name, a in inputs.items()
+        )
 
     def run(self, inputs: PathLike | Mapping[str, Any] | Array | Batch, *, reset_state: bool = False) -> Sample:
         """The outputs by name. Inputs with a leading axis of samples run in order and give outputs with one."""

@@ -19,7 +19,18 @@ from tvm_vx.runtime.ports import Port
 Sample = dict[str, Array]
 Data = PathLike | Array | Mapping[str, Any] | Iterable[Any]
 UNNAMED = "arr_0"
-_DAMAGE = (EOFError, MemoryError, OSError, RuntimeError, SyntaxError, TokenError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    EOFError,
+    MemoryError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    TypeError,
+    ValueError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read_arrays(path: PathLike) -> Sample:
@@ -60,7 +71,13 @@ def _has_sample_axis(port: Port, array: Array) -> bool:
 class Batch:
     """Samples for a model's inputs. Those in `optional` may be left out."""
 
-    def __init__(self, given: Mapping[str, Any] | Array, ports: Sequence[Port], optional: Collection[str] = (), ignored: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        given: Mapping[str, Any] | Array,
+        ports: Sequence[Port],
+        optional: Collection[str] = (),
+        ignored: Collection[str] = (),
+    ) -> None:
         arrays = dict(given) if isinstance(given, Mapping) else {UNNAMED: given}
         by_name = {port.name: port for port in ports}
         needed = [name for name in by_name if name not in optional]
@@ -68,7 +85,10 @@ class Batch:
             arrays = {needed[0]: arrays[UNNAMED]}
         for name in arrays:
             if name not in by_name and name not in ignored:
-                raise InputError(f"The data has an array '{name}', but the model has no such input. {choices_hint(str(name), by_name)}")
+                raise InputError(
+                    f"The data has an array '{name}', but the model has no such input. "
+                    f"{choices_hint(str(name), by_name)}"
+                )
         if missing := [name for name in needed if name not in arrays]:
             raise InputError(f"The data has no array for the input '{missing[0]}'. Save one under that name.")
         self._arrays, counts = {}, {}

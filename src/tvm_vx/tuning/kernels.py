@@ -59,7 +59,9 @@ def tasks_of(graph: Graph, machine: Machine) -> list[Task]:
 def _measured(records: Records, machine: Machine, task: Task) -> dict[Schedule, float]:
     offered, found = schedules.options(task.layer), {}
     for record in records.of("kernel", machine.name, task.name):
-        if record.choices.keys() == offered.keys() and all(record.choices[knob] in each for knob, each in offered.items()):
+        if record.choices.keys() == offered.keys() and all(
+            record.choices[knob] in each for knob, each in offered.items()
+        ):
             found[schedules.from_choices(record.choices)] = record.cost
     return found
 
@@ -79,7 +81,11 @@ def _proposals(task: Task, measured: Mapping[Schedule, float], lanes: int) -> li
     """What is not yet measured among the default and the neighbours of the fastest, likeliest first."""
     centre = min(measured, key=measured.__getitem__, default=task.default)
     chosen = schedules.as_choices(centre)
-    near = [schedules.from_choices({**chosen, knob: value}) for knob, values in schedules.options(task.layer).items() for value in values]
+    near = [
+        schedules.from_choices({**chosen, knob: value})
+        for knob, values in schedules.options(task.layer).items()
+        for value in values
+    ]
     near.sort(key=lambda schedule: schedules.cycles_per_product(task.layer, schedule, lanes))
     return [each for each in dict.fromkeys([task.default, *near]) if each not in measured]
 
@@ -121,10 +127,14 @@ class KernelTuner:
         function = make_kernel(alone(task.layer), schedule, self.machine.lanes).function
         entry = function.with_attrs({"global_symbol": "main", "tirx.is_entry_func": True})
         folder.mkdir()
-        tvm.tirx.build(entry, self.machine.target, pipeline=TIR_PIPELINE).write_to_file(str(path := folder / "kernel.o"))
+        tvm.tirx.build(entry, self.machine.target, pipeline=TIR_PIPELINE).write_to_file(
+            str(path := folder / "kernel.o")
+        )
         if self.compiler:
             path = link_library(folder, "kernel.so", self.compiler_flags, self.compiler)
-        shapes = [arg_info.TensorInfo(str(each.dtype), [int(extent) for extent in each.shape]) for each in function.params]
+        shapes = [
+            arg_info.TensorInfo(str(each.dtype), [int(extent) for extent in each.shape]) for each in function.params
+        ]
         return runner.RunnerInput(str(path), "cpu", shapes)
 
     def _measure(self, runner: Any, task: Task, batch: Sequence[Schedule]) -> Iterator[bool]:
@@ -144,7 +154,9 @@ class KernelTuner:
         with _runner(self.tracker, self.threads) as runner:
             while budget > 0:
                 measured = {task: _measured(self.records, self.machine, task) for task in tasks}
-                proposals = {task: found for task in tasks if (found := _proposals(task, measured[task], self.machine.lanes))}
+                proposals = {
+                    task: found for task in tasks if (found := _proposals(task, measured[task], self.machine.lanes))
+                }
                 if not proposals:
                     return
                 task = max(proposals, key=lambda task: task.work / (1 + len(measured[task]) / _BATCH) ** 2)
@@ -159,10 +171,19 @@ class KernelTuner:
         budget = max(trials - resumed, 0) if tasks else 0
         results = list(progress(self._trials(tasks, budget), "Tuning CPU kernels", budget)) if budget else []
         if results and not any(results):
-            raise SdkError("No trial could be measured; the messages above say why. Check the servers, and that --target names their CPU.")
+            raise SdkError(
+                "No trial could be measured; the messages above say why. Check the servers, "
+                "and that --target names their CPU."
+            )
         layers = []
         for task in tasks:
             if task.default in (measured := _measured(self.records, self.machine, task)):
                 best = _best(measured, task.default)
-                layers.append({"name": task.layer.origin.source, "default_seconds": measured[task.default], "tuned_seconds": measured[best]})
+                layers.append(
+                    {
+                        "name": task.layer.origin.source,
+                        "default_seconds": measured[task.default],
+                        "tuned_seconds": measured[best],
+                    }
+                )
         return {"trials": sum(results), "lost": len(results) - sum(results), "resumed": resumed, "layers": layers}

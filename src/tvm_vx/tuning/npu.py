@@ -48,7 +48,7 @@ def _subject(compilation: Compilation) -> str:
     """Equal for the same model, data and options."""
     nodes, options = compilation.real_graph.nodes, compilation.options
     content = (node.value.tobytes() if node.is_const else f"{node.op}{node.shape}{node.format}" for node in nodes)
-    settings = f"{options.precision} {options.min_sqnr} {options.opt_level} {options.keep_numbers} {sorted(options.disabled_pass)}"
+    settings = f"{compilation.goal} {options.opt_level} {sorted(options.disabled_pass)}"
     return digest(settings, plan_text(compilation.plan), *content)
 
 
@@ -76,7 +76,9 @@ def tuned_candidate(records: Records, compilation: Compilation) -> Candidate:
         return Candidate()
     if winners := _current(records, "model", compilation, _subject(compilation)):
         best = min(winners, key=lambda record: record.cost)
-        return Candidate(_decisions(best.choices), parse_plan(best.details["plan"]) if best.details.get("plan") else None)
+        return Candidate(
+            _decisions(best.choices), parse_plan(best.details["plan"]) if best.details.get("plan") else None
+        )
     return _known_layers(records, compilation)
 
 
@@ -107,7 +109,14 @@ class NpuTuner:
 
     def _record(self, kind: str, subject: str, candidate: Candidate, cost: Cost, **details: Any) -> None:
         offers = {json.dumps(key): self._offers[key].options for key in candidate.choices if key in self._offers}
-        record = Record(kind, self._machine, subject, candidate.named(), cost.charged, {"sdk": self._sdk, "cycles": cost.cycles, **details})
+        record = Record(
+            kind,
+            self._machine,
+            subject,
+            candidate.named(),
+            cost.charged,
+            {"sdk": self._sdk, "cycles": cost.cycles, **details},
+        )
         self._records.add(record, offers)
 
     def _cost(self, candidate: Candidate) -> Cost:
@@ -115,8 +124,15 @@ class NpuTuner:
             lowered = self._lowered(candidate)
             runs = Counter(node["name"] for node in lowered.partitioned.main.nodes if node.op == "call")
             try:
-                blocks = [block for name, graph in lowered.npu_graphs.items() for block in self._model.blocks(graph, name) * runs[name]]
-                self._costs[key] = Cost(charged_cycles(blocks) + FAILED / 100 * len(lowered.partitioned.fallbacks), sum(block.cycles for block in blocks))
+                blocks = [
+                    block
+                    for name, graph in lowered.npu_graphs.items()
+                    for block in self._model.blocks(graph, name) * runs[name]
+                ]
+                self._costs[key] = Cost(
+                    charged_cycles(blocks) + FAILED / 100 * len(lowered.partitioned.fallbacks),
+                    sum(block.cycles for block in blocks),
+                )
             except SdkError as error:
                 if not self._improvements:
                     raise
@@ -129,7 +145,9 @@ class NpuTuner:
         """One change at a time to the best so far: precision first, then the layers, heaviest first."""
         yield Candidate()
         known = _known_layers(self._records, self._compilation).choices
-        yield Candidate({key: value for key, value in known.items() if key in self._offers and value in self._offers[key].options})
+        yield Candidate(
+            {key: value for key, value in known.items() if key in self._offers and value in self._offers[key].options}
+        )
         planner, goal = self._compilation.planner, self._compilation.goal
         for weight in _WIDENING_WEIGHTS if planner and goal.precision == "auto" else ():
             assert planner is not None
@@ -184,7 +202,9 @@ class NpuTuner:
             pass
         default, *better = self._improvements
         recorded = [record.choices for record in _current(self._records, "model", self._compilation, self._subject)]
-        checked = (each for each in better[::-1][:_CHECKED_WINNERS] if each[0].named() in recorded or self._is_right(each[0]))
+        checked = (
+            each for each in better[::-1][:_CHECKED_WINNERS] if each[0].named() in recorded or self._is_right(each[0])
+        )
         winner, cost = next(checked, default)
         if winner.named() not in recorded:
             self._record("model", self._subject, winner, cost, plan=winner.plan and plan_text(winner.plan))

@@ -47,7 +47,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _parsed(line: str) -> Record:
     (text,) = (each for each in _strings(json.loads(line)) if each.lstrip('"').startswith("{"))
-    checksum, content = (json.loads(json.loads(text) if text.startswith('"') else text)[key] for key in ("checksum", "record"))
+    checksum, content = (json.loads(text.strip('"'))[key] for key in ("checksum", "record"))
     if digest(json.dumps(content)) != checksum:
         raise ValueError("it does not match its checksum")
     record = Record(**content)
@@ -63,10 +63,14 @@ def _as_json(record: Record, options: Mapping[str, Sequence[Any]]) -> tuple[Any,
     from tvm.s_tir import meta_schedule
 
     nothing = te.compute((1,), lambda _: 0)
-    subject = te.create_prim_func([nothing]).with_attr("tvm_vx.subject", f"{record.kind} {record.machine} {record.subject}")
+    subject = te.create_prim_func([nothing]).with_attr(
+        "tvm_vx.subject", f"{record.kind} {record.machine} {record.subject}"
+    )
     schedule = tvm.s_tir.Schedule(tvm.IRModule({"main": subject}))
     for knob, offered in options.items():
-        schedule.sample_categorical([*range(len(offered))], [1 / len(offered)] * len(offered), offered.index(record.choices[knob]))
+        schedule.sample_categorical(
+            [*range(len(offered))], [1 / len(offered)] * len(offered), offered.index(record.choices[knob])
+        )
     content = json.loads(json.dumps(asdict(record)))
     text = json.dumps({"checksum": digest(json.dumps(content)), "record": content})
     workload = meta_schedule.database.Workload(schedule.mod)
@@ -83,18 +87,28 @@ class Records:
         if self._folder is None or (create and (not self._folder.exists() or self._is_empty(self._folder))):
             return
         if not (self._folder / _VERSION_FILE).is_file():
-            raise InputError(f"'{folder}' does not hold tuning records. Give a folder that `vxc tune -o` wrote, or a new name.")
+            raise InputError(
+                f"'{folder}' does not hold tuning records. Give a folder that `vxc tune -o` wrote, or a new name."
+            )
         where = _VERSION_FILE
         try:
-            if (version := json.loads(read_text(self._folder / _VERSION_FILE, _WHAT))["format_version"]) != FORMAT_VERSION:
-                raise InputError(f"The tuning records '{folder}' have format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}. Upgrade tvm-vx.")
+            if (
+                version := json.loads(read_text(self._folder / _VERSION_FILE, _WHAT))["format_version"]
+            ) != FORMAT_VERSION:
+                raise InputError(
+                    f"The tuning records '{folder}' have format version {version!r}, and this tvm-vx reads "
+                    f"up to {FORMAT_VERSION}. Upgrade tvm-vx."
+                )
             for number, line in enumerate(self._lines(_RECORDS), 1):
                 where = f"line {number} of {_RECORDS}"
                 self.all.append(_parsed(line))
         except InputError:
             raise
         except (LookupError, RecursionError, TypeError, ValueError) as error:
-            raise InputError(f"The tuning records '{folder}' are damaged at {where} ({first_line(error)}). Remove that line, or tune again.") from error
+            raise InputError(
+                f"The tuning records '{folder}' are damaged at {where} ({first_line(error)}). "
+                "Remove that line, or tune again."
+            ) from error
 
     @staticmethod
     def _is_empty(folder: Path) -> bool:
@@ -106,7 +120,11 @@ class Records:
         return [line.strip() for line in text.split("\n") if line.strip()]
 
     def of(self, kind: str, machine: str, subject: str | None = None) -> list[Record]:
-        return [each for each in self.all if (each.kind, each.machine) == (kind, machine) and subject in (None, each.subject)]
+        return [
+            each
+            for each in self.all
+            if (each.kind, each.machine) == (kind, machine) and subject in (None, each.subject)
+        ]
 
     def touch(self) -> None:
         """Make the folder a database, even if nothing is ever added."""
@@ -126,4 +144,7 @@ class Records:
             if line not in workloads:
                 workloads.append(line)
                 write_text(self._folder / _WORKLOADS, "\n".join(workloads) + "\n")
-            write_text(self._folder / _RECORDS, "\n".join([*self._lines(_RECORDS), json.dumps([workloads.index(line), made])]) + "\n")
+            write_text(
+                self._folder / _RECORDS,
+                "\n".join([*self._lines(_RECORDS), json.dumps([workloads.index(line), made])]) + "\n",
+            )

@@ -54,8 +54,8 @@ def tune(
     if chip:
         with CycleModel(sdk.require(), chip.simulator_id) as cycle_model:
             npu = NpuTuner(compilation, records, cycle_model).tune(trials)
-    candidate = tuned_candidate(records, compilation) if chip else None
-    main = compilation.lowered(compilation.quantized(compilation.plan), candidate and candidate.choices).partitioned.main
+    choices = tuned_candidate(records, compilation).choices if chip else {}
+    main = compilation.lowered(compilation.quantized(compilation.plan), choices).partitioned.main
     if chip and not tasks_of(main, machine):
         return Tuning(npu, None)
     foreign = machine.family != machine_for(Host()).family

@@ -43,7 +43,9 @@ def _loop(site: Site) -> list[Node]:
         if conditional and not going.value.item():
             break
         limits.check_steps(position + 1)
-        going, *results = site.run_body(body, [const(position, dtype="int64"), going, *carried], _step(site, position).origin)
+        going, *results = site.run_body(
+            body, [const(position, dtype="int64"), going, *carried], _step(site, position).origin
+        )
         carried, row = results[: len(carried)], results[len(carried) :]
         rows.append(row)
     zeros = [0] * (len(site.output_names) - len(carried))

@@ -1,6 +1,7 @@
 """Operators with no converter, where ONNX's own package defines or can evaluate them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from tvm_vx.relay_passes.graph import Node
 _NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Sequence", "Optional", "Window", "Mel", "Grid", "Unpool")
 
 
-def _schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+def _schema(node: onnx.NodeProto, opset: int) -> Any:
     known = node.domain in ("", "ai.onnx") and isinstance(node.op_type, str) and onnx.defs.has(node.op_type, opset)
     return onnx.defs.get_schema(node.op_type, opset) if known else None
 

@@ -17,8 +17,11 @@ from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.opaque import relax_op
 
 _DIRECT = {
-    **{name: name.lower() for name in "Abs Add Ceil Cos Equal Erf Exp Floor Greater Less Log".split()},
-    **{name: name.lower() for name in "Relu Round Sigmoid Sign Sin Softplus Sqrt Tanh Where".split()},
+    **{
+        name: name.lower()
+        for name in ["Abs", "Add", "Ceil", "Cos", "Equal", "Erf", "Exp", "Floor", "Greater", "Less", "Log"]
+    },
+    **{name: name.lower() for name in ["Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Tanh", "Where"]},
     "And": "logical_and",
     "GreaterOrEqual": "greater_equal",
     "HardSwish": "hard_swish",
@@ -31,7 +34,7 @@ _DIRECT = {
     "Sub": "subtract",
 }
 _ON_THE_CPU = {
-    **{name: name.lower() for name in "Acos Acosh Asin Asinh Atan Atanh IsNaN".split()},
+    **{name: name.lower() for name in ["Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "IsNaN"]},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Not", "Or", "Xor")},
 }
 

@@ -1,5 +1,6 @@
 """Walking an ONNX graph: each node is converted, expanded by its definition, or folded."""
 
+import contextlib
 from collections import ChainMap, Counter
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import replace
@@ -193,7 +194,10 @@ def _extents(value: onnx.ValueInfoProto) -> list[int | str] | None:
         raise UnsupportedError(f"'{value.name}' is not a tensor, and sequences and maps are not supported")
     if not value.type.tensor_type.HasField("shape"):
         return None
-    return [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param or "?") for d in value.type.tensor_type.shape.dim]
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else str(d.dim_param or "?")
+        for d in value.type.tensor_type.shape.dim
+    ]
 
 
 def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
@@ -211,15 +215,15 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
         given = each if each.size else const(np.zeros(each.shape, each.dtype))
         scope[each["name"]] = Builder(each.origin).astype(given, reading.working_dtype(each.dtype))
     results = []
-    try:
+    with contextlib.suppress(_AlreadyRefused):
         results = importer.graph(model.graph, scope)
-    except _AlreadyRefused:
-        pass
     importer.refusals.raise_if_any()
     outputs = []
     for value, result in zip(model.graph.output, results):
         stated = value.type.tensor_type.elem_type
-        outputs.append(Builder(result.origin).astype(result, reading.declared_dtype(stated) if stated else result.dtype))
+        outputs.append(
+            Builder(result.origin).astype(result, reading.declared_dtype(stated) if stated else result.dtype)
+        )
     graph = Graph(tuple(parameters), tuple(outputs))
 
     def input_port(node: Node) -> Port:

@@ -20,7 +20,7 @@ def _wrapped(site: Site, indices: Node, extents: Array | int) -> Node:
 
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 

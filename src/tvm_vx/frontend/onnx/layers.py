@@ -62,7 +62,10 @@ def general_product(site: Site, a: Node, b: Node, c: Node | None, beta: float) -
     build = site.build
     if a.rank < 1 or b.rank != 2:
         raise InputError(f"it needs rows and a matrix, not {list(a.shape)} and {list(b.shape)}")
-    a, b = (build.move_axis(x, -1, -2) if site.attr(flag, 0) and x.rank > 1 else x for x, flag in ((a, "transA"), (b, "transB")))
+    a, b = (
+        build.move_axis(x, -1, -2) if site.attr(flag, 0) and x.rank > 1 else x
+        for x, flag in ((a, "transA"), (b, "transB"))
+    )
     gain = site.attr("alpha", 1.0)
     product = build.matmul(a, b) if a.size else const(np.zeros((*a.shape[:-1], b.shape[1]), a.dtype))
     product = product if gain == 1 else build.multiply(product, gain)

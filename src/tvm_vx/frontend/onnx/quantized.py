@@ -116,7 +116,9 @@ def _general_product(site: Site) -> Node:
 
 def _centred(site: Site, index: int, axis: int) -> Node:
     build, x = site.build, site[index]
-    return build.subtract(build.astype(x, "int32"), build.astype(_spread(site, site.optional(index + 2), x, axis), "int32"))
+    return build.subtract(
+        build.astype(x, "int32"), build.astype(_spread(site, site.optional(index + 2), x, axis), "int32")
+    )
 
 
 converts("ConvInteger")(lambda site: convolve(site, _centred(site, 0, 0), _centred(site, 1, 0), None))
@@ -159,4 +161,6 @@ def _concat(site: Site) -> Node:
 
 @converts("com.microsoft.QLinearWhere")
 def _where(site: Site) -> Node:
-    return _requantize(site, site.build.op("where", site[0], dequantize(site, 1), dequantize(site, 4)), 7, site[1].dtype)
+    return _requantize(
+        site, site.build.op("where", site[0], dequantize(site, 1), dequantize(site, 4)), 7, site[1].dtype
+    )

@@ -7,8 +7,6 @@ from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.recurrent_builders import Options, onnx_layer
 
 
-
-
 def _activations(site: Site) -> list[Activation] | None:
     """Each function takes as many values from the two lists as it has parameters."""
     supplies = [iter(site.attr(f"activation_{name}", ())) for name in ("alpha", "beta")]

@@ -83,7 +83,6 @@ _SOFTMAXES: dict[str, Callable[[Builder, Node, int], Node]] = {
 }
 
 
-@converts(*_SOFTMAXES)
 def softmax(site: Site, x: Node | None = None, opset: int | None = None) -> Node:
     build, x, apply = site.build, x or site[0], _SOFTMAXES[site.op_type.removeprefix("QLinear")]
     flattens = (opset or site.opset) < 13
@@ -91,6 +90,9 @@ def softmax(site: Site, x: Node | None = None, opset: int | None = None) -> Node
     if flattens and axis < x.rank - 1:
         return build.reshape(apply(build, build.reshape(x, (math.prod(x.shape[:axis]), -1)), 1), x.shape)
     return apply(build, x, axis)
+
+
+converts(*_SOFTMAXES)(softmax)
 
 
 @converts("BatchNormalization")

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.relay_passes.builder import normal_axis
 from tvm_vx.relay_passes.graph import Node
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -66,7 +67,7 @@ def _axes(site: Site, x: Node, legacy: bool) -> dict[int, _Axis]:
     if min(sizes) < 1:
         raise InputError(f"it resizes to {sizes}")
     limits.check_shape(sizes, "its result")
-    return {axis: _Axis(*each) for axis, *each in zip(chosen, before, sizes, scales)}
+    return {axis: _Axis(has, size, scale) for axis, has, size, scale in zip(chosen, before, sizes, scales)}
 
 
 @converts("Resize", "Upsample")

@@ -18,7 +18,20 @@ from tvm_vx.relay_passes.builder import Builder, const, parameter
 from tvm_vx.relay_passes.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
 
-_DTYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 resource".split()
+_DTYPES = [
+    "bool",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "resource",
+]
 STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
 
 
@@ -136,10 +149,16 @@ class _Importer:
                 self.refusals.add(op_type, origin.source, str(error))
             except InputError as error:
                 raise InputError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
-            values.update(zip(outputs, results or [None] * len(outputs), strict=True))
+            values.update(zip(outputs, results, strict=True) if results else dict.fromkeys(outputs))
 
     def _stateful(
-        self, graph: Any, operator: Any, op_type: str, values: dict[int, Node | None], handles: dict[int, str], once: bool
+        self,
+        graph: Any,
+        operator: Any,
+        op_type: str,
+        values: dict[int, Node | None],
+        handles: dict[int, str],
+        once: bool,
     ) -> list[Node]:
         inputs, outputs, options = _vector(operator, "Inputs"), _vector(operator, "Outputs"), _options(operator)
         if op_type == "VAR_HANDLE":
@@ -164,7 +183,7 @@ class _Importer:
             return []
         infos = [None if index < 0 else _info(_tensor(graph, index)) for index in indices]
         outputs = [_info(_tensor(graph, index)) for index in _vector(operator, "Outputs")]
-        if inputs and inputs[0] and infos[0] and infos[0].format is None and origin.op_type != "DEQUANTIZE":
+        if not any(info.format for info in outputs) and not any(x and x.format and not x.is_const for x in inputs):
             # Dynamic range: the weights' codes only made the file smaller.
             inputs = [each.with_format(None) if each and each.is_const else each for each in inputs]
         build = Builder(origin)
@@ -174,11 +193,15 @@ class _Importer:
                 self.assigned[f"{indices[position]}:{info.name}"] = _stored(build.reshape(value, info.shape), info)
 
         custom = bytes(_vector(operator, "CustomOptions"))
-        made = CONVERTERS[origin.op_type](Site(origin.op_type, build, inputs, infos, outputs, _options(operator), custom, assign))
+        made = CONVERTERS[origin.op_type](
+            Site(origin.op_type, build, inputs, infos, outputs, _options(operator), custom, assign)
+        )
         results = [made] if isinstance(made, Node) else made
         if len(results) != len(outputs):
             raise InputError(f"it has {len(outputs)} outputs, not {len(results)}")
-        return [build.rounded(result, info.format if result.is_real else None) for result, info in zip(results, outputs)]
+        return [
+            build.rounded(result, info.format if result.is_real else None) for result, info in zip(results, outputs)
+        ]
 
 
 def _tensor(graph: Any, index: int) -> Any:
@@ -212,8 +235,12 @@ def import_tflite(path: Path, content: bytes, options: InputOptions) -> Model:
         raise InputError("two of its inputs have the same name")
     options.check_names(list(by_name))
     extents: dict[str, Any] = {name: _extents(main.Tensors(at), infos[at], options) for name, at in by_name.items()}
-    frozen = {name: options.frozen_value(name, infos[by_name[name]].dtype, extents.pop(name)) for name in options.freeze}
-    given = {name: parameter(name, shape, infos[by_name[name]].dtype) for name, shape in options.resolve(extents).items()}
+    frozen = {
+        name: options.frozen_value(name, infos[by_name[name]].dtype, extents.pop(name)) for name in options.freeze
+    }
+    given = {
+        name: parameter(name, shape, infos[by_name[name]].dtype) for name, shape in options.resolve(extents).items()
+    }
     starts = given | {name: const(value) for name, value in frozen.items()}
     values: dict[int, Node | None] = {by_name[name]: _real(node, infos[by_name[name]]) for name, node in starts.items()}
     importer.run(main, values)

@@ -34,7 +34,9 @@ def _convolution(site: Site) -> Node:
     return in_channel_order(site, site[0], apply)
 
 
-def _transposed(site: Site, x: Node, bias: Node | None, strides: Sequence[int], same: bool, sizes: Sequence[int]) -> Node:
+def _transposed(
+    site: Site, x: Node, bias: Node | None, strides: Sequence[int], same: bool, sizes: Sequence[int]
+) -> Node:
     weights = relayout(site.build, site[1], "KHWC", "KCHW")
     window = Window(weights.shape[2:], strides, (1, 1), (0, 0), (0, 0))
     before = window.same(tuple(sizes)).before if same else (0, 0)

@@ -59,7 +59,9 @@ def _split_unevenly(site: Site) -> list[Node]:
 @converts("SLICE")
 def _slice(site: Site) -> Node:
     bounds = zip(site[0].shape, site.ints(1, "start"), site.ints(2, "size"), strict=True)
-    return site.build.index(site[0], [range(extent)[begin:][: size if size >= 0 else None] for extent, begin, size in bounds])
+    return site.build.index(
+        site[0], [range(extent)[begin:][: size if size >= 0 else None] for extent, begin, size in bounds]
+    )
 
 
 @converts("STRIDED_SLICE")
@@ -83,8 +85,10 @@ def _strided_slice(site: Site) -> Node:
             ranges.append(range(only, only + 1))
         else:
             end = begin + end if site.option("Offset") else end
-            bounds = (None if flagged(mask, at) else bound for mask, bound in (("BeginMask", begin), ("EndMask", end)))
-            ranges.append(range(x.shape[len(ranges)])[slice(*bounds, stride)])
+            first, last = (
+                None if flagged(mask, at) else bound for mask, bound in (("BeginMask", begin), ("EndMask", end))
+            )
+            ranges.append(range(x.shape[len(ranges)])[first:last:stride])
             shape.append(len(ranges[-1]))
     rest = x.shape[len(ranges) :]
     return site.build.reshape(site.build.index(x, [*ranges, *map(range, rest)]), (*shape, *rest))
