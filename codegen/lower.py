@@ -45,7 +45,7 @@ def _needed(operations: list[Operation], outputs: list[Tensor]) -> list[Operatio
 
 def lower_region(region: Graph, chip: Chip) -> NpuGraph:
     """`region` takes and returns codes: each real input is dequantized first and each real output quantized last."""
-    lowering = Lowering(chip)
+    lowering = Lowering(chip, region)
     for node in region.inputs:
         decoded = next((user for user in region.users[node] if user.op == "dequantize"), node)
         lowering.tensors[node] = lowering.tensors[decoded] = blank(decoded)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
 from tvm_vx.formats import FP16, FP32, Array, Format, Shape
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.target import Chip
 
 MAX_EXTENT = 65_535
@@ -105,7 +105,8 @@ def wider(tensor: Tensor) -> Format:
 class Lowering:
     """Builds the NPU graph of one region."""
 
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, region: Graph | None = None) -> None:
+        self._region = region
         self.chip, self.graph = chip, NpuGraph()
         self.tensors: dict[Node, Tensor] = {}
         self.source = ""
@@ -160,6 +161,15 @@ class Lowering:
         taken = base in self._claimed or base in self.graph.inputs or base.data is not None
         self._claimed.add(base)
         return taken
+
+    def is_only_reader(self, node: Node) -> bool:
+        """Whether nothing else reads the result of the call that makes `node`'s first operand."""
+        source = node.args[0]
+        while self._region and self._region.used_once(source):
+            if source.op != "reshape":
+                return source.op not in ("dequantize", "input")
+            source = source.args[0]
+        return False
 
     def is_read(self, tensor: Tensor) -> bool:
         """Whether any call so far does more with a tensor's data than reshape it."""

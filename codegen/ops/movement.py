@@ -73,14 +73,18 @@ def transpose(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(transposed(lowering, _data(lowering, node.args[0]), node["axes"]), node)
 
 
+def _gathered_ranges(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
+    for axis, kept in enumerate(ranges):
+        x = _gathered(lowering, x, np.array(kept), axis) if len(kept) < x.shape[axis] else x
+    return x
+
+
 def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     final = tuple(map(len, ranges))
     changed = [length < has for length, has in zip(final, x.shape)]
     if lowering.chip.stream_processor and (max(each.step for each in ranges) > 1 or not is_contiguous(x.shape, final)):
         # These chips get a strided copy wrong.
-        for axis in np.flatnonzero(changed).tolist():
-            x = _gathered(lowering, x, np.array(ranges[axis]), axis)
-        return x
+        return _gathered_ranges(lowering, x, ranges)
     runs = _changing(x.shape, changed)
     if len(runs) > MAX_RANK:
         first = changed.index(True)
@@ -107,6 +111,9 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
     on chips with no stream processor."""
     x = _data(lowering, node.args[0])
     piece, ranges = flat_range(node), [*map(range, node["begin"], node["end"], node["strides"])]
+    if lowering.chip.stream_processor and lowering.is_only_reader(node):
+        # The driver would fuse the calls on either side as if the slice were the whole.
+        return lowering.finish(_gathered_ranges(lowering, x, ranges), node)
     offset = piece.start * np.dtype(x.dtype).itemsize if piece else 0
     if piece and sum(part < whole for part, whole in zip(node.shape, x.shape)) > 1:
         # The driver makes a view only of a cut along one axis.
