@@ -134,12 +134,8 @@ class Lowering:
                     f"it needs a tensor of {list(tensor.shape)}, and the NPU takes {MAX_RANK} axes of {MAX_EXTENT:,}",
                     "Use smaller inputs, or split the tensor.",
                 )
-        # A tensor that is bound to one call twice reads as garbage on some chips.
-        operands = [
-            self.copy(each) if each in inputs[:at] and each.data is None else each for at, each in enumerate(inputs)
-        ]
-        self._read.update(self._base(each) for each in operands if call != "Reshape")
-        self.graph.operations.append(Operation(call, operands, [output], parameters, self.source))
+        self._read.update(self._base(each) for each in inputs if call != "Reshape")
+        self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
         return output
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:

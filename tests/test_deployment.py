@@ -153,12 +153,7 @@ def test_the_generated_cpp_compiles_for_aarch64(digits_package, needs, tmp_path)
 @pytest.mark.sim
 def test_the_board_path_with_the_simulator_as_its_driver(tmp_path):
     """The regions are linked at compile time from a sysroot, and the run has no compiler."""
-    sysroot = sdk.require().root
-    options = {
-        "calibration": DIGITS_CALIBRATION,
-        "cross_compiler": "c++",
-        "cross_compiler_options": f"--sysroot={sysroot} --sysroot=/",
-    }
+    options = {"calibration": DIGITS_CALIBRATION, "cross_compiler": "c++", "sysroot": sdk.require().root}
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp", tmp_path / "d.tar", **options)
     assert any(name.endswith("regions.so") for name in package.files)
     np.save(tmp_path / "in.npy", np.load(DIGITS_TEST)["image"][:4])

@@ -14,7 +14,7 @@ from support import DIGITS_MODEL, DIGITS_TEST, ROOT, mixed_net, saved, stateful_
 import tvm_vx
 from tvm_vx import files
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
-from tvm_vx.codegen.worker import run_graph
+from tvm_vx.codegen.worker import open_graph
 from tvm_vx.formats import Format
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.driver import Driver
@@ -89,9 +89,21 @@ def test_compiled_graphs_are_cached_by_chip_and_content(net, monkeypatch, tmp_pa
     assert "CycleCount" in (tmp_path / "driver.log").read_text()
 
 
-def _one_call(call, dtype="uint8", **parameters):
-    x, y = (Tensor((2, 8), kind, Format.of(kind, 0.25)) for kind in ("uint8", dtype))
-    return NpuGraph([x], [y], [Operation(call, [x], [y], parameters)]), [np.zeros((2, 8), np.uint8)]
+def _chain(*steps):
+    """A graph from uint8 [2, 8] through each call, given with its result's type and shape and its parameters."""
+    graph = NpuGraph([Tensor((2, 8), "uint8", Format.of("uint8", 0.25))])
+    graph.outputs = graph.inputs
+    for call, dtype, shape, parameters in steps:
+        result = Tensor(shape, dtype, None if "float" in dtype else Format.of(dtype, 0.25))
+        graph.operations.append(Operation(call, graph.outputs, [result], parameters))
+        graph.outputs = [result]
+    return graph
+
+
+FAULTY = {
+    "refusal": [("Clip", "int16", (2, 8), {"low": 0, "high": 1})],
+    "logged": [("DataConvert", "float32", (2, 8), {}), ("ReduceSum", "float32", (2, 1), {"axes": [1], "keep_dims": True}), ("DataConvert", "uint8", (2, 1), {})],
+}
 
 
 @pytest.mark.sim
@@ -112,16 +124,12 @@ def test_a_driver_fault_is_an_error_that_names_the_region(fault, complaint, monk
     chip = {"logged": find_chip("a733").simulator_id, "chip": "VIP_NONE_PID0X1234"}.get(
         fault, find_chip("imx8mp").simulator_id
     )
-    graph, inputs = {
-        "refusal": _one_call("Clip", "int16", low=0, high=1),
-        "logged": _one_call("ReduceMean", axes=[1], keep_dims=True),
-    }.get(fault, _one_call("Relu"))
-    graph.outputs[0].shape = (2, 1) if fault == "logged" else (2, 8)
+    graph = _chain(*FAULTY.get(fault, [("Relu", "uint8", (2, 8), {})]))
     driver = Driver(sdk.require(), chip)
     if fault in ("abort", "hang"):
         os.kill(driver.pid, signal.SIGABRT if fault == "abort" else signal.SIGSTOP)
     with pytest.raises(tvm_vx.SdkError, match=f"NPU region tiny: the driver {complaint}") as error:
-        run_graph(driver, graph, inputs, "tiny")
+        driver.compile(open_graph(driver, graph, "tiny"))
     assert os.path.exists(str(error.value).rsplit("kept in ")[-1])
     assert (psutil.pid_exists(driver.pid), list(tmp_path.iterdir())) == (False, [])
 

@@ -62,7 +62,9 @@ def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tup
     shape = shape or (1,)
     pattern = [tuple(tensor.shape[axis] == 1 for tensor in tensors) for axis in range(len(shape))]
     runs = merged_axes(pattern, lambda _: True, shape)
-    return [lowering.reshape(tensor, merged_shape(tensor.shape, runs)) for tensor in tensors], merged_shape(shape, runs)
+    rows = (1,) * (len(runs) < 2)  # Some chips get a maximum wrong on a tensor with one axis.
+    operands = [lowering.reshape(tensor, rows + merged_shape(tensor.shape, runs)) for tensor in tensors]
+    return operands, rows + merged_shape(shape, runs)
 
 
 def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:

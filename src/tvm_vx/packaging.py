@@ -40,7 +40,9 @@ def cross_flags(options: Options) -> list[str]:
         raise InputError(f"--cross-compiler-options cannot be split into words: {error}. Check its quotes.") from error
     if options.sysroot is not None and not Path(options.sysroot).is_dir():
         raise InputError(f"--sysroot '{options.sysroot}' is not a folder. Give the root of the board's file system.")
-    return [*flags, *([f"--sysroot={Path(options.sysroot).absolute()}"] if options.sysroot else [])]
+    # A folder with only the board's TIM-VX in it leaves the compiler its own C library.
+    whole = options.sysroot is not None and (Path(options.sysroot) / "usr" / "include" / "stdio.h").exists()
+    return [*flags, f"--sysroot={Path(options.sysroot or '').absolute()}"] if whole else flags
 
 
 def _linked(files: Mapping[str, bytes], flags: list[str], compiler: str) -> bytes:
@@ -134,6 +136,7 @@ def _region_entry(name: str, graph: NpuGraph, runs: int) -> dict[str, Any]:
 class Packager:
     def __init__(self, compilation: Compilation, lowered: Lowered, schedules: Mapping[str, Schedule]) -> None:
         self._compilation, self._lowered, self._schedules = compilation, lowered, schedules
+        self._wanted = machine_for(compilation.target.host)
         self._program = program_of(lowered.partitioned.main) if compilation.target.chip else None
         self.sources = printer.source_files(lowered.npu_graphs) if lowered.npu_graphs else {}
         self.executables: dict[str, Any] = {}
@@ -152,14 +155,14 @@ class Packager:
             linked = {"library.so": _linked(objects, flags, compiler)} if compiler else objects
             files |= {f"{folder}/{part}/{name}": content for name, content in linked.items()}
         roots = [flag.removeprefix("--sysroot=") for flag in flags if flag.startswith("--sysroot=")]
-        if compiler and self.sources and roots and (board := Sdk.at(roots[-1])):
+        root = (self._compilation.options.sysroot or next(iter(roots), None)) if machine is self._wanted else None
+        if compiler and self.sources and root and (board := Sdk.at(root)):
             board_flags = [*flags, *board.compile_flags, *board.link_flags]
             files[f"{folder}/regions.so"] = _linked(library_sources(self.sources), board_flags, compiler)
         return files
 
     def _builds(self) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
-        options, host = self._compilation.options, self._compilation.target.host
-        wanted, here = machine_for(host), machine_for(Host())
+        options, wanted, here = self._compilation.options, self._wanted, machine_for(Host())
         native = default_compiler() if shutil.which(shlex.split(default_compiler())[0]) else None
         foreign = wanted.family != here.family
         # A package for a board also gets a build for this machine, so that it can be verified here.

@@ -30,7 +30,6 @@ _DEFAULT_TIMEOUT_SECONDS = 1800.0
 # "failed to generate ... block info" is only the scheduler giving up one tiling for another.
 _FAILURE = re.compile(r"^(?:E \[|.*\b(?:[Ff]ail(?:ed)? to(?! generate \w+ block info)|Assertion)\b).*", re.MULTILINE)
 _CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
-_CHIP_ID = re.compile(r"pid=(0x[0-9a-f]+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -179,9 +178,7 @@ class Driver:
 
     def _check_chip(self, graph: GraphHandle) -> None:
         """Given an id that it does not know, the simulator picks another chip and carries on."""
-        simulated = _CHIP_ID.search(self.last_log)
-        wanted = re.search(r"PID(0X[0-9A-F]+)", self._simulator_id or "")
-        if simulated and wanted and int(simulated[1], 16) != int(wanted[1], 16):
+        if "not found GPU configuration" in self.last_log:
             self._fail(graph, f"does not know the chip {self._simulator_id} (`vxc targets` lists known ones)")
 
     def _fail(self, graph: GraphHandle, what: str) -> NoReturn:
