@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Value = int | float | list[int] | list[float]
+Value = int | float | list[int]
 
 
 def timvx_axis(axis: int, rank: int) -> int:
@@ -49,7 +49,6 @@ AXIS = _scalar("{}", timvx_axis)
 AXES = _list("{}.As<int32_t>()", lambda axes, rank: sorted(timvx_axis(axis, rank) for axis in axes))
 PER_AXIS = _list("{}.As<int32_t>()")
 SIZES = _list("{}.As<uint32_t>()")
-LENGTHS = _list("{}.As<uint32_t>()", lambda lengths, _: [int(length) for length in lengths])
 PERMUTATION = _list("{}.As<uint32_t>()", lambda axes, rank: timvx_order([timvx_axis(a, rank) for a in axes]))
 HEIGHT_WIDTH = _list("{}.Pair()")
 # From top, left, bottom, right to left, right, top, bottom.
@@ -58,7 +57,7 @@ PADDING = _list("{}.Quad()", lambda pads, _: [int(pads[side]) for side in (1, 3,
 _WINDOW = {"padding": PADDING, "strides": HEIGHT_WIDTH, "dilation": HEIGHT_WIDTH}
 _WITHOUT_PARAMETERS = """
     Abs Add Cast Ceil DataConvert Div Equal Erf Exp Floor Greater GreaterOrEqual HardSwish Less LessOrEqual
-    Log LogicalAnd LogicalNot LogicalOr Maximum Minimum Multiply Neg NotEqual Pow Relu Relu6 Round Rsqrt Select
+    Log LogicalAnd LogicalNot LogicalOr Maximum Minimum Multiply Neg NotEqual Pow Relu Round Rsqrt Select
     Sigmoid Sign Sin SoftRelu Sqrt Square Sub Swish Tanh
 """
 
@@ -78,29 +77,18 @@ CALLS: dict[str, dict[str, Kind]] = {
         "output_padding": HEIGHT_WIDTH,
         "padding": PADDING,
     },
-    "DepthToSpace": {"block": INT, "mode": _enum("tim::vx::ops::DepthToSpace::depth2space_mode", "DCR", "CRD")},
-    "FullyConnected": {"axis": AXIS, "outputs_per_row": UNSIGNED},
     "Gather": {"axis": AXIS},
     "GroupedConv2d": {**_WINDOW, "groups": INT},
     "HardSigmoid": {"alpha": FLOAT, "beta": FLOAT},
-    "LayerNormalization": {"axis": AXIS, "epsilon": FLOAT},
     "LeakyRelu": {"alpha": FLOAT},
     "Linear": {"gain": FLOAT, "offset": FLOAT},
-    "LogSoftmax": {"axis": AXIS},
     "Matmul": {},
-    "PadV2": {
-        "before": SIZES,
-        "after": SIZES,
-        "fill": FLOAT,
-        "mode": _enum("tim::vx::ops::PadV2::pad_mode_type", "constant", "replicate", "symmetric", "reflect"),
-    },
     "Pool2d": {
         "type": _enum("tim::vx::PoolType", "MAX", "AVG", "L2", "AVG_ANDROID"),
         "padding": PADDING,
         "kernel": HEIGHT_WIDTH,
         "strides": HEIGHT_WIDTH,
     },
-    "Prelu": {"axis": AXIS},
     "Reshape": {"shape": SIZES},
     "Resize": {
         "type": _enum("tim::vx::ResizeType", "nearest", "bilinear"),
@@ -110,10 +98,8 @@ CALLS: dict[str, dict[str, Kind]] = {
         "height": INT,
         "width": INT,
     },
-    "Reverse": {"axes": AXES},
     "Slice": {"rank": UNSIGNED, "start": PER_AXIS, "length": PER_AXIS},
     "Softmax": {"beta": FLOAT, "axis": AXIS},
-    "Split": {"axis": AXIS, "lengths": LENGTHS},
     "StridedSlice": {
         "begin": PER_AXIS,
         "end": PER_AXIS,
@@ -122,6 +108,5 @@ CALLS: dict[str, dict[str, Kind]] = {
         "end_mask": INT,
         "shrink_mask": INT,
     },
-    "Tile": {"multiples": PER_AXIS},
     "Transpose": {"axes": PERMUTATION},
 }

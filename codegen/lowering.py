@@ -212,8 +212,8 @@ class Lowering:
     def mixed(self, inputs: Sequence[Tensor], wanted: Format) -> tuple[list[Tensor], Format]:
         """Operands and a result format that an elementwise call takes together.
 
-        fp16 goes with uint8 or with int16. Any call that mixes those two is refused by the driver, is left to
-        its software, or is wrong; and fp32 goes with nothing else.
+        fp16 goes with uint8 or with int16. Most calls that mix those two are refused by the driver, are left to
+        its software, or are wrong; and fp32 goes with nothing else.
         """
         kinds = {tensor.dtype for tensor in inputs}
         if "float32" in (*kinds, wanted.dtype):

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tvm_vx.codegen.calls import CALLS, Value, timvx_axis, timvx_order
+from tvm_vx.codegen.calls import CALLS, Value, timvx_order
 from tvm_vx.codegen.npu_graph import NpuGraph, Tensor
 
 DATA_TYPES = {
     "bool": "BOOL8",
-    "int8": "INT8",
     "uint8": "UINT8",
     "int16": "INT16",
     "int32": "INT32",
@@ -42,8 +41,6 @@ def _scheme(tensor: Tensor) -> tuple[str, list[Value]]:
     number_format = tensor.format
     if number_format is None:
         return "Plain", []
-    if number_format.axis is not None:
-        return "PerChannel", [timvx_axis(number_format.axis, len(tensor.shape)), list(number_format.scales)]
     if tensor.dtype == "int16" or number_format.dtype == "int64":
         assert number_format.fraction_bits is not None
         return "FixedPoint", [number_format.fraction_bits]

@@ -13,7 +13,6 @@ from tvm_vx.relay_passes.choices import Choices
 from tvm_vx.relay_passes.convert_layout import convert_layout
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.target import Chip
 
 
 def default_kernel(inputs: int, batch: int) -> tuple[int, int]:
@@ -30,7 +29,7 @@ def _kernels(inputs: int, batch: int) -> list[tuple[int, int]]:
     return list(dict.fromkeys([default_kernel(inputs, batch), *fitting]))
 
 
-def fc_to_conv(graph: Graph, choices: Choices | None = None, chip: Chip | None = None) -> Graph:
+def fc_to_conv(graph: Graph, choices: Choices | None = None) -> Graph:
     filters: dict[tuple[Node, int, int], Node] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
@@ -50,6 +49,5 @@ def fc_to_conv(graph: Graph, choices: Choices | None = None, chip: Chip | None =
     return graph if converted is graph else convert_layout(converted)
 
 
-def FCToConv(choices: Choices | None = None, chip: Chip | None = None, opt_level: int = 0) -> tvm.transform.Pass:
-    """With a chip, the default kernel is the one that tuning favours there."""
-    return graph_pass("FCToConv", lambda graph: fc_to_conv(graph, choices, chip), opt_level)
+def FCToConv(choices: Choices | None = None, opt_level: int = 0) -> tvm.transform.Pass:
+    return graph_pass("FCToConv", lambda graph: fc_to_conv(graph, choices), opt_level)

@@ -31,6 +31,8 @@ class LayerPlan:
     """The steps that uint8 weights spread over. Fewer compress better, and the NPU reads them faster."""
     input_means: tuple[float, ...] = ()
     """For each input channel; with them the bias makes up for the weights' rounding."""
+    correlation: tuple[float, float] = (0.0, 0.0)
+    """Of neighbouring inputs, down and across; with it the taps of a kernel make up for each other's rounding."""
 
 
 @dataclass

@@ -14,9 +14,10 @@ from tvm_vx.relay_passes.graph_pass import graph_pass
 from tvm_vx.relay_passes.layers import response
 from tvm_vx.relay_passes.plan import LayerPlan, Plan, TensorPlan, names
 from tvm_vx.relay_passes.rounding import tidy_rounding
+from tvm_vx.relay_passes.shaped_rounding import shaped_rounding
 
-BIAS_BITS = {"uint8": 31, "int16": 31}
-"""What the NN engine's bias holds, beside its sign."""
+# Half of what an int32 bias holds, which leaves room for its correction.
+_LARGEST_BIAS = 2**30
 _FP16_SAFE = (2.0**-12, 2.0**15)
 
 
@@ -26,7 +27,7 @@ def is_integer(number_format: Format | None) -> bool:
 
 def weight_format(weights: Array, bias: Array, x: Format, levels: int) -> Format:
     """Coarse enough that the bias fits, whose step is the product of the input's and the weights'."""
-    least_step = float(np.abs(bias).max()) / x.scale / 2 ** (BIAS_BITS[x.as_uint8().dtype] - 1)
+    least_step = float(np.abs(bias).max()) / x.scale / _LARGEST_BIAS
     low, high = float(weights.min()), float(weights.max())
     if x.dtype == "int16":
         return Format.int16(low, max(high, least_step * 2**15))
@@ -41,6 +42,8 @@ def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Nod
         return const(weights.value).with_format(x), const(x.round(bias.value) if x else bias.value)
     stored = weight_format(weights.value, bias.value, x, plan.levels)
     rounded, offsets = const(weights.value).with_format(stored), bias.value.astype(np.float64)
+    if layer.op == "conv2d" and any(plan.correlation):
+        rounded = const(shaped_rounding(weights.value, stored, plan.correlation), stored)
     if len(plan.input_means) == layer.args[0].shape[1]:
         offsets = offsets - response(rounded.value - weights.value, np.array(plan.input_means), layer)
     step = x.scale * stored.scale

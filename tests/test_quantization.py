@@ -12,6 +12,7 @@ from trial import Trial, worst_db
 import tvm_vx
 from tvm_vx.calibrate.statistics import Distribution
 from tvm_vx.formats import Format
+from tvm_vx.relay_passes.shaped_rounding import shaped_rounding
 
 ANYTHING = (-np.inf, np.inf)
 
@@ -99,6 +100,17 @@ def test_bias_correction_removes_the_mean_error_of_the_weights(net):
     layer = next(node for node in calibrated(net, y, samples).lowered.partitioned.whole.nodes if node.op == "conv2d")
     error = 5 * (layer.args[1].value.reshape(8, -1) - weights.T).sum(1)
     assert np.abs(error + layer.args[2].value).max() < 0.05 * np.abs(error).max()
+
+
+def test_rounding_errors_of_a_kernel_cancel_on_a_smooth_input(net):
+    weights, stored = net.weights(64, 4, 3, 3), Format.uint8(-1, 1)
+    smooth = net.weights(500, 4, 1, 1, scale=1) + net.weights(500, 4, 3, 3, scale=0.2)
+    shaped = shaped_rounding(weights, stored, (0.9, 0.9))
+    errors = [
+        np.mean(np.tensordot(smooth, each - weights, ((1, 2, 3),) * 2) ** 2) for each in (stored.round(weights), shaped)
+    ]
+    np.testing.assert_array_equal(stored.round(shaped), shaped)
+    assert errors[1] < errors[0] / 2
 
 
 def test_a_constant_tensor_gives_no_zero_scale(net):

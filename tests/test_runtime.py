@@ -102,7 +102,11 @@ def _chain(*steps):
 
 FAULTY = {
     "refusal": [("Clip", "int16", (2, 8), {"low": 0, "high": 1})],
-    "logged": [("DataConvert", "float32", (2, 8), {}), ("ReduceSum", "float32", (2, 1), {"axes": [1], "keep_dims": True}), ("DataConvert", "uint8", (2, 1), {})],
+    "logged": [
+        ("DataConvert", "float32", (2, 8), {}),
+        ("ReduceSum", "float32", (2, 1), {"axes": [1], "keep_dims": True}),
+        ("DataConvert", "uint8", (2, 1), {}),
+    ],
 }
 
 
@@ -144,6 +148,13 @@ def test_a_driver_crash_under_the_virtual_machine_is_still_an_sdk_error(net):
         driver.send_signal(signal.SIGABRT)
         with pytest.raises(tvm_vx.SdkError, match="vx_region_0: the driver crashed"):
             runner.run(samples)
+
+
+@pytest.mark.parametrize(("gain", "warnings"), [(1, 0), (255, 1), (np.nan, 1)])
+def test_input_far_outside_the_calibrated_range_is_reported(digits_package, caplog, gain, warnings):
+    with np.errstate(invalid="ignore"):
+        tvm_vx.run(digits_package, np.load(DIGITS_TEST)["image"] * np.float32(gain))
+    assert caplog.text.count("Calibrate on data like this") == warnings
 
 
 def test_a_package_refuses_a_cpu_that_lacks_its_features(digits_package, monkeypatch):

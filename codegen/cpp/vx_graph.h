@@ -39,8 +39,7 @@ struct Format {
   DataType type;
   tim::vx::QuantType scheme = tim::vx::QuantType::NONE;
   float scale = 0;
-  int parameter = 0;  // The zero point, the fraction bits or the channel axis.
-  List<float> channel_scales = {};
+  int parameter = 0;  // The zero point, or the fraction bits.
 };
 
 inline Format Plain(DataType type) { return {type}; }
@@ -49,9 +48,6 @@ inline Format Affine(DataType type, float scale, int zero_point) {
 }
 inline Format FixedPoint(DataType type, int fraction_bits) {
   return {type, tim::vx::QuantType::DYNAMIC_FIXED_POINT, 0, fraction_bits};
-}
-inline Format PerChannel(DataType type, int axis, List<float> scales) {
-  return {type, tim::vx::QuantType::SYMMETRIC_PER_CHANNEL, 0, axis, scales};
 }
 
 class Graph final : public Region {
@@ -114,9 +110,6 @@ class Graph final : public Region {
         return {format.scheme, format.scale, format.parameter};
       case tim::vx::QuantType::DYNAMIC_FIXED_POINT:
         return {format.scheme, int8_t(format.parameter)};
-      case tim::vx::QuantType::SYMMETRIC_PER_CHANNEL:
-        return {format.scheme, format.parameter, format.channel_scales.As<float>(),
-                std::vector<int32_t>(format.channel_scales.size)};
       default:
         return {};
     }

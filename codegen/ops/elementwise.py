@@ -36,6 +36,10 @@ _UNARY = {
 }
 _STEPS = {name.lower(): name for name in ("Ceil", "Floor", "Round", "Sign")}
 _ARITHMETIC = {"add": "Add", "divide": "Div", "multiply": "Multiply", "subtract": "Sub"}
+# The only mixes of uint8 and int16 that the shader takes: two operands in any order, then the result.
+_MIXES = (("uint8", "uint8", "int16"), ("int16", "uint8", "uint8"))
+_SUM_MIXES = (*_MIXES, ("int16", "int16", "uint8"))
+_NATIVE_MIXES = {"add": _SUM_MIXES, "multiply": _MIXES, "subtract": _SUM_MIXES}
 _ONE_TYPE = {"maximum": "Maximum", "minimum": "Minimum", "power": "Pow"}
 _COMPARISONS = {
     "equal": "Equal",
@@ -129,7 +133,10 @@ def convert(lowering: Lowering, node: Node) -> Tensor:
 def arithmetic(lowering: Lowering, node: Node) -> Tensor:
     """Broadcasts over at most 4 runs of axes."""
     operands, wanted = [_real(lowering, arg) for arg in node.args], npu_format(node)
-    if node.op in ("add", "multiply", "subtract"):
+    types = (*sorted(each.dtype for each in operands), wanted.dtype)
+    if types in _NATIVE_MIXES.get(node.op, ()):
+        result = wanted
+    elif node.op in _NATIVE_MIXES:
         operands, result = lowering.mixed(operands, wanted)
     else:
         operands, result = lowering.uniform(operands, wanted, _FLOATS)

@@ -71,13 +71,12 @@ class Pipeline:
 
     def _form_passes(self, chip: Chip, choices: Choices) -> list[Any]:
         """These change no number, so tuning tries their choices on one quantized module."""
-        optimize = self.opt_level > 1
         return [
             passes.LowerDeconv(choices, "subpixel" if self.opt_level else "native"),
-            passes.LowerStrides(chip, choices, optimize),
+            passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),
             # After the strides, whose removal can shrink a kernel enough.
             passes.SplitKernels(chip),
-            passes.FCToConv(choices, chip if optimize else None, opt_level=1),
+            passes.FCToConv(choices, opt_level=1),
         ]
 
     def _run(self, module: tvm.IRModule, steps: Sequence[Any]) -> tvm.IRModule:

@@ -35,7 +35,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     yield from (f"{_quoted(name)} = {{ {fields(entry)} }}" for name, entry in plan.tensors.items())
     yield "\n[layers]"
     for name, layer in plan.layers.items():
-        yield f"{_quoted(name)} = {{ {fields(layer.input)}, weight_levels = {layer.levels} }}"
+        smooth = f", input_correlation = {list(layer.correlation)}" if any(layer.correlation) else ""
+        yield f"{_quoted(name)} = {{ {fields(layer.input)}, weight_levels = {layer.levels}{smooth} }}"
     yield "\n[per_channel]"
     yield from (f'{_quoted(name)} = "{form}"' for name, form in plan.per_channel.items())
     yield "\n[input_means]"
@@ -88,12 +89,17 @@ def parse_plan(text: str) -> Plan:
         raise InputError(f"'{wrong[0]}' must be a table")
     plan = Plan({name: _tensor(name, entry) for name, entry in tensors.items()}, per_channel=dict(forms))
     for name, entry in layers.items():
-        given, levels = _tensor(name, entry, "weight_levels"), entry.get("weight_levels", FULL_LEVELS)
+        given, levels = (
+            _tensor(name, entry, "weight_levels", "input_correlation"),
+            entry.get("weight_levels", FULL_LEVELS),
+        )
         if type(levels) is not int or not 2 <= levels <= FULL_LEVELS:
             raise InputError(f"the weight_levels of '{name}' must be a whole number from 2 to {FULL_LEVELS}")
-        plan.layers[name] = LayerPlan(
-            given, levels, tuple(_numbers(means.get(name, []), f"the input means of '{name}'"))
-        )
+        smooth = _numbers(entry.get("input_correlation", [0, 0]), f"the input_correlation of '{name}'")
+        if len(smooth) != 2 or not 0 <= min(smooth) <= max(smooth) < 1:
+            raise InputError(f"the input_correlation of '{name}' must be two numbers from 0 to below 1")
+        own_means = tuple(_numbers(means.get(name, []), f"the input means of '{name}'"))
+        plan.layers[name] = LayerPlan(given, levels, own_means, (smooth[0], smooth[1]))
     if stray := [name for name in means if name not in layers]:
         raise InputError(f"[input_means] names '{stray[0]}', which is not in [layers]")
     for name, form in forms.items():

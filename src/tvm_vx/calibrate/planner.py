@@ -105,7 +105,7 @@ class Planner:
         found = []
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
             ties = Ties(self._graph, self._observed.distributions, method, self._carried)
-            space = Space(ties, self._observed.input_means, self._chip, goal.requantize and goal.precision == "auto")
+            space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto")
             found.append((space, method, self._errors(space.plan(space.uniform(FULL_LEVELS)))))
         # Cutting ranges has to earn its risk on data that calibration has not seen.
         return max(found, key=lambda each: self._sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))

@@ -13,17 +13,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_vx.calibrate.sensitivity import Change, Judge
+from tvm_vx.calibrate.statistics import Observed
 from tvm_vx.calibrate.ties import Tie, Ties
-from tvm_vx.formats import Array
 from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
 from tvm_vx.relay_passes.operators import WEIGHTED, copies_values, multiply_accumulates
 from tvm_vx.relay_passes.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.quantize import keeps_its_numbers, rounded_weights
+from tvm_vx.relay_passes.simplify import clip_limits
 from tvm_vx.target import Chip
 
 _BYTES_PER_CYCLE = 3.8
-_SHADER_CALL = 500
+_SHADER_CALL, _TP_CALL = 500, 1_500
 _NARROWER_LEVELS = (208, 170, 140, 114, 93, 76, 62, 50, 41, 33, 27, 22, 18, 15)
 _NARROWED_FROM = 4_096
 WIDE, REQUANTIZED = "wide", "requantize"
@@ -50,8 +51,8 @@ Decisions = Mapping[Unit, str | int]
 class Space:
     """The plans that a graph can have on a chip."""
 
-    def __init__(self, ties: Ties, input_means: Mapping[str, Array], chip: Chip, requantize: bool) -> None:
-        self._ties, self._means, self._chip = ties, input_means, chip
+    def __init__(self, ties: Ties, observed: Observed, chip: Chip, requantize: bool) -> None:
+        self._ties, self._observed, self._chip = ties, observed, chip
         self._noises: list[float] = []
         self.layers: dict[str, list[Node]] = defaultdict(list)
         self._per_channel: dict[str, list[Node]] = defaultdict(list)
@@ -91,8 +92,13 @@ class Space:
         return TensorPlan(precision, min(each.low for each in ranges), max(each.high for each in ranges))
 
     def _layer_plan(self, name: str, precision: str, levels: int = FULL_LEVELS) -> LayerPlan:
-        means = tuple(float(f"{mean:.4g}") for mean in self._means[name]) if precision == "uint8" else ()
-        return LayerPlan(self._input(name, precision), levels, means if np.isfinite(means).all() else ())
+        means, moments = self._observed.input_means[name], self._observed.neighbours[name]
+        if precision != "uint8" or not np.isfinite([*means, *moments]).all():
+            return LayerPlan(self._input(name, precision), levels)
+        down, across = np.clip(moments[1:] / (moments[0] or 1), 0, 0.95).round(2).tolist()
+        return LayerPlan(
+            self._input(name, precision), levels, tuple(float(f"{mean:.4g}") for mean in means), (down, across)
+        )
 
     def plan(self, decisions: Decisions, wide: str | None = None) -> Plan:
         """`wide` forces the precision of every widened tensor."""
@@ -144,7 +150,9 @@ class Space:
     def _widening_cycles(self, unit: Unit) -> float:
         graph, cycles = self._ties.graph, 0.0
         for node in unit.tie.nodes if unit.tie else ():
-            if not copies_values(node):
+            if clip_limits(node):  # In uint8 it is free; otherwise only a convolution can take it in.
+                cycles += 0 if node.args[0].op in WEIGHTED else _TP_CALL + 1.2 * node.size
+            elif not copies_values(node):
                 cycles += 50 + node.size * (1 + len(graph.users[node])) / 2 / _BYTES_PER_CYCLE
             elif node.op != "reshape":
                 cycles += node.size / 2 / _BYTES_PER_CYCLE
@@ -222,8 +230,18 @@ def cheapest(
         if (decisions := {unit: unit.choice(price, narrowing) for unit in units}) not in ladder[-1:]:
             ladder.append(decisions)
     ladder.append({unit: min(unit.options, key=lambda key: (unit.options[key][0], key != WIDE)) for unit in units})
-    failing, passing = -1, len(ladder)
+    failing, passing, undoings = -1, len(ladder), rounds // 2
     while passing - failing > 1 and (rounds > 0 or passing == len(ladder)):
         middle, rounds = (failing + passing) // 2, rounds - 1
         failing, passing = (failing, middle) if passes(ladder[middle]) else (middle, passing)
-    return ladder[passing] if passing < len(ladder) else None
+    if passing == len(ladder):
+        return None
+    # The last step may have bought more than was needed, so see whether an earlier, dearer one can go.
+    best = ladder[passing]
+    widened = [unit for unit in units if best[unit] == WIDE and FULL_LEVELS in unit.options]
+    noise = sum(unit.options[choice][0] for unit, choice in best.items())
+    affordable = [unit for unit in widened if unit.options[FULL_LEVELS][0] < noise]
+    for unit in sorted(affordable, key=lambda unit: -unit.options[WIDE][1])[:undoings]:
+        if passes(trimmed := {**best, unit: FULL_LEVELS}):
+            best = trimmed
+    return best

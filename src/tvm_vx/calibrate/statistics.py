@@ -79,6 +79,8 @@ class Observed:
     distributions: dict[str, Distribution]
     input_means: dict[str, Array]
     """For each layer, of each input channel."""
+    neighbours: dict[str, Array]
+    """For each layer, its input's summed variance, and the covariances of neighbours down and across."""
     fitted: list[Sample]
     """Some of the samples that the ranges come from, each with every input."""
     set_aside: list[Sample]
@@ -108,6 +110,11 @@ def streamed(
         yield number, complete
 
 
+def _neighbour_moments(images: Array) -> list[float]:
+    pairs = (images, images), (images[:, :, 1:], images[:, :, :-1]), (images[..., 1:], images[..., :-1])
+    return [float(np.einsum("nchw,nchw", a, b)) / max(a.size, 1) for a, b in pairs]
+
+
 def observe(
     interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]
 ) -> Observed:
@@ -122,7 +129,8 @@ def observe(
         for name, nodes in by_name.items()
         if nodes[0].op in WEIGHTED
     }
-    observed = Observed({name: Distribution() for name in by_name}, dict.fromkeys(layers, np.zeros(())), [], [])
+    means, neighbours = dict.fromkeys(layers, np.zeros(())), dict.fromkeys(layers, np.zeros(3))
+    observed = Observed({name: Distribution() for name in by_name}, means, neighbours, [], [])
     seen, random = [0, 0], np.random.default_rng(0)
     for number, sample in streamed(interpreter, progress(samples, "Calibrating"), ports, feeds):
         aside = number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
@@ -138,7 +146,9 @@ def observe(
         for name, inputs in layers.items():
             stacked = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
             mean = stacked.mean((0, *range(2, stacked.ndim)))
-            observed.input_means[name] = observed.input_means[name] + (mean - observed.input_means[name]) / seen[0]
+            means[name] = means[name] + (mean - means[name]) / seen[0]
+            if stacked.ndim == 4 and math.prod(by_name[name][0].args[1].shape[2:]) > 1:
+                neighbours[name] = neighbours[name] + _neighbour_moments(stacked - means[name][:, None, None])
     if not observed.fitted:
         raise InputError("--calibration is empty: it holds no samples. Give at least one; a few dozen are better.")
     return observed
