@@ -1,7 +1,7 @@
 """Choose the form of each strided convolution.
 
 native            the driver reshuffles the input on the TP engine first, unless the chip strides by itself
-pool              stride 1, then a 1x1 max pool of stride 2, which the NN engine fuses in uint8
+pool              stride 1, then a 1x1 max pool of stride 2, which stays on the NN engine in uint8
 space_to_depth    one transpose moves the phases into channels; it merges with an NHWC input's transpose
 """
 
@@ -55,11 +55,14 @@ def _default(node: Node, chip: Chip, options: list[str]) -> str:
     divides = not any(np.mod(x.shape[2:], node["strides"]))
     if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
         return "space_to_depth"
-    # Pooling does four times the multiplications; the other forms copy the input once.
-    wasted, copied = 3 * multiply_accumulates(node) / chip.macs_per_cycle, 3_000 + x.size / 4
-    if "pool" in options and (wasted < copied or not divides):
-        return "pool"
-    return "space_to_depth" if "space_to_depth" in options and divides else "native"
+    # Rough extra cycles: pooling does four times the work; the others copy the input, the driver slowly.
+    work = multiply_accumulates(node) / chip.macs_per_cycle
+    extra = {
+        "native": 3_000 + 2 * x.size,
+        "pool": 3 * work + 0.8 * node.size,
+        "space_to_depth": 3_000 + x.size / 4 + 0.8 * work if divides else math.inf,
+    }
+    return min(options, key=extra.__getitem__)
 
 
 def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, optimize: bool = True) -> Graph:

@@ -29,7 +29,7 @@ from tvm_vx.runtime.sdk import Sdk
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
 # "failed to generate ... block info" is only the scheduler giving up one tiling for another.
 _FAILURE = re.compile(r"^(?:E \[|.*\b(?:[Ff]ail(?:ed)? to(?! generate \w+ block info)|Assertion)\b).*", re.MULTILINE)
-_CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
+CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Driver:
         self._log_offset = 0
         self.last_log = ""
         """What the driver printed during the latest call."""
-        environment = os.environ | sdk.environment(simulator_id, memory) | (_CYCLE_MODEL if cycles else {})
+        environment = os.environ | sdk.environment(simulator_id, memory) | (CYCLE_MODEL if cycles else {})
         their_requests, self._requests = os.pipe()
         self._replies, their_replies = os.pipe()
         theirs = (their_requests, their_replies)
