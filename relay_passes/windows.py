@@ -159,6 +159,8 @@ def pool(build: Builder, kind: str, x: Node, window: Window, ceil: bool = False,
     window = Window(window.kernel, window.strides, window.dilation, before, after)
     if list(window.kernel) == list(x.shape[2:]) and not any((*before, *after)) and max(window.dilation) == 1:
         return build.reduce("max" if kind == "max" else "mean", x, range(2, x.rank))
+    if max(window.kernel) == 1 and not any((*before, *after)):
+        return build.index(x, [range(0, extent, step) for extent, step in zip(x.shape, (1, 1, *window.strides))])
     if rank < 3 and max(window.dilation) == 1:
         planes = build.unsqueeze(x, 2) if rank == 1 else x
         attrs = window.attrs()

@@ -80,6 +80,30 @@ def test_a_wholly_supported_model_is_offloaded_however_small(net, op):
     on_npu(net, net.node(op, net.input(1, 2, 2)))
 
 
+STREAM_PROCESSOR_FAULTS = {
+    "strided slice": lambda net, x: net.Slice(x, [0, 1], [4, 5], [2, 3], [2, 2]),
+    "slice as the only reader": lambda net, x: net.Mul(
+        net.Add(net.Slice(net.Sigmoid(x), [0], [1], [1]), 1.0), net.Tanh(net.input(1, 1, 4, 5))
+    ),
+    "output that is read": lambda net, x: [y := net.Conv(x, net.weights(3, 2, 4, 5)), net.HardSwish(y)],
+    "maximum on one axis": lambda net, x: net.Max(net.Reshape(x, [-1]), net.input(40)),
+    "reductions": lambda net, x: [net.node(op, x, [3]) for op in ("ReduceSum", "ReduceMax")],
+    "pool of one": lambda net, x: net.Conv(net.AveragePool(x, kernel_shape=[1, 1]), net.weights(3, 2, 1, 2)),
+    "gain of zero": lambda net, x: net.Shrink(x),
+}
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("name", STREAM_PROCESSOR_FAULTS)
+def test_driver_faults_of_a_stream_processor_are_avoided(net, name):
+    on_npu(net, STREAM_PROCESSOR_FAULTS[name](net, net.input(1, 2, 4, 5)), target="a733")
+
+
+@pytest.mark.sim
+def test_abs_keeps_its_corner_on_a_stream_processor(net):
+    on_npu(net, net.Abs(net.Clip(net.input(1, 15), -0.3, 2.0)), floor=60, target="a733", precision="fp16")
+
+
 def test_branches_that_never_meet_share_a_region(net):
     trial = calibrated(net, [net.Tanh(net.input(1, 4)), net.Sigmoid(net.input(1, 4))])
     assert len(trial.lowered.npu_graphs) == 1
