@@ -31,9 +31,6 @@ class Tensor:
         """A new tensor in the same format."""
         return Tensor(tuple(shape), self.dtype, self.format)
 
-    def same_format(self, other: "Tensor") -> bool:
-        return (self.dtype, self.format) == (other.dtype, other.format)
-
 
 @dataclass(eq=False)
 class Operation:

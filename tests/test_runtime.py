@@ -89,6 +89,18 @@ def test_compiled_graphs_are_cached_by_chip_and_content(net, monkeypatch, tmp_pa
     assert "CycleCount" in (tmp_path / "driver.log").read_text()
 
 
+@pytest.mark.sim
+def test_a_driver_that_cannot_precompile_still_runs(net, monkeypatch, tmp_path, caplog):
+    export = Driver.export
+    monkeypatch.setattr(
+        Driver, "export", lambda driver, graph: (os.kill(driver.pid, signal.SIGABRT), export(driver, graph))
+    )
+    monkeypatch.setattr("tvm_vx.runtime.regions.cache_root", lambda: tmp_path)
+    path, samples = saved(net, net.MatMul(net.input(1, 4), net.weights(4, 3))), net.samples(2)
+    assert tvm_vx.verify(path, tvm_vx.compile(path, "imx8mp", calibration=samples), samples, device="sim").passed
+    assert "not cached" in caplog.text
+
+
 def _chain(*steps):
     """A graph from uint8 [2, 8] through each call, given with its result's type and shape and its parameters."""
     graph = NpuGraph([Tensor((2, 8), "uint8", Format.of("uint8", 0.25))])

@@ -1,17 +1,21 @@
 """A package's NPU regions in the driver, built from their C++ or loaded from the cache of compiled graphs."""
 
 import contextlib
+import logging
 import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tvm_vx.errors import SdkError
 from tvm_vx.files import PathLike, cache_root, cached_folder, digest, write_bytes
 from tvm_vx.formats import Array
 from tvm_vx.runtime import precompiled
 from tvm_vx.runtime.driver import Driver, GraphHandle
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.sdk import Sdk
+
+log = logging.getLogger(__name__)
 
 LOADER = "vx_loader.h"
 
@@ -29,6 +33,7 @@ class Regions:
         self._entries: dict[str, dict[str, Any]] = {entry["name"]: entry for entry in package.manifest["regions"]}
         self._simulator_id = package.manifest["simulator_id"] if simulated else None
         self._sources = package.folder("regions")
+        self._uses_cache = driver_log is None
         self._log: list[str] = []
         self._graphs: dict[str, GraphHandle] = {}
         self._driver = self._start()
@@ -71,8 +76,14 @@ class Regions:
         return content
 
     def _open(self, name: str) -> GraphHandle:
-        if self._driver_log is None:
-            return precompiled.open_binary(self._driver, name, self.binary(name), self._entries[name])
+        if self._uses_cache:
+            try:
+                return precompiled.open_binary(self._driver, name, self.binary(name), self._entries[name])
+            except SdkError:
+                if self._driver.alive:
+                    raise
+                log.warning("The driver could not precompile %s, so its graph is not cached.", name)
+                self._uses_cache, self._graphs, self._driver = False, {}, self._start()
         graph = self._driver.open(name, self._library(), f"{name}_create")
         self._driver.compile(graph)
         return graph
@@ -82,7 +93,8 @@ class Regions:
 
     def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
         if name not in self._graphs:
-            self._graphs[name] = self._open(name)
+            graph = self._open(name)
+            self._graphs[name] = graph
         outputs = [(tuple(each["shape"]), each["dtype"]) for each in self._entries[name]["outputs"]]
         return self._driver.run(self._graphs[name], inputs, outputs)
 

@@ -170,7 +170,7 @@ class _Importer:
             return self.graph(graph, ChainMap(given, scope), step or within)
 
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        site = Site(node.op_type, opset, Builder(origin), inputs, node.output, attributes, run_body)
+        site = Site(node.op_type, Builder(origin), inputs, opset, node.output, attributes, run_body)
         converted = CONVERTERS[op_type](site)
         if unread := sorted(set(attributes) - site.read):
             raise UnsupportedError(f"the attribute '{unread[0]}' is not supported")

@@ -5,19 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_vx.errors import InputError, UnsupportedError
-from tvm_vx.formats import Array
-from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.frontend.site import Converters, Operands
 from tvm_vx.relay_passes.graph import Node, Origin
 
 _REQUIRED: Any = object()
 
 
 @dataclass
-class Site:
-    op_type: str
+class Site(Operands):
     opset: int
-    build: Builder
-    inputs: list[Node | None]
     output_names: Sequence[str]
     attributes: dict[str, Any]
     run_body: Callable[[Any, Sequence[Node], Origin | None], list[Node]]
@@ -37,23 +33,6 @@ class Site:
             raise UnsupportedError(f"{name}={value!r} is not supported")
         return value
 
-    def optional(self, index: int) -> Node | None:
-        return self.inputs[index] if index < len(self.inputs) else None
-
-    def __getitem__(self, index: int) -> Node:
-        if (node := self.optional(index)) is None:
-            raise InputError(f"input {index} is missing")
-        return node
-
-    @property
-    def operands(self) -> list[Node]:
-        return [self[index] for index in range(len(self.inputs))]
-
-    def value(self, index: int, what: str) -> Array:
-        if not self[index].is_const:
-            raise UnsupportedError(f"its {what} is known only at run time; make it constant, or use --freeze")
-        return self[index].value
-
     def setting(self, name: str, index: int, default: Any = _REQUIRED) -> Any:
         """A parameter that was an attribute in older opsets and is an input in newer ones."""
         if self.optional(index) is not None and (self[index].size or default is _REQUIRED):
@@ -67,14 +46,6 @@ class Site:
         return self.build.astype(self[index], "float32")
 
 
-Converter = Callable[[Site], Node | Sequence[Node | None]]
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS = Converters[Callable[[Site], Node | Sequence[Node | None]]]()
 """By operator type, with the domain in front unless it is ONNX's own."""
-
-
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
-        return converter
-
-    return register
+converts = CONVERTERS.add

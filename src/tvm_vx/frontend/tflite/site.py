@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_vx.errors import InputError, UnsupportedError
-from tvm_vx.formats import Array, Format, Shape
+from tvm_vx.errors import UnsupportedError
+from tvm_vx.formats import Format, Shape
+from tvm_vx.frontend.site import Converters, Operands
 from tvm_vx.relay_passes.activations import Activation
-from tvm_vx.relay_passes.builder import Builder
 from tvm_vx.relay_passes.graph import Node
 
 _ACTIVATIONS = ("identity", "relu", "relu1", "relu6", "tanh")
@@ -28,12 +28,9 @@ class TensorInfo:
 
 
 @dataclass
-class Site:
+class Site(Operands):
     """Quantized operands arrive as real numbers, and the importer rounds each result to its format."""
 
-    op_type: str
-    build: Builder
-    inputs: list[Node | None]
     input_infos: list[TensorInfo | None]
     outputs: list[TensorInfo]
     options: Any
@@ -45,22 +42,8 @@ class Site:
         return default if self.options is None else getattr(self.options, name)()
 
     def optional(self, index: int) -> Node | None:
-        node = self.inputs[index] if index < len(self.inputs) else None
+        node = super().optional(index)
         return node if node is not None and node.size else None
-
-    def __getitem__(self, index: int) -> Node:
-        if index >= len(self.inputs) or (node := self.inputs[index]) is None:
-            raise InputError(f"input {index} is missing")
-        return node
-
-    @property
-    def operands(self) -> list[Node]:
-        return [self[index] for index in range(len(self.inputs))]
-
-    def value(self, index: int, what: str) -> Array:
-        if not self[index].is_const:
-            raise UnsupportedError(f"its {what} is known only at run time; make it constant, or use --freeze")
-        return self[index].value
 
     def ints(self, index: int, what: str) -> list[int]:
         return [int(each) for each in self.value(index, what).ravel()]
@@ -75,13 +58,5 @@ class Site:
         return self.activation(self.build, x)
 
 
-Converter = Callable[[Site], Node | Sequence[Node]]
-CONVERTERS: dict[str, Converter] = {}
-
-
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
-        CONVERTERS.update(dict.fromkeys(op_types, converter))
-        return converter
-
-    return register
+CONVERTERS = Converters[Callable[[Site], Node | Sequence[Node]]]()
+converts = CONVERTERS.add
