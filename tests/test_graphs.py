@@ -17,12 +17,13 @@ def test_average_pool_borders(net, include):
 
 
 @pytest.mark.sim
+@pytest.mark.parametrize("target", ["imx8mp", "a733"])
 @pytest.mark.parametrize("precision", ["uint8", "int16", "fp16"])
-def test_padding_never_wins_a_max_pool(net, precision):
+def test_padding_never_wins_a_max_pool(net, precision, target):
     negative = net.Sub(-1.0, net.Abs(net.input(1, 2, 6, 5)))
     y = net.MaxPool(negative, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 0], ceil_mode=1)
     on_cpu(net, y)
-    assert on_npu(net, y, floor=35, precision=precision).simulated()[0].max() < -0.9
+    assert on_npu(net, y, floor=35, precision=precision, target=target).simulated()[0].max() < -0.9
 
 
 @pytest.mark.sim
@@ -102,6 +103,12 @@ def test_driver_faults_of_a_stream_processor_are_avoided(net, name):
 @pytest.mark.sim
 def test_abs_keeps_its_corner_on_a_stream_processor(net):
     on_npu(net, net.Abs(net.Clip(net.input(1, 15), -0.3, 2.0)), floor=60, target="a733", precision="fp16")
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("target", ["imx8mp", "a733"])
+def test_a_concat_with_a_part_one_column_wide_is_whole_before_it_is_read(net, target):
+    on_npu(net, net.Tanh(net.Pad(net.input(3, 4), [0, 1, 0, 1], 0.5)), target=target)
 
 
 def test_branches_that_never_meet_share_a_region(net):

@@ -53,6 +53,8 @@ def reshape(lowering: Lowering, node: Node) -> Tensor:
 
 def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
     final = tuple(x.shape[axis] for axis in axes)
+    if x.data is not None:
+        return Tensor(final, x.dtype, x.format, np.ascontiguousarray(x.data.transpose(axes)))
     shape, order = permuted(x.shape, axes)
     if len(order) > MAX_RANK:
         # Putting two axes side by side leaves a transpose with one axis fewer.
@@ -75,7 +77,7 @@ def transpose(lowering: Lowering, node: Node) -> Tensor:
 
 def _gathered_ranges(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     for axis, kept in enumerate(ranges):
-        x = _gathered(lowering, x, np.array(kept), axis) if len(kept) < x.shape[axis] else x
+        x = gathered(lowering, x, np.array(kept), axis) if len(kept) < x.shape[axis] else x
     return x
 
 
@@ -132,6 +134,11 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
 def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
+    outer, _, inner = around(parts[0].shape, axis)
+    if outer > 1 and inner == 1 and any(part.shape[axis] == 1 for part in parts):
+        # The driver starts the next call before a part that is one column wide has been copied in.
+        rows = [transposed(lowering, lowering.reshape(part, (outer, part.shape[axis])), (1, 0)) for part in parts]
+        return lowering.reshape(transposed(lowering, _joined(lowering, rows, 0), (1, 0)), shape)
     # The driver places each input inside the result, and a tensor cannot lie in two places.
     placed = [lowering.copy(part) if part.data is None and lowering.claim(part) else part for part in parts]
     if len(shape) > MAX_RANK or (len(shape) == MAX_RANK and axis == 0):
@@ -164,7 +171,7 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
     return x
 
 
-def _gathered(lowering: Lowering, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
+def gathered(lowering: Lowering, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
     rows = lowering.reshape(x, around(x.shape, axis))
     picks = Tensor(indices.shape, "int32", data=indices.astype(np.int32))
     result = lowering.emit("Gather", [rows, picks], rows.like((rows.shape[0], len(indices), rows.shape[2])), axis=1)
@@ -178,9 +185,9 @@ def gather(lowering: Lowering, node: Node) -> Tensor:
     if node.op == "take" and not node.args[1].is_const:
         raise Refusal("its indices are known only at run time, and the NPU would not check them", "Use --freeze.")
     if node.op == "take":
-        x = _gathered(lowering, x, node.args[1].value.ravel(), node["axis"])
+        x = gathered(lowering, x, node.args[1].value.ravel(), node["axis"])
     elif node.op == "flip":
-        x = _gathered(lowering, x, np.arange(x.shape[node["axis"]])[::-1], node["axis"])
+        x = gathered(lowering, x, np.arange(x.shape[node["axis"]])[::-1], node["axis"])
     for axis, count in enumerate(node.attrs.get("repeats", ())):
-        x = _gathered(lowering, x, np.tile(np.arange(x.shape[axis]), count), axis) if count > 1 else x
+        x = gathered(lowering, x, np.tile(np.arange(x.shape[axis]), count), axis) if count > 1 else x
     return lowering.finish(x, node)

@@ -1,7 +1,10 @@
 """Pooling and resizing."""
 
+import numpy as np
+
 from tvm_vx.codegen.lowering import Lowering, lowers, npu_format, tensor_in
 from tvm_vx.codegen.npu_graph import Tensor
+from tvm_vx.codegen.ops.movement import gathered
 from tvm_vx.relay_passes.graph import Node
 
 _NOT_INT16 = ("uint8", "float16", "float32")
@@ -15,8 +18,12 @@ def _window(node: Node) -> dict[str, object]:
 def max_pool(lowering: Lowering, node: Node) -> Tensor:
     """Padding never wins. Dilated and 3-D windows arrive as slices and maxima."""
     npu_format(node)
-    x = lowering.tensor(node.args[0])
-    return lowering.finish(lowering.emit("Pool2d", [x], x.like(node.shape), type="MAX", **_window(node)), node)
+    x, window = lowering.tensor(node.args[0]), _window(node)
+    if lowering.chip.stream_processor:  # There it can win, so the edges are repeated instead.
+        for axis, amounts in ((2, node["padding"][::2]), (3, node["padding"][1::2])):
+            x = gathered(lowering, x, np.pad(np.arange(x.shape[axis]), amounts, "edge"), axis) if any(amounts) else x
+        window["padding"] = (0, 0, 0, 0)
+    return lowering.finish(lowering.emit("Pool2d", [x], x.like(node.shape), type="MAX", **window), node)
 
 
 @lowers("avg_pool2d")

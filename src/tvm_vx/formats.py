@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-# Stands in for the range of a tensor that is always zero, so that no scale is zero.
+# No scale is smaller than this allows, and a tensor that is always zero gets a range of 1.
 _SMALLEST_RANGE = 1e-12
 
 
@@ -36,13 +36,13 @@ class Format:
     def uint8(low: float, high: float, levels: int = 255) -> "Format":
         """The finest uint8 format that holds `low`, `high` and an exact zero."""
         low, high = min(low, 0.0), max(high, 0.0)
-        scale = max(high - low, _SMALLEST_RANGE) / levels
+        scale = max(high - low or 1, _SMALLEST_RANGE) / levels
         return Format.of("uint8", scale, round(-low / scale))
 
     @staticmethod
     def int16(low: float, high: float) -> "Format":
         """Dynamic fixed point, the only 16-bit form that the convolution engine takes."""
-        largest = max(abs(low), abs(high), _SMALLEST_RANGE)
+        largest = max(max(abs(low), abs(high)) or 1, _SMALLEST_RANGE)
         # Giving up the top code lets a range that ends on a power of two, like tanh's, keep all its bits.
         return Format.of("int16", 2.0 ** (math.ceil(math.log2(largest)) - 15))
 
