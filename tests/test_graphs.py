@@ -90,6 +90,10 @@ STREAM_PROCESSOR_FAULTS = {
     "maximum on one axis": lambda net, x: net.Max(net.Reshape(x, [-1]), net.input(40)),
     "reductions": lambda net, x: [net.node(op, x, [3]) for op in ("ReduceSum", "ReduceMax")],
     "pool of one": lambda net, x: net.Conv(net.AveragePool(x, kernel_shape=[1, 1]), net.weights(3, 2, 1, 2)),
+    "pool on a column": lambda net, x: net.MaxPool(
+        net.Reshape(x, [1, 4, 10, 1]), kernel_shape=[3, 1], pads=[1, 0, 0, 0]
+    ),
+    "pool on a row": lambda net, x: net.MaxPool(net.Reshape(x, [1, 4, 10]), kernel_shape=[3], strides=[2]),
     "gain of zero": lambda net, x: net.Shrink(x),
 }
 
@@ -109,6 +113,18 @@ def test_abs_keeps_its_corner_on_a_stream_processor(net):
 @pytest.mark.parametrize("target", ["imx8mp", "a733"])
 def test_a_concat_with_a_part_one_column_wide_is_whole_before_it_is_read(net, target):
     on_npu(net, net.Tanh(net.Pad(net.input(3, 4), [0, 1, 0, 1], 0.5)), target=target)
+
+
+@pytest.mark.sim
+def test_a_slice_of_a_batch_of_images_as_an_output(net):
+    cut = net.Slice(net.Tanh(net.input(2, 1, 10, 6)), [0], [9], [2])
+    on_npu(net, [cut, net.Conv(cut, net.weights(3, 1, 2, 2))])
+
+
+@pytest.mark.sim
+def test_a_square_keeps_its_small_values(net):
+    trial = calibrated(net, net.Sqrt(net.Pow(net.input(1, 64), 2.0)), precision="fp16")
+    np.testing.assert_allclose(trial.simulated(), trial.expected(), rtol=0.01, atol=0.001)
 
 
 def test_branches_that_never_meet_share_a_region(net):

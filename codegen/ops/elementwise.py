@@ -1,6 +1,7 @@
 """Activations, arithmetic, comparisons and conversions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from tvm_vx.relay_passes.operators import WEIGHTED
 
 _UNARY = {
     name.lower(): name
-    for name in ["Abs", "Erf", "Exp", "Linear", "Log", "Relu", "Rsqrt", "Sigmoid", "Sin", "Sqrt", "Square", "Tanh"]
+    for name in ["Abs", "Erf", "Exp", "Linear", "Log", "Relu", "Rsqrt", "Sigmoid", "Sin", "Sqrt", "Tanh"]
 } | {
     "hard_sigmoid": "HardSigmoid",
     "hard_swish": "HardSwish",
@@ -127,6 +128,12 @@ def step(lowering: Lowering, node: Node) -> Tensor:
 def convert(lowering: Lowering, node: Node) -> Tensor:
     """Between any two number formats."""
     return lowering.finish(_real(lowering, node.args[0]), node)
+
+
+@lowers("square")
+def square(lowering: Lowering, node: Node) -> Tensor:
+    """As a product: the driver's own comes from a coarse table."""
+    return arithmetic(lowering, replace(node, op="multiply", args=node.args * 2))
 
 
 @lowers(*_ARITHMETIC, *_ONE_TYPE)

@@ -10,30 +10,32 @@ from tvm_vx.relay_passes.graph import Node
 _NOT_INT16 = ("uint8", "float16", "float32")
 
 
-def _window(node: Node) -> dict[str, object]:
-    return {name: node[name] for name in ("padding", "kernel", "strides")}
+def _pooled(lowering: Lowering, node: Node, x: Tensor, result: Tensor, kind: str) -> Tensor:
+    window = {name: node[name] for name in ("padding", "kernel", "strides")}
+    flat = [axis for axis in (2, 3) if x.shape[axis] == 1 == node["kernel"][axis - 2]]
+    if not (flat and lowering.chip.stream_processor):
+        return lowering.finish(lowering.emit("Pool2d", [x], result, type=kind, **window), node)
+    # These chips get a pool wrong on a single row or column, so it is done on two equal ones.
+    axis = flat[0]
+    window["strides"] = [1 if each == axis else stride for each, stride in enumerate(node["strides"], 2)]
+    doubled = result.like(tuple(2 if each == axis else extent for each, extent in enumerate(result.shape)))
+    lowering.emit("Pool2d", [gathered(lowering, x, np.zeros(2), axis)], doubled, type=kind, **window)
+    return lowering.finish(gathered(lowering, doubled, np.zeros(1), axis), node)
 
 
 @lowers("max_pool2d")
 def max_pool(lowering: Lowering, node: Node) -> Tensor:
     """Padding never wins. Dilated and 3-D windows arrive as slices and maxima."""
     npu_format(node)
-    x, window = lowering.tensor(node.args[0]), _window(node)
-    if lowering.chip.stream_processor:  # There it can win, so the edges are repeated instead.
-        for axis, amounts in ((2, node["padding"][::2]), (3, node["padding"][1::2])):
-            x = gathered(lowering, x, np.pad(np.arange(x.shape[axis]), amounts, "edge"), axis) if any(amounts) else x
-        window["padding"] = (0, 0, 0, 0)
-    return lowering.finish(lowering.emit("Pool2d", [x], x.like(node.shape), type="MAX", **window), node)
+    x = lowering.tensor(node.args[0])
+    return _pooled(lowering, node, x, x.like(node.shape), "MAX")
 
 
 @lowers("avg_pool2d")
 def average_pool(lowering: Lowering, node: Node) -> Tensor:
     """int16 goes through fp16, because the driver's int16 average is wrong."""
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), _NOT_INT16)
-    kind = "AVG" if node["count_pad"] else "AVG_ANDROID"
-    return lowering.finish(
-        lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type=kind, **_window(node)), node
-    )
+    return _pooled(lowering, node, x, tensor_in(result, node.shape), "AVG" if node["count_pad"] else "AVG_ANDROID")
 
 
 @lowers("resize2d")

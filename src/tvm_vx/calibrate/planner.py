@@ -8,8 +8,9 @@ from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.search import WIDE, Decisions, Space, cheapest, cycles_of
 from tvm_vx.calibrate.sensitivity import Change, Judge
 from tvm_vx.calibrate.statistics import observe
-from tvm_vx.calibrate.ties import Ties
+from tvm_vx.calibrate.ties import SATURATION, Ties
 from tvm_vx.formats import Array, decibels
+from tvm_vx.relay_passes.builder import Builder
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
 from tvm_vx.relay_passes.plan import FULL_LEVELS, Plan
@@ -21,6 +22,8 @@ from tvm_vx.target import Chip
 # Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
 _BLOCK = 8
 _NAMED_LAYERS = 5
+# A sigmoid with more results than this is a mask, whose many values show noise by themselves.
+_CLASSES = 32
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,15 @@ class Outcome:
 
 
 def _with_logits(graph: Graph) -> Graph:
-    """A confident classifier hides any noise behind its softmax, so what goes into that is watched too."""
+    """A confident classifier hides any noise behind its softmax or sigmoid, so what goes into that is watched too."""
     logits: list[Node] = []
     for node in graph.outputs:
         while node.op in ("convert", "quantize", "reshape", "transpose"):
             node = node.args[0]
-        logits += node.args if node.op == "softmax" else ()
+        if node.op == "softmax":
+            logits.append(node.args[0])
+        elif node.op == "sigmoid" and node.size <= _CLASSES:
+            logits.append(Builder(node.origin).role("logits").clip(node.args[0], *SATURATION["sigmoid"]))
     return Graph(graph.inputs, (*graph.outputs, *logits))
 
 

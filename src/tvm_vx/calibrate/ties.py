@@ -17,7 +17,7 @@ from tvm_vx.relay_passes.simplify import STEPPED, clip_limits
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
 # Past these, the result is within half a uint8 step of its limit.
-_SATURATION = {"sigmoid": (-6.25, 6.25), "tanh": (-3.15, 3.15)}
+SATURATION = {"sigmoid": (-6.25, 6.25), "tanh": (-3.15, 3.15)}
 _BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 # int16 has bits to spare for data that goes past what calibration saw.
 _INT16_HEADROOM = 2.0
@@ -44,7 +44,7 @@ def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
             return -user["beta"] / user["alpha"], (1 - user["beta"]) / user["alpha"]
         if user.op == "hard_swish":
             return -3.0, math.inf
-        return clip_limits(user) or (_SATURATION.get(user.op) if saturating else None) or _EVERYTHING
+        return clip_limits(user) or (SATURATION.get(user.op) if saturating else None) or _EVERYTHING
 
     for node in reversed(graph.nodes):
         needs = [by(user) for user in graph.users[node]]

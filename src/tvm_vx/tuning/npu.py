@@ -27,6 +27,8 @@ _AGREEMENT_DB, _AGREEMENT_SLACK_DB = 25.0, 6.0
 # What widening a tensor is taken to cost, relative to the planner's own estimate.
 _WIDENING_WEIGHTS = (1.0, 0.25, 4.0, 0.06)
 _CHECKED_WINNERS = 3
+# Another plan sits closer to the accuracy target, and has to pay for that.
+_WORTH_NEW_NUMBERS = 0.97
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,9 @@ class NpuTuner:
             tried.add(key)
             cost = self._cost(candidate)
             best = self._improvements[-1][1] if self._improvements else None
-            if best is None or (cost.charged < best.charged and cost.cycles <= self._improvements[0][1].cycles):
+            changes_numbers = self._improvements and candidate.plan is not self._improvements[-1][0].plan
+            share = _WORTH_NEW_NUMBERS if changes_numbers else 1
+            if best is None or (cost.charged < share * best.charged and cost.cycles <= self._improvements[0][1].cycles):
                 self._improvements.append((candidate, cost))
             yield
             if len(tried) >= trials:
