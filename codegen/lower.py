@@ -57,8 +57,8 @@ def lower_region(region: Graph, chip: Chip) -> NpuGraph:
             _lower_node(lowering, node)
     for node in region.outputs:
         tensor = lowering.tensor(node)
-        # A stream processor fuses a call with its reader, and then never writes the output between them.
-        if lowering.claim(tensor) or (chip.stream_processor and lowering.is_read(tensor)):
+        # The driver may fuse a call with its reader, and then never writes the output between them.
+        if lowering.claim(tensor) or lowering.is_read(tensor):
             tensor = lowering.copy(tensor)
         lowering.graph.outputs.append(tensor)
     lowering.graph.operations = _needed(lowering.graph.operations, lowering.graph.outputs)

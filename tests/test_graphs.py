@@ -116,7 +116,7 @@ def test_a_concat_with_a_part_one_column_wide_is_whole_before_it_is_read(net, ta
 
 
 @pytest.mark.sim
-def test_a_slice_of_a_batch_of_images_as_an_output(net):
+def test_a_slice_that_is_an_output_and_feeds_a_convolution(net):
     cut = net.Slice(net.Tanh(net.input(2, 1, 10, 6)), [0], [9], [2])
     on_npu(net, [cut, net.Conv(cut, net.weights(3, 1, 2, 2))])
 

@@ -39,8 +39,8 @@ def around(shape: Shape, axis: int) -> Shape:
 
 
 def _changing(shape: Shape, changed: Sequence[bool]) -> list[list[int]]:
-    """The runs of axes to work on: all axes singly, or unchanged ones merged. The driver miscuts a batch of images."""
-    if len(shape) <= MAX_RANK and (len(shape) < MAX_RANK or shape[0] == 1):
+    """The runs of axes to work on: all axes singly if the NPU takes that many, else unchanged ones merged."""
+    if len(shape) <= MAX_RANK and (len(shape) < MAX_RANK or not changed[0]):
         return [[axis] for axis in range(len(shape))]
     return merged_axes(changed, lambda kind: not kind, shape)
 
@@ -88,7 +88,7 @@ def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
         # These chips get a strided copy wrong.
         return _gathered_ranges(lowering, x, ranges)
     runs = _changing(x.shape, changed)
-    if len(runs) > MAX_RANK - (x.shape[runs[0][0]] > 1) and sum(changed) > 1:
+    if len(runs) > MAX_RANK:
         first = changed.index(True)
         x = sliced(
             lowering,
