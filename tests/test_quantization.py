@@ -113,6 +113,13 @@ def test_rounding_errors_of_a_kernel_cancel_on_a_smooth_input(net):
     assert errors[1] < errors[0] / 2
 
 
+def test_a_normalization_survives_a_silent_input(net):
+    y = net.LayerNormalization(net.input(2, 16), np.ones(16, np.float32), net.weights(16), epsilon=1e-9)
+    trial = calibrated(net, y, precision="auto")
+    trial.samples = {"x": np.zeros((1, 2, 16), np.float32)}
+    assert worst_db(trial.expected(), trial.twin()) > 25
+
+
 def test_a_constant_tensor_gives_no_zero_scale(net):
     y, zeros = (
         net.Add(net.MatMul(net.input(1, 4), net.weights(4, 3)), np.float32([1, 2, 3])),

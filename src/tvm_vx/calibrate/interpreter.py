@@ -104,7 +104,9 @@ class Interpreter:
         self.graph, self._kernels = graph, kernels
         self._storage: dict[Any, Storage] = {}
         self._tables: dict[Any, Any] = {}
-        computed = [node for node in graph.nodes if has_kernel(node) and node.op not in ("reshape", "convert")]
+        computed = [
+            node for node in graph.nodes if has_kernel(node) and node.op not in ("concat", "convert", "reshape")
+        ]
         groups = [alone(node) for node in computed]
         self._bound = dict(zip(computed, zip(groups, kernels.prepare(groups))))
         self.steps: dict[Node, list[Step]] = {node: self._steps(node) for node in graph.nodes}
@@ -162,7 +164,10 @@ class Interpreter:
                 return []
             assert node.format is not None
             return [rounding_step(Storage(node.shape, node.dtype, source.memory), node.format, self.storage(node))]
-        steps = [self.kernel_step(node) if node in self._bound else self._opaque_step(node)]
+        if node.op == "concat":  # A kernel for a thousand time steps would take minutes to compile.
+            steps: list[Step] = [(np.concatenate, ([self[arg] for arg in node.args], node["axis"], self[node]))]
+        else:
+            steps = [self.kernel_step(node) if node in self._bound else self._opaque_step(node)]
         if stored := rounding_of(node):
             steps.append(rounding_step(self.storage(node), stored, self.storage(node)))
         return steps

@@ -66,7 +66,7 @@ class Tie:
     pinned: bool = False
     """It stays in floating point whatever the precision."""
     exact: bool = False
-    """Its values are whole numbers, or a step function reads them."""
+    """It needs fp32: its values are whole numbers, or its smallest ones matter."""
 
     @property
     def floating(self) -> str:
@@ -128,6 +128,9 @@ class Ties:
             pieces.append(each)
         return pieces
 
+    def _is_divisor(self, node: Node) -> bool:
+        return any(user.op == "divide" and user.args[1] is node for user in self.graph.users[node])
+
     def _pin(self, node: Node, carried: bool) -> None:
         own = self.own[self.names[node]]
         if node.op == "input" or self.graph.is_output(node):
@@ -137,7 +140,12 @@ class Ties:
         own.exact |= (node.op == "astype" and node.args[0].dtype != "bool") or any(
             not op.startswith("arg") for op in stepped
         )
-        own.pinned |= own.exact or bool(stepped) or CELL_ROLE in node.origin.role
+        # A variance plus its epsilon would vanish in fp16 on a silent input, and a divisor in uint8.
+        own.exact |= any(
+            user.op in ("log", "rsqrt") or (user.op == "sqrt" and self._is_divisor(user))
+            for user in self.graph.users[node]
+        )
+        own.pinned |= self._is_divisor(node) or own.exact or bool(stepped) or CELL_ROLE in node.origin.role
 
     def _leader(self, name: str) -> str:
         while self._leaders[name] != name:
