@@ -1,6 +1,11 @@
-"""Compile every corpus model with default flags, for llvm and for imx8mp, and print its accuracy."""
+"""Compile every corpus model with default flags, for llvm and for imx8mp, and print its accuracy.
+
+All models share one driver process, through the graph worker, because each new process spends up to a minute
+compiling shaders.
+"""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import corpus
@@ -8,64 +13,89 @@ import numpy as np
 from reporting import corpus_parser, in_fresh_processes, peak_megabytes, print_header, print_row
 
 import tvm_vx
+from tvm_vx.codegen import cycles
+from tvm_vx.codegen.worker import open_graph
+from tvm_vx.formats import Array
+from tvm_vx.report.inspection import npu_graphs
+from tvm_vx.report.verification import compare
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.backends import RegionsOnly
+from tvm_vx.runtime.driver import Driver
+from tvm_vx.target import find_chip
 
-# The simulator does about this many multiply-accumulates in ten seconds.
-_SIMULATED_MACS = 130_000_000
-COLUMNS = [
-    "model",
-    "llvm dB",
-    "twin dB",
-    "sim dB (samples)",
-    "stream dB twin / sim",
-    "wrong: ours / source",
-    "fallbacks",
-    "on shader",
-    "compile s",
-    "MB",
-]
+# The simulator does about this many multiply-accumulates in five seconds.
+_SIMULATED_MACS = 100_000_000
+COLUMNS = "model, llvm dB, twin dB, sim dB (samples), stream dB: twin / sim, wrong: ours / source, fallbacks, on shader, compile s, MB"
 
 
-def row(entry: corpus.Entry) -> list[Any]:
+class SharedDriverRunner(tvm_vx.Runner):
+    def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
+        self._regions = _WorkerRegions(package, driver)
+        self.blocks = self._regions.blocks
+        super().__init__(package)
+
+    def _local_backend(self, *_: Any) -> RegionsOnly:
+        return RegionsOnly(self.package.manifest["program"], self._regions)
+
+
+class _WorkerRegions:
+    def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
+        self._driver, self._graphs, self.blocks = driver, npu_graphs(package), list[cycles.Block]()
+        self._handles = {name: open_graph(driver, graph, name) for name, graph in self._graphs.items()}
+        for name, handle in self._handles.items():
+            driver.compile(handle)
+            self.blocks += cycles.parse(driver.last_log, self._graphs[name])
+
+    def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [(tensor.shape, tensor.dtype) for tensor in self._graphs[name].outputs]
+        return self._driver.run(self._handles[name], inputs, outputs)
+
+    def close(self) -> None:
+        for handle in self._handles.values():
+            self._driver.close(handle)
+
+
+def on_the_cpu(entry: corpus.Entry) -> tuple[bytes, dict[str, Any]]:
     def verify(package: tvm_vx.Package, samples: Any, **options: Any) -> Any:
         return tvm_vx.verify(entry.path, package, samples, **{"reset_state": not entry.in_order, **options})
 
     started = time.perf_counter()
     package = tvm_vx.compile(entry.path, "imx8mp", calibration=entry.calibration, **entry.load_options)
-    seconds, megabytes = round(time.perf_counter() - started), peak_megabytes()
-    on_cpu = verify(tvm_vx.compile(entry.path, "llvm", **entry.load_options), entry.samples())
-    report = tvm_vx.inspect(package)
-    simulated = verify(package, entry.samples(int(np.clip(_SIMULATED_MACS // report.macs, 1, 8))), device="sim")
-    stream = wrong = None
+    found: dict[str, Any] = {"cost": [round(time.perf_counter() - started), peak_megabytes()]}
+    exact = verify(tvm_vx.compile(entry.path, "llvm", **entry.load_options), entry.samples())
+    found["accuracy"] = min(output.sqnr_db for output in exact.outputs), verify(package, entry.samples()).sqnr_db
     if entry.facts.get("state"):
-        frames = entry.samples(None, "stream.npz")
-        stream = " / ".join(
-            f"{verify(package, frames, device=each, reset_state=False).sqnr_db:.1f}" for each in ("cpu", "sim")
-        )
+        found["stream"] = verify(package, entry.samples(None, "stream.npz"), reset_state=False).sqnr_db
     if (labels := entry.labels) is not None:
-        wrong = " / ".join(
-            str(len(labels) - right) for right in verify(package, entry.samples(None), labels=labels).top1.values()
-        )
-    return [
-        entry.name,
-        min(output.sqnr_db for output in on_cpu.outputs),
-        verify(package, entry.samples()).sqnr_db,
-        f"{simulated.sqnr_db:.1f} ({simulated.samples})",
-        stream,
-        wrong,
-        "; ".join(f"{each['op']}: {each['reason']}" for each in report.fallbacks) or 0,
-        report.products_on_shader + report.software_ops,
-        seconds,
-        megabytes,
-    ]
+        right = verify(package, entry.samples(None), labels=labels).top1.values()
+        found["wrong"] = " / ".join(str(len(labels) - each) for each in right)
+    return package.to_bytes(), found
+
+
+def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], driver: Driver) -> list[Any]:
+    if fallbacks := "; ".join(f"{each['op']}: {each['reason']}" for each in package.manifest["fallbacks"]):
+        return [entry.name, *found["accuracy"], None, None, found.get("wrong"), fallbacks, None, *found["cost"]]
+    with SharedDriverRunner(package, driver) as runner:
+
+        def simulate(samples: Any, reset: bool) -> Any:
+            runner.reset()
+            return compare(entry.path, runner, runner.batch(samples), "sim", None, 0, reset)
+
+        count = np.clip(_SIMULATED_MACS // sum(layer["macs"] for layer in package.manifest["layers"]), 1, 8)
+        first = simulate(entry.samples(int(count)), not entry.in_order)
+        stream = "stream" in found and simulate(entry.samples(None, "stream.npz"), False)
+    slow = sum(block.engine == "SW" or (block.engine == "SH" and block.products) for block in runner.blocks)
+    streamed = f"{found['stream']:.1f} / {stream.sqnr_db:.1f}" if stream else None
+    simulated = f"{first.sqnr_db:.1f} ({first.samples})"
+    return [entry.name, *found["accuracy"], simulated, streamed, found.get("wrong"), 0, slow, *found["cost"]]
 
 
 def main() -> None:
-    parser = corpus_parser(__doc__)
-    parser.add_argument("--jobs", type=int, default=1)
-    arguments = parser.parse_args()
-    print_header(COLUMNS)
-    for cells in in_fresh_processes(row, corpus.entries(arguments.models), arguments.jobs):
-        print_row(*cells)
+    entries = corpus.entries(corpus_parser(__doc__).parse_args().models)
+    print_header(COLUMNS.split(", "))
+    with Driver(sdk.require(), find_chip("imx8mp").simulator_id, cycles=True, memory=1 << 29) as driver:
+        for entry, (content, found) in zip(entries, in_fresh_processes(on_the_cpu, entries)):
+            print_row(*row(entry, tvm_vx.Package.from_bytes(content), found, driver))
 
 
 if __name__ == "__main__":

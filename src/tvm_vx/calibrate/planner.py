@@ -22,6 +22,8 @@ from tvm_vx.target import Chip
 # Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
 _BLOCK = 8
 _NAMED_LAYERS = 5
+# Bounds each bisection on a very large graph, where trying one plan takes seconds.
+_NODES_TRIED = 40_000
 # A sigmoid with more results than this is a mask, whose many values show noise by themselves.
 _CLASSES = 32
 
@@ -128,7 +130,9 @@ class Planner:
             def passes(decisions: Decisions) -> bool:
                 return self._sqnr(self._errors(space.plan(decisions)), strict) >= goal.min_sqnr
 
-            return cheapest(space.units, strict, passes, goal.rounds)
+            return cheapest(
+                space.units, strict, passes, min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2))
+            )
 
         requantizing = any(choice == WIDE for choice in plain.values())
         best = plain if enough and not requantizing else search(strict=requantizing)

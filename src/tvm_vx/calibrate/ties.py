@@ -166,7 +166,7 @@ class Ties:
                 self._join(node.args[0], node)
         ties = self._merged()
         for node in self._nodes:
-            for part in node.args if node.op == "concat" else ():
+            for part in {self.names.get(arg): arg for arg in node.args if node.op == "concat"}.values():
                 if not self._own(part):
                     continue
                 whole, piece = ties[self.names[node]], ties[self.names[part]]

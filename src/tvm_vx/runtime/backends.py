@@ -119,7 +119,7 @@ def _call_region(regions: Any, name: str, failures: list[BaseException], *tensor
 class RegionsOnly:
     """A wholly offloaded model, which needs none of TVM: its program only passes tensors between regions."""
 
-    def __init__(self, program: Mapping[str, Any], regions: Regions) -> None:
+    def __init__(self, program: Mapping[str, Any], regions: Any) -> None:
         self._program, self._regions = program, regions
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

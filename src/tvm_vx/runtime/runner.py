@@ -64,7 +64,10 @@ class Runner:
                 raise InputError("--driver-log does not work over RPC. Run vxc on the board itself.")
             self._backend = rpc.RemoteBackend(tracker, self.package, device, threads)
         else:
-            self._backend = open_backend(self.package, device, threads, driver_log)
+            self._backend = self._local_backend(device, threads, driver_log)
+
+    def _local_backend(self, device: str, threads: int | None, driver_log: PathLike | None) -> Backend:
+        return open_backend(self.package, device, threads, driver_log)
 
     def __enter__(self) -> "Runner":
         return self
