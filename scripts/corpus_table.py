@@ -23,9 +23,10 @@ from tvm_vx.runtime.backends import RegionsOnly
 from tvm_vx.runtime.driver import Driver
 from tvm_vx.target import find_chip
 
-# The simulator does about this many multiply-accumulates in five seconds.
-_SIMULATED_MACS = 100_000_000
-COLUMNS = "model, llvm dB, twin dB, sim dB (samples), stream dB: twin / sim, wrong: ours / source, fallbacks, on shader, compile s, MB"
+# The simulator does about this many multiply-accumulates in two seconds.
+_SIMULATED_MACS = 40_000_000
+COLUMNS = ["model", "llvm dB", "twin dB", "sim dB (samples)", "stream dB: twin / sim (frames)", "wrong: ours / source"]
+COLUMNS += ["fallbacks", "on shader", "compile s", "MB"]
 
 
 class SharedDriverRunner(tvm_vx.Runner):
@@ -72,7 +73,7 @@ def on_the_cpu(entry: corpus.Entry) -> tuple[bytes, dict[str, Any]]:
     return package.to_bytes(), found
 
 
-def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], driver: Driver) -> list[Any]:
+def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], driver: Driver, frames: int) -> list[Any]:
     if fallbacks := "; ".join(f"{each['op']}: {each['reason']}" for each in package.manifest["fallbacks"]):
         return [entry.name, *found["accuracy"], None, None, found.get("wrong"), fallbacks, None, *found["cost"]]
     with SharedDriverRunner(package, driver) as runner:
@@ -83,19 +84,22 @@ def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], dri
 
         count = np.clip(_SIMULATED_MACS // sum(layer["macs"] for layer in package.manifest["layers"]), 1, 8)
         first = simulate(entry.samples(int(count)), not entry.in_order)
-        stream = "stream" in found and simulate(entry.samples(None, "stream.npz"), False)
+        stream = "stream" in found and simulate(entry.samples(frames, "stream.npz"), False)
     slow = sum(block.engine == "SW" or (block.engine == "SH" and block.products) for block in runner.blocks)
-    streamed = f"{found['stream']:.1f} / {stream.sqnr_db:.1f}" if stream else None
+    streamed = f"{found['stream']:.1f} / {stream.sqnr_db:.1f} ({stream.samples})" if stream else None
     simulated = f"{first.sqnr_db:.1f} ({first.samples})"
     return [entry.name, *found["accuracy"], simulated, streamed, found.get("wrong"), 0, slow, *found["cost"]]
 
 
 def main() -> None:
-    entries = corpus.entries(corpus_parser(__doc__).parse_args().models)
-    print_header(COLUMNS.split(", "))
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--frames", type=int, default=128, help="of each stream, on the simulator")
+    arguments = parser.parse_args()
+    entries = corpus.entries(arguments.models)
+    print_header(COLUMNS)
     with Driver(sdk.require(), find_chip("imx8mp").simulator_id, cycles=True, memory=1 << 29) as driver:
         for entry, (content, found) in zip(entries, in_fresh_processes(on_the_cpu, entries)):
-            print_row(*row(entry, tvm_vx.Package.from_bytes(content), found, driver))
+            print_row(*row(entry, tvm_vx.Package.from_bytes(content), found, driver, arguments.frames))
 
 
 if __name__ == "__main__":
