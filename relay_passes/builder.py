@@ -21,9 +21,9 @@ def parameter(name: str, shape: Shape, dtype: str) -> Node:
 
 
 def const(value: Any, number_format: Format | None = None, dtype: str | None = None) -> Node:
-    """A constant whose values already lie on the grid of `number_format`. Reals are float32."""
+    """A constant whose values already lie on the grid of `number_format`. Reals are float32 unless told."""
     array = np.asarray(value, dtype)
-    if array.dtype == np.float64:
+    if array.dtype == np.float64 and dtype is None:
         with np.errstate(over="ignore"):
             array = array.astype(np.float32)
     return Node("const", (), {}, array.shape, array.dtype.name, format=number_format, data=array)
@@ -94,7 +94,7 @@ class Builder:
         if op in operators.FORMULAS and all(arg.is_const for arg in args):
             value = operators.evaluate(op, [arg.value for arg in args], attrs, dtype)
             moved = operators.copies_values(node)
-            return const(value, _moved_format(op, args, attrs, shape) if moved else node.format)
+            return const(value, _moved_format(op, args, attrs, shape) if moved else node.format, dtype)
         if operators.copies_values(node):
             formats = {arg.format for arg in operators.data_args(node)}
             if len(formats) == 1 and (shared := formats.pop()) and shared.axis is None:

@@ -32,6 +32,14 @@ def test_node_tests_that_stock_tvm_gets_wrong():
     assert set(verdicts.values()) == {"passed", "refused"}
 
 
+def test_a_constant_keeps_its_declared_type_and_its_infinities(net, tmp_path):
+    model = net.model([net.EyeLike(net.input(2, 2), dtype=11), net.Cast(net.Cast(np.float32([-np.inf]), to=10), to=1)])
+    model.graph.output[0].type.tensor_type.elem_type = 11
+    onnx.save(model, tmp_path / "model.onnx")
+    eye, lowest = tvm_vx.run(tvm_vx.compile(tmp_path / "model.onnx", "llvm")).values()
+    assert (eye.dtype, lowest.tolist()) == (np.float64, [-np.inf])
+
+
 def test_nearest_resize_by_one_and_a_half(net):
     on_cpu(net, net.Resize(net.input(1, 2, 4, 6), None, np.float32([1, 1, 1.5, 1.5])))
 

@@ -86,7 +86,7 @@ class Format:
     def encode(self, values: Array) -> Array:
         """Round to the nearest code, ties to even, saturating."""
         if self.is_float:
-            return np.asarray(np.clip(values, *self.limits), self.dtype)
+            return np.asarray(np.where(np.isinf(values), values, np.clip(values, *self.limits)), self.dtype)
         scale, zero_point = self._broadcast(np.ndim(values))
         codes = np.iinfo(self.dtype)
         exact = np.rint(values / scale).astype(np.float64) + zero_point

@@ -66,7 +66,7 @@ class Tie:
     pinned: bool = False
     """It stays in floating point whatever the precision."""
     exact: bool = False
-    """It needs fp32: its values are whole numbers, or its smallest ones matter."""
+    """In floating point it needs fp32: its values are whole numbers, or its smallest ones matter."""
 
     @property
     def floating(self) -> str:
@@ -146,6 +146,8 @@ class Ties:
             for user in self.graph.users[node]
         )
         own.pinned |= self._is_divisor(node) or own.exact or bool(stepped) or CELL_ROLE in node.origin.role
+        # Squaring doubles the range in bits, and the shader flushes fp16's smallest numbers to zero.
+        own.exact |= node.op == "square" or any(user.op == "sqrt" for user in self.graph.users[node])
 
     def _leader(self, name: str) -> str:
         while self._leaders[name] != name:
