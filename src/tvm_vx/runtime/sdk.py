@@ -49,7 +49,7 @@ class Sdk:
     def version(self) -> str:
         """Tells one build of the driver from another, in cache keys and tuning records."""
         stamp = self.root / "VERSION"
-        label = stamp.read_text(errors="replace").strip() if stamp.is_file() else "unlabelled"
+        label = "-".join(stamp.read_text(errors="replace").split()) if stamp.is_file() else "unlabelled"
         libraries = (self.lib / f"lib{name}.so" for name in ("tim-vx", "ovxlib", "OpenVX", "GAL"))
         sizes = [str(path.stat().st_size) for path in libraries if path.exists()]
         return f"{label}+{digest(*sizes)[:8]}"
