@@ -1,6 +1,6 @@
 """Bring layers with a scale for each output channel to the NN engine, which takes one scale.
 
-rescale       the codes stay as they are under one scale; the shader multiplies each channel back. Exact.
+rescale       the codes stay as they are under one scale; the shader multiplies each channel back.
 split         one layer for each run of channels with equal scales. Exact; for a few long runs.
 requantize    new codes under one scale. The cheapest, and the only one that changes the numbers.
 """
@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import tvm
 
-from tvm_vx.formats import FP16, Format
+from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
 from tvm_vx.relay_passes.builder import Builder, const
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.graph_pass import graph_pass
@@ -20,10 +20,12 @@ from tvm_vx.relay_passes.layers import along_outputs
 from tvm_vx.relay_passes.operators import WEIGHTED
 from tvm_vx.relay_passes.plan import LayerPlan, TensorPlan, names
 from tvm_vx.relay_passes.quantize import is_integer, rounded_weights
+from tvm_vx.target import Chip
 
 FORMS = ("rescale", "split", "requantize")
 _MOST_RUNS = 4
 _FP16_TOP = 2.0**15
+_STEP_OF_A_REAL = 2.0**-10
 
 
 def is_per_channel(node: Node) -> bool:
@@ -55,26 +57,42 @@ def _split(layer: Node, stored: Format) -> Node:
     return build.concat([build.like(layer, x, *pair) for pair in pairs], 1)
 
 
-def _rescaled(layer: Node, stored: Format) -> Node:
+def _usable_scales(layer: Node, stored: Format, peak: float, step: float | None) -> Array:
+    """A pruned channel has a tiny scale, by which its sums would swamp the others'. It gets a coarser one.
+
+    The new rounding stays far below a step of the result, and below one part in 256 of the channel's bias.
+    """
+    _, weights, bias = layer.args
+    scales, taps = np.array(stored.scales, np.float64), weights.size // bias.size
+    unseen = step / (4 * np.sqrt(taps) * peak) if step else scales.max() / 1024
+    return np.maximum(scales, np.maximum(np.abs(bias.value) / (128 * taps * peak), min(unseen, scales.max())))
+
+
+def _rescaled(layer: Node, stored: Format, chip: Chip | None) -> Node:
     build, (x, weights, bias) = Builder(layer.origin), layer.args
     assert x.format is not None
-    scales = np.array(stored.scales, np.float64)
-    steps = np.rint(weights.value / along_outputs(scales, weights))
+    peak, result = max(map(abs, x.format.limits)), layer.format if is_integer(layer.format) else None
+    scales = _usable_scales(layer, stored, peak, result and result.scale)
+    steps, offsets = np.rint(weights.value / along_outputs(scales, weights)), bias.value / scales
     low, high = min(steps.min(), 0), max(steps.max(), 0)
     if high - low > 255:
         return layer  # The channels' zero points are too far apart for one.
-    # The one scale puts the largest possible sum at the top of fp16's range.
-    sums = np.abs(steps).reshape(len(steps), -1).sum(1) * max(map(abs, x.format.limits)) + np.abs(bias.value / scales)
-    shared = 2.0 ** np.floor(np.log2(min(_FP16_TOP / max(sums.max(), 1e-30), scales.max() * 16)))
-    if scales.max() / shared > _FP16_TOP:
-        return layer
+    sums = np.abs(steps).reshape(len(steps), -1).sum(1) * peak + np.abs(offsets)
+    # The one scale keeps the largest sum inside fp16, and a step of the result well above its smallest number.
+    resolving = scales.max() * 16 * FP16_SMALLEST / (result.scale if result else _STEP_OF_A_REAL)
+    shared = 2.0 ** np.floor(np.log2(min(_FP16_TOP / (sums.max() or 1), resolving)))
+    between = FP16
+    if chip and result and "float16" not in chip.convolutions["uint8"]:
+        # Sums past the result's range may saturate, which leaves int16 enough bits for the rest.
+        between = Format.int16(0, 1.01 * shared * np.minimum(sums, max(map(abs, result.limits)) / scales).max())
     filters = const(steps * shared, Format.of("uint8", shared, -low))
-    raw = replace(layer.with_args(x, filters, const(bias.value / scales * shared)), format=FP16)
-    gains = const(np.reshape(scales / shared, (1, -1, *[1] * (layer.rank - 2)))).with_format(FP16)
-    return build.multiply(raw, gains).with_format(layer.format)
+    raw = replace(layer.with_args(x, filters, const(offsets * shared)), format=between)
+    gains = const(np.reshape(scales / shared, (1, -1, *[1] * (layer.rank - 2))))
+    fits = gains.value.min() >= FP16_SMALLEST and gains.value.max() <= _FP16_TOP
+    return build.multiply(raw, gains.with_format(FP16 if fits else None)).with_format(layer.format)
 
 
-def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None) -> Graph:
+def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None, chip: Chip | None = None) -> Graph:
     named = names(graph)
 
     def rule(node: Node, old: Node) -> Node | None:
@@ -83,11 +101,12 @@ def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None) -> G
         form = (forms or {}).get(named[old]) or exact_form(node)
         if form == "requantize":
             return requantized(node)
-        return (_split if form == "split" and node.attrs.get("groups", 1) == 1 else _rescaled)(node, stored)
+        splits = form == "split" and node.attrs.get("groups", 1) == 1
+        return _split(node, stored) if splits else _rescaled(node, stored, chip)
 
     return graph.rewrite(rule)
 
 
-def LowerPerChannel(forms: Mapping[str, str] | None = None) -> tvm.transform.Pass:
+def LowerPerChannel(forms: Mapping[str, str] | None = None, chip: Chip | None = None) -> tvm.transform.Pass:
     """`forms` gives the form of layers by their name in a plan; the others get the cheaper exact one."""
-    return graph_pass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms))
+    return graph_pass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms, chip))

@@ -6,7 +6,7 @@ conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is 
 import numpy as np
 import tvm
 
-from tvm_vx.formats import FP16, Array, Format
+from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
 from tvm_vx.relay_passes import operators
 from tvm_vx.relay_passes.builder import Builder, const
 from tvm_vx.relay_passes.graph import Graph, Node
@@ -18,7 +18,7 @@ from tvm_vx.relay_passes.shaped_rounding import shaped_rounding
 
 # Half of what an int32 bias holds, which leaves room for its correction.
 _LARGEST_BIAS = 2**30
-_FP16_SAFE = (2.0**-12, 2.0**15)
+_FP16_LARGEST = 2.0**15
 
 
 def is_integer(number_format: Format | None) -> bool:
@@ -35,11 +35,17 @@ def weight_format(weights: Array, bias: Array, x: Format, levels: int) -> Format
     return Format.uint8(low * stretch, max(high * stretch, low * stretch + least_step * levels), levels)
 
 
+def _in_fp16(values: Array) -> Node:
+    return const(np.where(np.abs(values) < FP16_SMALLEST, 0, values), dtype="float32").with_format(FP16)
+
+
 def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Node, Node]:
     """The layer's weights and bias, for an input in the format `x`."""
     _, weights, bias = layer.args
-    if x is None or x.is_float:
-        return const(weights.value).with_format(x), const(x.round(bias.value) if x else bias.value)
+    if x is None:
+        return const(weights.value), const(bias.value)
+    if x.is_float:
+        return _in_fp16(weights.value), const(x.round(bias.value))
     stored = weight_format(weights.value, bias.value, x, plan.levels)
     rounded, offsets = const(weights.value).with_format(stored), bias.value.astype(np.float64)
     if layer.op == "conv2d" and any(plan.correlation):
@@ -55,18 +61,23 @@ def keeps_its_numbers(layer: Node) -> bool:
     return is_integer(layer.args[0].format) and is_integer(layer.args[1].format)
 
 
-def _constant_operand(value: Node, result: Format | None, others: list[Node]) -> Node:
-    if value.format or not value.is_real or result is None or any(each.is_real and not each.format for each in others):
+def _constant_operand(value: Node, user: Node, result: Format | None) -> Node:
+    """In fp16 where the rest of the operator is narrow, and nothing that matters would vanish or overflow."""
+    wide = result is None or any(arg.is_real and not arg.is_const and not arg.format for arg in user.args)
+    if value.format or not value.is_real or wide:
         return value
-    magnitudes = np.abs(value.value[value.value != 0])
-    return value.with_format(FP16) if not magnitudes.size or _FP16_SAFE[0] < magnitudes.max() < _FP16_SAFE[1] else value
+    if (magnitudes := np.abs(value.value[value.value != 0])).size:
+        least = magnitudes.min() if user.op == "divide" else max(magnitudes.min(), magnitudes.max() * 2.0**-11)
+        if not FP16_SMALLEST <= least <= magnitudes.max() < _FP16_LARGEST:
+            return value
+    return _in_fp16(value.value)
 
 
 class Quantizer:
     def __init__(self, graph: Graph, plan: Plan, fallback: str) -> None:
-        self._plan, self._names, self._fallback = plan, names(graph), TensorPlan(fallback)
+        self._graph, self._plan, self._names, self._fallback = graph, plan, names(graph), TensorPlan(fallback)
         self._weights: dict[tuple[Node, Node, Format | None, LayerPlan], tuple[Node, Node]] = {}
-        self._constants: dict[Node, Node] = {}
+        self._constants: dict[tuple[Node, str], Node] = {}
         self._converted: dict[tuple[Node, Format | None], Node] = {}
 
     def _convert(self, x: Node, wanted: Format | None) -> Node:
@@ -74,6 +85,10 @@ class Quantizer:
         if (x, wanted) not in self._converted:
             self._converted[x, wanted] = Builder(x.origin).rounded(x, wanted)
         return self._converted[x, wanted]
+
+    def _is_rounded_by_the_model(self, node: Node) -> bool:
+        """Whether this is an input that the source model quantizes, which a format of ours would round twice."""
+        return node.op == "input" and {user.op for user in self._graph.users[node]} == {"convert"}
 
     def _layer(self, node: Node, old: Node) -> Node:
         if keeps_its_numbers(old):
@@ -106,12 +121,11 @@ class Quantizer:
         if node.op in operators.WEIGHTED:
             node = self._layer(node, old)
         elif node.op in operators.BROADCASTING or node.op == "matmul":
-            others = [arg for arg in node.args if not arg.is_const]
             for arg in node.args:
-                if arg.is_const and arg not in self._constants:
-                    self._constants[arg] = _constant_operand(arg, wanted, others)
-            node = node.with_args(*(self._constants.get(arg, arg) for arg in node.args))
-        if not node.is_real:
+                if arg.is_const and (arg, node.op) not in self._constants:
+                    self._constants[arg, node.op] = _constant_operand(arg, node, wanted)
+            node = node.with_args(*(self._constants.get((arg, node.op), arg) for arg in node.args))
+        if not node.is_real or self._is_rounded_by_the_model(old):
             return node
         if operators.copies_values(node):
             inherits = planned is None and not old.format and node.op != "concat" and not node.args[0].is_const

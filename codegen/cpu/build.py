@@ -74,9 +74,9 @@ class _Module:
                 self.tables[key] = relax_const(operand.table(node) if operand.table else node.value)
             yield self.tables[key]
 
-    def function(self, graph: Graph) -> Any:
+    def function(self, graph: Graph, is_region: bool = False) -> Any:
         graph = for_cpu(graph)
-        groups, writer = fuse(graph), FunctionWriter(graph, self.callees)
+        groups, writer = fuse(graph, is_region), FunctionWriter(graph, self.callees)
         fused = {member for group in groups.values() for member in group.members}
         for node in graph.nodes:
             if node in groups:
@@ -92,7 +92,8 @@ class _Module:
                 writer.values[node] = writer.bind(call, node)
             elif node not in fused:
                 if node.op == "call" and node["name"] not in self.callees:
-                    self.callees[node["name"]] = self.builder.add_func(self.function(node["graph"]), node["name"])
+                    region = self.function(node["graph"], is_region=True)
+                    self.callees[node["name"]] = self.builder.add_func(region, node["name"])
                 plain = node.with_format(None) if is_view(node) else node
                 writer.write(plain)
                 if plain is not node:

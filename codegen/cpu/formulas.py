@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 
 from tvm_vx.codegen.cpu.loops import Code, Expr
-from tvm_vx.formats import Format
+from tvm_vx.formats import FP16_SMALLEST, Format
 
 _EXP_LOWEST, _EXP_HIGHEST = -87.0, 88.7228
 # ln 2 in two parts, the first with few enough bits that multiples of it are exact.
@@ -153,6 +153,11 @@ def decode(codes: Expr, stored: Format) -> Expr:
 
 def rounded(x: Expr, stored: Format) -> Expr:
     return decode(encode(x, stored), stored) if stored.is_float else _steps(x, stored) * number(stored.scale)
+
+
+def flushed(x: Expr) -> Expr:
+    """An fp16 value as the NPU takes it."""
+    return tirx.Select(tirx.abs(x) < number(FP16_SMALLEST), number(0), x)
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {name: _plain(function) for name, function in _PLAIN.items()} | {

@@ -36,6 +36,8 @@ class Group:
     members: set[Node] = field(default_factory=set)
     anchor: Node | None = None
     rounds: bool = True
+    as_the_npu: bool = False
+    """It is part of a region's twin, and so has no subnormal numbers in fp16."""
 
     def nodes(self) -> list[Node]:
         """The members and what they read, operands first."""
@@ -52,7 +54,7 @@ class Group:
             attrs = (node["strides"],) if node.is_time_slice else tuple(node.attrs.items())
             return node.op, node.shape, attrs, self.rounding(node), tuple(position[arg] for arg in node.args)
 
-        return tuple(map(entry, nodes))
+        return self.as_the_npu, *map(entry, nodes)
 
     def rounding(self, node: Node) -> Format | None:
         return rounding_of(node) if self.rounds and node.format and node.format.axis is None else None
@@ -67,7 +69,7 @@ def _keeps_position(user: Node, node: Node) -> bool:
     return user.size == node.size and (user.op in FORMULAS or user.op == "reshape")
 
 
-def fuse(graph: Graph) -> dict[Node, Group]:
+def fuse(graph: Graph, as_the_npu: bool = False) -> dict[Node, Group]:
     """The group of each node whose value is stored. Views and opaque nodes have none."""
     groups: dict[Node, Group] = {}
     homes: dict[Node, list[Group]] = {}
@@ -95,7 +97,7 @@ def fuse(graph: Graph) -> dict[Node, Group]:
             better_before = not in_place and any(arg.op in ANCHORS for arg in node.args)
             joins = single and once and not looped and not better_before and node.op != "concat"
         if not joins:
-            readers = [groups.setdefault(node, Group(node))]
+            readers = [groups.setdefault(node, Group(node, as_the_npu=as_the_npu))]
         homes[node] = readers
         if not joins or (in_place and len(readers) == 1):
             aligned.add(node)

@@ -174,6 +174,10 @@ def rounding_kernel(lanes: int, half: bool) -> Any:
     scale, low, high = (code.let(tirx.BufferLoad(grid, [at])) for at in range(3))
     with code.loop(count) as block, code.vector(lanes) as lane:
         x = code.let(tirx.BufferLoad(source, [block, lane]))
-        value = formulas.rounded(x, FP16) if half else formulas.steps(x, scale, low, high) * scale
+        value = (
+            formulas.flushed(code.let(formulas.rounded(x, FP16)))
+            if half
+            else formulas.steps(x, scale, low, high) * scale
+        )
         code.store(result, [block, lane], value)
     return code.function([source, grid, result]).without_attr("tirx.noalias")

@@ -11,7 +11,7 @@ from tvm_vx.codegen.cpu import formulas
 from tvm_vx.codegen.cpu.formulas import number
 from tvm_vx.codegen.cpu.fusion import Group
 from tvm_vx.codegen.cpu.loops import Buffer, Code, Expr
-from tvm_vx.formats import Array, Shape
+from tvm_vx.formats import FP16, Array, Shape
 from tvm_vx.relay_passes.graph import Node
 
 Index = Sequence[Expr]
@@ -71,7 +71,9 @@ class Values:
 
     def rounded(self, node: Node, value: Expr) -> Expr:
         stored = self.group.rounding(node)
-        return self.code.let(formulas.rounded(self.code.let(value), stored) if stored else value)
+        value = self.code.let(formulas.rounded(self.code.let(value), stored) if stored else value)
+        is_half = (node.format if node.op == "dequantize" else stored) == FP16
+        return self.code.let(formulas.flushed(value)) if is_half and self.group.as_the_npu else value
 
     def _at(self, node: Node, index: Index) -> Expr:
         index = [at if extent > 1 else 0 for at, extent in zip(index, node.shape)]

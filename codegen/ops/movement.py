@@ -164,10 +164,16 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
     x, before, after = lowering.convert(lowering.tensor(node.args[0]), npu_format(node)), node["before"], node["after"]
     fill = np.float32(node["fill"])
     for axis in range(node.rank):
-        if before[axis] or after[axis]:
-            shapes = [(*x.shape[:axis], amount, *x.shape[axis + 1 :]) for amount in (before[axis], after[axis])]
-            head, tail = ([constant(np.full(shape, fill), stored_format(x))] if shape[axis] else [] for shape in shapes)
-            x = _joined(lowering, [*head, x, *tail], axis)
+        if not (before[axis] or after[axis]):
+            continue
+        # Joining a single column takes two transposes; one more column, cut off again, takes none.
+        outer, _, inner = around(x.shape, axis)
+        spare = [int(amount == 1 == inner and outer > 1) for amount in (before[axis], after[axis])]
+        shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in np.add(spare, (before[axis], after[axis]))]
+        head, tail = ([constant(np.full(shape, fill), stored_format(x))] if shape[axis] else [] for shape in shapes)
+        x = _joined(lowering, [*head, x, *tail], axis)
+        if any(spare):
+            x = gathered(lowering, x, np.arange(spare[0], x.shape[axis] - spare[1]), axis)
     return x
 
 

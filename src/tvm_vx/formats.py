@@ -122,6 +122,8 @@ class Format:
 
 FP16 = Format("float16")
 FP32 = Format("float32")
+FP16_SMALLEST = 2.0**-14
+"""The NPU computes with anything smaller, which fp16 holds as a subnormal number, as zero."""
 
 
 def precision_name(number_format: Format | None, dtype: str = "float32") -> str:

@@ -18,13 +18,13 @@ DEFAULT_OPT_LEVEL = 2
 _REQUIRED = ("Quantize", "UnrollRNN")
 
 
-def _format_passes(plan: Plan, fallback: str) -> list[Any]:
+def _format_passes(plan: Plan, fallback: str, chip: Chip | None) -> list[Any]:
     return [
         passes.Quantize(plan, fallback),
         passes.MoveToUint8(),
         # Before anything comes between a layer and its ReLU.
         passes.DropClips(),
-        passes.LowerPerChannel(plan.per_channel),
+        passes.LowerPerChannel(plan.per_channel, chip),
     ]
 
 
@@ -41,7 +41,7 @@ class Pipeline:
             raise InputError(f"-O is {self.opt_level}. Give 0, 1, 2 or 3.")
         every = [
             *self._real_passes(True, True),
-            *_format_passes(Plan(), "fp16"),
+            *_format_passes(Plan(), "fp16", None),
             *self._form_passes(find_chip("imx8mp"), Choices()),
         ]
         optional = sorted({str(each.info.name) for each in every} - set(_REQUIRED))
@@ -93,7 +93,7 @@ class Pipeline:
 
     def quantize(self, module: tvm.IRModule, plan: Plan, fallback: str) -> tvm.IRModule:
         """With no chip, only the formats are applied."""
-        return self._run(module, _format_passes(plan, fallback)[: None if self.chip else 1])
+        return self._run(module, _format_passes(plan, fallback, self.chip)[: None if self.chip else 1])
 
     def lower(self, module: tvm.IRModule, choices: Choices) -> tvm.IRModule:
         """Give each layer of a quantized module the form in which the chip runs it best."""

@@ -92,7 +92,7 @@ class Planner:
         return self._judge.samples
 
     def _errors(self, plan: Plan) -> Array:
-        return self._judge.errors(lower_per_channel(quantize(self._judged, plan), plan.per_channel))
+        return self._judge.errors(lower_per_channel(quantize(self._judged, plan), plan.per_channel, self._chip))
 
     def _sqnr(self, errors: Array, strict: bool = False) -> float:
         count, aside = len(errors), self._judge.set_aside

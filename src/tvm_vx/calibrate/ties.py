@@ -21,7 +21,7 @@ SATURATION = {"sigmoid": (-6.25, 6.25), "tanh": (-3.15, 3.15)}
 _BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 # int16 has bits to spare for data that goes past what calibration saw.
 _INT16_HEADROOM = 2.0
-_FP16_PEAKS = (2.0**-9, 2.0**13)
+_FP16_PEAKS = (2.0**-5, 2.0**13)
 _PACKED_RATIO = 8.0
 
 

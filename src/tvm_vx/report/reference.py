@@ -21,7 +21,10 @@ def _imported(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"Verifying needs {module.split('.')[0]}. Run: pip install 'tvm-vx[all]'") from error
+        needed = module.split(".")[0].replace("_", "-")
+        raise InputError(
+            f"Verifying needs {needed}, which the extra [all] of tvm-vx holds. Run: pip install {needed}"
+        ) from error
 
 
 class OnnxRuntime:
