@@ -32,6 +32,7 @@ fuzz: sdk
 	$(BIN)/python scripts/onnx_node_tests.py
 	$(BIN)/python scripts/differential.py --graphs 2000
 	$(BIN)/python scripts/differential.py --graphs 300 --simulator
+	$(BIN)/python scripts/differential.py --graphs 100 --simulator --large
 	$(BIN)/python scripts/mutations.py --inputs 10000
 
 sdk: $(VENV)/installed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
-from tvm_vx.formats import FP16, FP32, Array, Format, Shape
+from tvm_vx.formats import FP16, FP16_PEAKS, FP32, Array, Format, Shape
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.target import Chip
 
@@ -102,6 +102,12 @@ def wider(tensor: Tensor) -> Format:
     return Format.int16(*(1.001 * limit for limit in stored_format(tensor).limits))
 
 
+def float_for(formats: Sequence[Format]) -> Format:
+    """The float that values pass through on their way between these formats."""
+    peaks = [max(map(abs, each.limits)) for each in formats if not each.is_float]
+    return FP16 if FP32 not in formats and all(FP16_PEAKS[0] < peak < FP16_PEAKS[1] for peak in peaks) else FP32
+
+
 class Lowering:
     """Builds the NPU graph of one region."""
 
@@ -110,11 +116,15 @@ class Lowering:
         self.chip, self.graph = chip, NpuGraph()
         self.tensors: dict[Node, Tensor] = {}
         self.source = ""
+        self.longest_row = MAX_EXTENT // 4 if chip.stream_processor else MAX_EXTENT
+        """For arithmetic. A stream processor computes nonsense on rows that pass the limit in bytes."""
         self._converted: dict[tuple[Tensor, Format], Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._claimed: set[Tensor] = set()
         self._data_converted: set[Tensor] = set()
         self._read: set[Tensor] = set()
+        self.picks: dict[Tensor, tuple[Tensor, Array]] = {}
+        """For the result of a flat gather, its source and positions."""
         self.shared: dict[Any, Tensor] = {}
         """Constants that several nodes use, such as the weights of an unrolled layer."""
 
@@ -134,7 +144,7 @@ class Lowering:
                     f"it needs a tensor of {list(tensor.shape)}, and the NPU takes {MAX_RANK} axes of {MAX_EXTENT:,}",
                     "Use smaller inputs, or split the tensor.",
                 )
-        self._read.update(self._base(each) for each in inputs if call != "Reshape")
+        self._read.update(self.base(each) for each in inputs if call != "Reshape")
         self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
         return output
 
@@ -144,7 +154,7 @@ class Lowering:
             return tensor
         if tensor.data is not None:
             return Tensor(wanted, tensor.dtype, tensor.format, tensor.data.reshape(wanted))
-        tensor = self._base(tensor)
+        tensor = self.base(tensor)
         if wanted == tensor.shape:
             return tensor
         result = self.emit("Reshape", [tensor], tensor.like(wanted), shape=wanted)
@@ -153,7 +163,7 @@ class Lowering:
 
     def claim(self, tensor: Tensor) -> bool:
         """Note that a tensor is to lie inside a concat's result or an output. True if it cannot, and needs a copy."""
-        base = self._base(tensor)
+        base = self.base(tensor)
         taken = base in self._claimed or base in self.graph.inputs or base.data is not None
         self._claimed.add(base)
         return taken
@@ -169,9 +179,10 @@ class Lowering:
 
     def is_read(self, tensor: Tensor) -> bool:
         """Whether any call so far does more with a tensor's data than reshape it."""
-        return self._base(tensor) in self._read
+        return self.base(tensor) in self._read
 
-    def _base(self, tensor: Tensor) -> Tensor:
+    def base(self, tensor: Tensor) -> Tensor:
+        """The tensor that this one is a reshape of, or itself."""
         return self._reshaped_from.get(tensor, tensor)
 
     def as_matrix(self, tensor: Tensor) -> Tensor:
@@ -192,7 +203,7 @@ class Lowering:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
         else:
             # The driver merges two DataConverts in a row, and then never writes the tensor between them.
-            chained = self._base(tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
+            chained = self.base(tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
             self._data_converted.add(self.emit("DataConvert", [self.copy(flat) if chained else flat], result))
         return self.reshape(result, tensor.shape)
 
@@ -216,7 +227,8 @@ class Lowering:
         its software, or are wrong; and fp32 goes with nothing else.
         """
         kinds = {tensor.dtype for tensor in inputs}
-        if "float32" in (*kinds, wanted.dtype):
+        narrowing = "int16" in kinds and wanted.dtype == "uint8"
+        if "float32" in (*kinds, wanted.dtype) or (narrowing and float_for([wanted]) == FP32):
             return [self.convert(tensor, FP32) for tensor in inputs], FP32
         if "int16" not in (*kinds, wanted.dtype):
             return list(inputs), wanted
@@ -230,17 +242,33 @@ class Lowering:
         kinds = {wanted.dtype, *(tensor.dtype for tensor in inputs)}
         if len(kinds) == 1 and wanted.dtype in dtypes:
             return list(inputs), wanted
-        common = FP32 if "float32" in kinds or "float16" not in dtypes else FP16
+        common = float_for([wanted, *map(stored_format, inputs)]) if "float16" in dtypes else FP32
         return [self.convert(tensor, common) for tensor in inputs], common
 
 
-def merged_axes(kinds: Sequence[Any], mergeable: Callable[[Any], bool], shape: Shape) -> list[list[int]]:
+def within_limit(extent: int, limit: int = MAX_EXTENT) -> Shape:
+    """One axis, or two with this product where it is too long for the NPU."""
+    columns = next(n for n in range(min(extent, limit), 0, -1) if extent % n == 0)
+    if columns == 1 < extent:
+        raise Refusal(f"it needs an axis of {extent:,}, and the NPU takes {limit:,}", "Use a size that is no prime.")
+    return (extent,) if columns == extent else (extent // columns, columns)
+
+
+def with_short_axes(shape: Shape, axes: Sequence[int], limit: int = MAX_EXTENT) -> tuple[Shape, Shape]:
+    """The shape with every axis within the limit, and what `axes` are in it."""
+    parts = [within_limit(extent, limit) for extent in shape]
+    return sum(parts, ()), tuple(sum(map(len, parts[:axis])) + at for axis in axes for at in range(len(parts[axis])))
+
+
+def merged_axes(
+    kinds: Sequence[Any], mergeable: Callable[[Any], bool], shape: Shape, limit: int = MAX_EXTENT
+) -> list[list[int]]:
     """Runs of neighbouring axes of one mergeable kind, with unit axes left out, within the extent limit."""
     runs: list[list[int]] = []
     for axis, kind in enumerate(kinds):
         if shape[axis] == 1 and mergeable(kind):
             continue
-        fits = runs and int(np.prod([shape[each] for each in runs[-1]])) * shape[axis] <= MAX_EXTENT
+        fits = runs and int(np.prod([shape[each] for each in runs[-1]])) * shape[axis] <= limit
         if fits and mergeable(kind) and kinds[runs[-1][0]] == kind:
             runs[-1].append(axis)
         else:

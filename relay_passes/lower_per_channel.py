@@ -72,7 +72,7 @@ def _rescaled(layer: Node, stored: Format, chip: Chip | None) -> Node:
     build, (x, weights, bias) = Builder(layer.origin), layer.args
     assert x.format is not None
     peak, result = max(map(abs, x.format.limits)), layer.format if is_integer(layer.format) else None
-    scales = _usable_scales(layer, stored, peak, result and result.scale)
+    scales = _usable_scales(layer, stored, peak, result.scale if result else None)
     steps, offsets = np.rint(weights.value / along_outputs(scales, weights)), bias.value / scales
     low, high = min(steps.min(), 0), max(steps.max(), 0)
     if high - low > 255:

@@ -52,6 +52,8 @@ def _default(node: Node, chip: Chip, options: list[str]) -> str:
     x, weights, _ = node.args
     if chip.native_strides or max(weights.shape[2:]) == 1 or node["groups"] > 1:
         return "native"
+    if "space_to_depth" in options and chip.is_small(x.size):
+        return "space_to_depth"
     divides = not any(np.mod(x.shape[2:], node["strides"]))
     if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
         return "space_to_depth"

@@ -2,6 +2,7 @@
 
     python scripts/differential.py --graphs 2000
     python scripts/differential.py --graphs 300 --simulator
+    python scripts/differential.py --graphs 100 --simulator --large
 
 A failing graph is shrunk, printed as its list of steps, and saved. Exits with 1 if any failed.
 """
@@ -29,6 +30,9 @@ FLOOR_DB = {"uint8": 14, "auto": 14, "int16": 38, "fp16": 38, "fp32": 75}
 # A stream processor looks its functions up in tables, even in fp32.
 _TABLES_DB = 55
 _LARGEST = 1500
+# The driver merges axes, and changes its kernels where a merged one passes 65,535.
+_LARGE_SHAPES = ((1, 96, 26, 28), (1, 2, 256, 260), (1, 300, 240, 2), (2, 48, 700), (300, 240), (1, 3, 70_000))
+_LARGEST_OF_LARGE = 300_000
 Value = tuple[str, Shape]
 Made = tuple[str, Sequence[int]] | None
 
@@ -214,13 +218,14 @@ class Recipe:
 
     seed: int
     steps: tuple[tuple[str, int], ...]
+    large: bool = False
 
     @staticmethod
-    def random(seed: int) -> "Recipe":
+    def random(seed: int, large: bool = False) -> "Recipe":
         random = np.random.default_rng(seed)
+        count = random.integers(2, 5 if large else 11)
         return Recipe(
-            seed,
-            tuple((str(random.choice(_STEPS)), int(random.integers(1 << 30))) for _ in range(random.integers(2, 11))),
+            seed, tuple((str(random.choice(_STEPS)), int(random.integers(1 << 30))) for _ in range(count)), large
         )
 
     @property
@@ -230,6 +235,7 @@ class Recipe:
     def net(self) -> tuple[Net, list[str]]:
         net, random = Net(), np.random.default_rng(self.seed)
         shape = (int(random.choice([1, 1, 2])), *random.integers(1, 8, random.choice([1, 2, 3, 3, 3])).tolist())
+        shape = _LARGE_SHAPES[random.integers(len(_LARGE_SHAPES))] if self.large else shape
         values: list[Value] = [(net.input(*shape), shape) for _ in range(random.integers(1, 3))]
         extra = []
         for kind, seed in self.steps:
@@ -237,7 +243,7 @@ class Recipe:
             x = values[-1] if random.random() < 0.7 else values[random.integers(len(values))]
             count = len(net.nodes)
             made = getattr(Maker(net, values, random), kind)(*x)
-            if made and min(made[1]) > 0 and math.prod(made[1]) <= _LARGEST:
+            if made and min(made[1]) > 0 and math.prod(made[1]) <= (_LARGEST_OF_LARGE if self.large else _LARGEST):
                 values.append((made[0], tuple(made[1])))
                 extra += [made[0]] * (random.random() < 0.15)
             else:
@@ -256,7 +262,7 @@ def _rounding_explains(trial: Trial) -> bool:
 def failure(recipe: Recipe, simulator: bool) -> str | None:
     chip, precision = recipe.setting
     net, outputs = recipe.net()
-    samples = net.samples(3)
+    samples = net.samples(1 if recipe.large else 3)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             options = {"precision": precision, "calibration": samples, "opt_level": recipe.seed // 10 % 3}
@@ -264,7 +270,7 @@ def failure(recipe: Recipe, simulator: bool) -> str | None:
             expected, twin = trial.expected(), trial.twin()
             if (found := worst_db(expected, twin)) < FLOOR_DB[precision] and not _rounding_explains(trial):
                 return f"the twin is at {found:.1f} dB"
-            if trial.fallbacks:
+            if trial.fallbacks and not recipe.large:
                 return f"it falls back: {trial.fallbacks[0]['reason']}"
             if not simulator:
                 return None
@@ -286,9 +292,9 @@ def shrink(recipe: Recipe, fails: Callable[[Recipe], bool]) -> Recipe:
     return recipe
 
 
-def failures(seeds: Sequence[int], simulator: bool) -> Iterator[tuple[Recipe, str | None]]:
+def failures(seeds: Sequence[int], simulator: bool, large: bool = False) -> Iterator[tuple[Recipe, str | None]]:
     for seed in seeds:
-        if failure(recipe := Recipe.random(seed), simulator):
+        if failure(recipe := Recipe.random(seed, large), simulator):
             smallest = shrink(recipe, lambda each: failure(each, simulator) is not None)
             yield smallest, failure(smallest, simulator)
 
@@ -298,10 +304,11 @@ def main() -> int:
     parser.add_argument("--graphs", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--simulator", action="store_true")
+    parser.add_argument("--large", action="store_true", help="tensors of 70,000 elements and more")
     parser.add_argument("--keep", type=Path, default=Path("build/differential"), help="where failing models go")
     arguments, count = parser.parse_args(), 0
     for recipe, reason in failures(
-        range(arguments.first_seed, arguments.first_seed + arguments.graphs), arguments.simulator
+        range(arguments.first_seed, arguments.first_seed + arguments.graphs), arguments.simulator, arguments.large
     ):
         count += 1
         net, outputs = recipe.net()

@@ -10,6 +10,8 @@ from pathlib import Path
 from tvm_vx.errors import InputError, choices_hint
 
 _SIMULATOR_ID = re.compile(r"[A-Z0-9_]+_PID0X[0-9A-F]+", re.ASCII)
+# The TP engine takes about 3,000 cycles to start a copy. The shader takes 500, and one more to read each position.
+_SOONER_ON_THE_SHADER = 2048
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Chip:
     convolutions: Mapping[str, Sequence[str]] = field(
         default_factory=lambda: {"uint8": ["uint8"], "int16": ["uint8", "int16"]}, hash=False
     )
+
+    def is_small(self, elements: int) -> bool:
+        """Whether the shader moves this many elements, or looks them up, sooner than the TP engine has started."""
+        return not self.stream_processor and elements <= _SOONER_ON_THE_SHADER
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from tvm_vx.formats import Array
 from tvm_vx.relay_passes.graph import Node
 
 _UNROLLED_TAPS = 9
+_UNROLLED_PHASES = 4
 Reader = Callable[[Expr, Expr, Expr, int], Expr]
 """From a channel of the group, a padded row, an output column and a tap's offset to the input value."""
 
@@ -72,7 +73,14 @@ def _reader(
     with code.loop(channels, parallel) as channel:
         with code.along(plane) as at:
             code.store(image, [channel * plane + at], fill)
-        for phase in range(phases if rows else 0):
+        if rows and phases > _UNROLLED_PHASES:
+            with code.grid([len(rows), phases, pitch]) as (row, phase, at):
+                wanted = at * stride + phase - window.before[1]
+                source = code.let(tirx.max(tirx.min(wanted, x.shape[3] - 1), 0))
+                value = values.read(x, [batch, first + channel, rows.start + row, source])
+                place = channel * plane + (phase * height + rows.start + row + window.before[0]) * pitch + at
+                code.store(image, [place], tirx.Select(tirx.EQ(source, wanted), value, fill))
+        for phase in range(phases if rows and phases <= _UNROLLED_PHASES else 0):
             if not (picked := sources[(phase - window.before[1] - sources.start) % stride :: stride]):
                 continue
             start = (picked.start * window.spread[1] + window.before[1]) // stride

@@ -18,6 +18,8 @@ from tvm_vx.codegen.lowering import (
     npu_format,
     stored_format,
     tensor_in,
+    with_short_axes,
+    within_limit,
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import FP16, FP32, Shape
@@ -62,18 +64,27 @@ def _real(lowering: Lowering, node: Node) -> Tensor:
 
 def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
     """Operands that broadcast to `shape`, and the result's shape, with as few axes as can be."""
+    if max(shape, default=1) > (limit := lowering.longest_row):
+        whole = with_short_axes(shape, (), limit)[0]
+        owners = [axis for axis, extent in enumerate(shape) for _ in within_limit(extent, limit)]
+        shapes = [[n if tensor.shape[axis] > 1 else 1 for n, axis in zip(whole, owners)] for tensor in tensors]
+        tensors, shape = [*map(lowering.reshape, tensors, shapes)], whole
     if len(shape) == MAX_RANK and all(tensor.shape == shape for tensor in tensors):
         return list(tensors), shape  # Left as images, the driver can keep them in its SRAM between layers.
     shape = shape or (1,)
     pattern = [tuple(tensor.shape[axis] == 1 for tensor in tensors) for axis in range(len(shape))]
-    runs = merged_axes(pattern, lambda _: True, shape)
+    runs = merged_axes(pattern, lambda _: True, shape, limit)
     rows = (1,) * (len(runs) < 2)  # Some chips get a maximum wrong on a tensor with one axis.
     operands = [lowering.reshape(tensor, rows + merged_shape(tensor.shape, runs)) for tensor in tensors]
     return operands, rows + merged_shape(shape, runs)
 
 
 def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:
-    (x,), result = lowering.mixed([x], npu_format(node))
+    result = npu_format(node)
+    if call in ("Sigmoid", "Tanh") and x.dtype == "float32" and not lowering.chip.stream_processor:
+        result = result if result.is_float else FP16  # From fp32 the shader would truncate to codes, not round.
+    else:
+        (x,), result = lowering.mixed([x], result)
     fuses = call == "Relu" and node.args[0].op in WEIGHTED
     x = x if fuses else lowering.as_matrix(x)
     return lowering.finish(lowering.emit(call, [x], tensor_in(result, x.shape), **parameters), node)
@@ -97,7 +108,7 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     x = _real(lowering, node.args[0])
     lowest, highest = (FP32 if x.dtype == "float32" else FP16 if x.format is None else x.format).limits
     low, high = max(node["low"], min(lowest, node["high"])), min(node["high"], max(highest, node["low"]))
-    if x.format is None and x.size <= _SHADER_CLIP_LIMIT:
+    if (x.dtype == "float16" or (x.format is None and lowering.chip.stream_processor)) and x.size <= _SHADER_CLIP_LIMIT:
         x = lowering.as_matrix(x)
         for call, bound in (("Maximum", low), ("Minimum", high)):
             if lowest < bound < highest:
@@ -141,7 +152,8 @@ def arithmetic(lowering: Lowering, node: Node) -> Tensor:
     """Broadcasts over at most 4 runs of axes."""
     operands, wanted = [_real(lowering, arg) for arg in node.args], npu_format(node)
     types = (*sorted(each.dtype for each in operands), wanted.dtype)
-    if types in _NATIVE_MIXES.get(node.op, ()):
+    floats = node.op in _NATIVE_MIXES and set(types) <= set(_FLOATS) and not lowering.chip.stream_processor
+    if floats or types in _NATIVE_MIXES.get(node.op, ()):
         result = wanted
     elif node.op in _NATIVE_MIXES:
         operands, result = lowering.mixed(operands, wanted)

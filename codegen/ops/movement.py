@@ -8,6 +8,7 @@ import numpy as np
 from tvm_vx.codegen.lowering import (
     MAX_EXTENT,
     MAX_RANK,
+    REAL_DTYPES,
     Lowering,
     Refusal,
     constant,
@@ -16,11 +17,13 @@ from tvm_vx.codegen.lowering import (
     merged_shape,
     npu_format,
     stored_format,
+    with_short_axes,
+    within_limit,
 )
 from tvm_vx.codegen.npu_graph import Tensor
-from tvm_vx.formats import Shape
+from tvm_vx.formats import Array, Format, Shape
 from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import is_contiguous
+from tvm_vx.relay_passes.operators import FORMULAS, is_contiguous
 from tvm_vx.relay_passes.simplify import flat_range
 from tvm_vx.relay_passes.views import permuted
 
@@ -36,6 +39,26 @@ def _data(lowering: Lowering, node: Node) -> Tensor:
 def around(shape: Shape, axis: int) -> Shape:
     """The shape with one axis before `axis` and one after it."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def _gathers(lowering: Lowering, x: Tensor, size: int | None = None) -> bool:
+    """Whether a rearrangement of `x` with this many results is best left to the shader."""
+    return x.dtype in REAL_DTYPES and x.size <= MAX_EXTENT and lowering.chip.is_small(size or x.size)
+
+
+def _places(x: Tensor) -> Array:
+    return np.arange(x.size).reshape(x.shape)
+
+
+def _picked(lowering: Lowering, x: Tensor, places: Array) -> Tensor:
+    """The elements at these flat positions. A pick from a pick reads the first one's source."""
+    if earlier := lowering.picks.get(lowering.base(x)):
+        x, places = earlier[0], earlier[1][places]
+    if places.size == x.size and (places.ravel() == np.arange(x.size)).all():
+        return lowering.reshape(x, places.shape)
+    result = gathered(lowering, lowering.reshape(x, (x.size,)), places.ravel(), 0)
+    lowering.picks[lowering.base(result)] = x, places.ravel()
+    return lowering.reshape(result, places.shape)
 
 
 def _changing(shape: Shape, changed: Sequence[bool]) -> list[list[int]]:
@@ -56,6 +79,8 @@ def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
     if x.data is not None:
         return Tensor(final, x.dtype, x.format, np.ascontiguousarray(x.data.transpose(axes)))
     shape, order = permuted(x.shape, axes)
+    if len(order) > 1 and _gathers(lowering, x):
+        return _picked(lowering, x, _places(x).transpose(axes))
     if len(order) > MAX_RANK:
         # Putting two axes side by side leaves a transpose with one axis fewer.
         last, before_last = order[-1], order[-2]
@@ -64,6 +89,7 @@ def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
         moved = transposed(lowering, lowering.reshape(x, shape), tuple(step))
         x = transposed(lowering, moved, tuple(step.index(axis) for axis in order))
     elif len(order) > 1:
+        shape, order = with_short_axes(shape, order)
         x = lowering.reshape(x, shape)
         x = lowering.emit("Transpose", [x], x.like(tuple(shape[axis] for axis in order)), axes=order)
     return lowering.reshape(x, final)
@@ -71,7 +97,7 @@ def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
 
 @lowers("transpose")
 def transpose(lowering: Lowering, node: Node) -> Tensor:
-    """Of any rank, in steps of at most 4 axes."""
+    """Of any rank, in steps of at most 4 axes. A small one is a gather on the shader."""
     return lowering.finish(transposed(lowering, _data(lowering, node.args[0]), node["axes"]), node)
 
 
@@ -84,9 +110,11 @@ def _gathered_ranges(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> 
 def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     final = tuple(map(len, ranges))
     changed = [length < has for length, has in zip(final, x.shape)]
-    if lowering.chip.stream_processor and (max(each.step for each in ranges) > 1 or not is_contiguous(x.shape, final)):
-        # These chips get a strided copy wrong.
-        return _gathered_ranges(lowering, x, ranges)
+    if max(each.step for each in ranges) > 1 or not is_contiguous(x.shape, final):
+        if lowering.chip.stream_processor:  # These chips get a strided copy wrong.
+            return _gathered_ranges(lowering, x, ranges)
+        if _gathers(lowering, x, math.prod(final)):
+            return _picked(lowering, x, _places(x)[np.ix_(*ranges)])
     runs = _changing(x.shape, changed)
     if len(runs) > MAX_RANK:
         first = changed.index(True)
@@ -135,6 +163,10 @@ def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     outer, _, inner = around(parts[0].shape, axis)
+    if outer > 1 and _gathers(lowering, parts[0], math.prod(shape)):
+        starts = np.cumsum([0, *(part.size for part in parts)])
+        end_to_end = _joined(lowering, [lowering.reshape(part, (part.size,)) for part in parts], 0)
+        return _picked(lowering, end_to_end, np.concatenate([_places(p) + at for p, at in zip(parts, starts)], axis))
     if outer > 1 and inner == 1 and any(part.shape[axis] == 1 for part in parts):
         # The driver starts the next call before a part that is one column wide has been copied in.
         rows = [transposed(lowering, lowering.reshape(part, (outer, part.shape[axis])), (1, 0)) for part in parts]
@@ -158,11 +190,26 @@ def concat(lowering: Lowering, node: Node) -> Tensor:
     return _joined(lowering, parts, node["axis"])
 
 
+def _masked_pad(lowering: Lowering, x: Tensor, widths: list[tuple[int, int]], fill: float) -> Tensor:
+    """The edges are repeated and then overwritten, where a concat would start the TP engine for each side."""
+    grown = lowering.as_matrix(_picked(lowering, x, np.pad(_places(x), widths, "edge")))
+    inside = np.pad(np.ones(x.shape, bool), widths)
+    mask, result = inside.reshape(grown.shape), grown.like(grown.shape)
+    if x.format:
+        lowering.emit("Multiply", [grown, constant(mask.astype(np.float32), Format.of(x.dtype, 1))], result)
+    else:
+        filling = constant(np.full((1, 1), fill, np.float32), stored_format(x))
+        lowering.emit("Select", [Tensor(mask.shape, "bool", data=mask), grown, filling], result)
+    return lowering.reshape(result, inside.shape)
+
+
 @lowers("pad")
 def pad(lowering: Lowering, node: Node) -> Tensor:
     """With a constant. The other modes arrive as gathers."""
     x, before, after = lowering.convert(lowering.tensor(node.args[0]), npu_format(node)), node["before"], node["after"]
     fill = np.float32(node["fill"])
+    if _gathers(lowering, x, node.size) and not (fill and x.format):
+        return _masked_pad(lowering, x, list(zip(before, after)), float(fill))
     for axis in range(node.rank):
         if not (before[axis] or after[axis]):
             continue
@@ -177,11 +224,21 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
     return x
 
 
-def gathered(lowering: Lowering, x: Tensor, indices: np.ndarray, axis: int) -> Tensor:
-    rows = lowering.reshape(x, around(x.shape, axis))
-    picks = Tensor(indices.shape, "int32", data=indices.astype(np.int32))
-    result = lowering.emit("Gather", [rows, picks], rows.like((rows.shape[0], len(indices), rows.shape[2])), axis=1)
-    return lowering.reshape(result, (*x.shape[:axis], len(indices), *x.shape[axis + 1 :]))
+def gathered(lowering: Lowering, x: Tensor, indices: Array, axis: int) -> Tensor:
+    outer, extent, inner = around(x.shape, axis)
+    final = (*x.shape[:axis], len(indices), *x.shape[axis + 1 :])
+    if len(columns := within_limit(inner)) == 2:
+        indices = np.add.outer(indices * columns[0], np.arange(columns[0])).ravel()
+        extent, inner = extent * columns[0], columns[1]
+    rows, picks = lowering.reshape(x, (outer, extent, inner)), Tensor(indices.shape, "int32", data=indices.astype("i4"))
+    # The driver sees the first two axes as one, and past its longest axis it gathers from the wrong places.
+    most = max(MAX_EXTENT // max(extent, len(indices)), 1)
+    parts = []
+    for start in range(0, outer, most):
+        kept = range(start, min(start + most, outer))
+        part = sliced(lowering, rows, [kept, range(extent), range(inner)]) if outer > most else rows
+        parts.append(lowering.emit("Gather", [part, picks], part.like((len(kept), len(indices), inner)), axis=1))
+    return lowering.reshape(_joined(lowering, parts, 0) if outer > most else parts[0], final)
 
 
 @lowers("take", "flip", "tile")
@@ -190,6 +247,9 @@ def gather(lowering: Lowering, node: Node) -> Tensor:
     x = _data(lowering, node.args[0])
     if node.op == "take" and not node.args[1].is_const:
         raise Refusal("its indices are known only at run time, and the NPU would not check them", "Use --freeze.")
+    if _gathers(lowering, x, node.size):
+        places = FORMULAS[node.op](_places(x), *(arg.value for arg in node.args[1:]), **node.attrs)
+        return lowering.finish(_picked(lowering, x, places), node)
     if node.op == "take":
         x = gathered(lowering, x, node.args[1].value.ravel(), node["axis"])
     elif node.op == "flip":

@@ -1,34 +1,61 @@
 """Reductions and softmax."""
 
 import functools
-import itertools
 import math
 
-from tvm_vx.codegen.lowering import Lowering, lowers, npu_format, stored_format, tensor_in
+from tvm_vx.codegen.lowering import (
+    Lowering,
+    Refusal,
+    lowers,
+    npu_format,
+    stored_format,
+    tensor_in,
+    with_short_axes,
+    within_limit,
+)
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import around, sliced
-from tvm_vx.formats import FP32
+from tvm_vx.formats import FP32, Shape
 from tvm_vx.relay_passes.graph import Node
 
 
-def _neighbours(axes: tuple[int, ...]) -> list[list[int]]:
-    return [[axis for _, axis in run] for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])]
+def _neighbours(axes: Shape, shape: Shape, limit: int) -> list[list[int]]:
+    """Runs of axes that are reduced as one."""
+    runs: list[list[int]] = []
+    for axis in axes:
+        if runs and runs[-1][-1] == axis - 1 and math.prod(shape[runs[-1][0] : axis + 1]) <= limit:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
 
 
+def _rows(lowering: Lowering, x: Tensor, outer: int, extent: int) -> tuple[Tensor, int]:
+    """`x` with as few axes as can be around one of `extent` elements, and which that is."""
+    inner, before = x.size // outer // extent, within_limit(outer)
+    after = within_limit(inner, lowering.longest_row)
+    return lowering.reshape(x, (*before, extent, *(after if inner > 1 else ()))), len(before)
+
+
+# The driver adds up fp16 in fp16, and truncates at every step.
+_LONGEST_FP16_SUM = 16
+_LONGEST_STREAMED_SOFTMAX = 8191
 _PAIRWISE = {"max": "Maximum", "mean": "Add", "min": "Minimum", "prod": "Multiply", "sum": "Add"}
 
 
-def _in_halves(lowering: Lowering, op: str, rows: Tensor) -> Tensor:
-    """A reduction along axis 1, for chips with a stream processor, whose driver refuses its own."""
+def _in_halves(lowering: Lowering, op: str, rows: Tensor, along: int) -> Tensor:
+    """A reduction along one axis, for chips with a stream processor, whose driver refuses its own."""
 
     def part(x: Tensor, begin: int, end: int) -> Tensor:
-        return sliced(lowering, x, [range(begin, end) if axis == 1 else range(has) for axis, has in enumerate(x.shape)])
+        return sliced(
+            lowering, x, [range(begin, end) if axis == along else range(has) for axis, has in enumerate(x.shape)]
+        )
 
     def combined(a: Tensor, b: Tensor) -> Tensor:
         return lowering.emit(_PAIRWISE[op], [a, b], a.like(a.shape))
 
-    leftovers, extent = [], rows.shape[1]
-    while (count := rows.shape[1]) > 1:
+    leftovers, extent = [], rows.shape[along]
+    while (count := rows.shape[along]) > 1:
         leftovers += [part(rows, count - 1, count)] if count % 2 else []
         rows = combined(part(rows, 0, count // 2), part(rows, count // 2, count // 2 * 2))
     total = functools.reduce(combined, leftovers, rows)
@@ -49,31 +76,36 @@ def _averaged_planes(lowering: Lowering, node: Node) -> Tensor:
 @lowers("max", "mean", "min", "prod", "sum")
 def reduce(lowering: Lowering, node: Node) -> Tensor:
     """Over any axes. Sums and products of codes go through floating point."""
-    (source,), runs, shape = node.args, _neighbours(node["axes"]), list(node.args[0].shape)
+    (source,), (whole, axes) = node.args, with_short_axes(node.args[0].shape, node["axes"], lowering.longest_row)
+    runs, shape = _neighbours(axes, whole, lowering.longest_row), list(whole)
     streaming, wanted = lowering.chip.stream_processor, npu_format(node)
     kinds = {wanted.dtype, npu_format(source).dtype}
     if (
         node.op == "mean"
         and node.rank == 4
-        and runs == [[2, 3]]
-        and (kinds == {"uint8"} or (streaming and "float32" not in kinds))
+        and tuple(node["axes"]) == (2, 3)
+        # An odd count has no ties, and the driver would make a slow convolution of a small pool.
+        and (
+            (kinds == {"uint8"} and (streaming or source.size // node.size % 2 == 0))
+            or (streaming and "float32" not in kinds)
+        )
     ):
         return _averaged_planes(lowering, node)
     dtypes: tuple[str, ...] = ("float16", "float32")
-    if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod"):
+    long_sum = node.op == "sum" and source.size // node.size > _LONGEST_FP16_SUM
+    if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod" or long_sum):
         dtypes = ("float32",)
     elif node.op != "sum" and not streaming and len(runs) == 1:
         dtypes = ("uint8", *dtypes)
     (x,), result = lowering.uniform([lowering.tensor(source)], wanted, dtypes)
     for run in runs:
-        outer, inner = math.prod(shape[: run[0]]), math.prod(shape[run[-1] + 1 :])
+        rows, axis = _rows(lowering, x, math.prod(shape[: run[0]]), math.prod(shape[run[0] : run[-1] + 1]))
         shape[run[0] : run[-1] + 1] = [1] * len(run)
-        rows = lowering.reshape(x, (outer, x.size // outer // inner, inner)[: 2 + (inner > 1)])
         if streaming:
-            x = _in_halves(lowering, node.op, rows)
+            x = _in_halves(lowering, node.op, rows, axis)
         else:
-            reduced = tensor_in(result, (outer, 1, inner)[: len(rows.shape)])
-            x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[1], keep_dims=True)
+            reduced = tensor_in(result, (*rows.shape[:axis], 1, *rows.shape[axis + 1 :]))
+            x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[axis], keep_dims=True)
     return lowering.finish(x, node)
 
 
@@ -82,16 +114,18 @@ def arg_extreme(lowering: Lowering, node: Node) -> Tensor:
     """The NPU gives int32, which the host widens."""
     npu_format(node.args[0])
     x = lowering.tensor(node.args[0])
-    outer, _, inner = shape = around(x.shape, node["axes"][0])
+    outer, extent, inner = around(x.shape, node["axes"][0])
+    shape = outer, extent, *within_limit(inner)
     rows = lowering.reshape(lowering.convert(x, FP32 if x.dtype == "int16" else stored_format(x)), shape)
     call = "ArgMax" if node.op == "argmax" else "ArgMin"
-    return lowering.finish(lowering.emit(call, [rows], Tensor((outer, inner), "int32"), axis=1), node)
+    return lowering.finish(lowering.emit(call, [rows], Tensor((outer, *shape[2:]), "int32"), axis=1), node)
 
 
 @lowers("softmax")
 def softmax(lowering: Lowering, node: Node) -> Tensor:
-    """Along any axis."""
+    """Along any axis. Over at most 8,191 values on a chip with a stream processor."""
+    if lowering.chip.stream_processor and node.shape[node["axis"]] > _LONGEST_STREAMED_SOFTMAX:
+        raise Refusal(f"this chip gets a softmax over more than {_LONGEST_STREAMED_SOFTMAX:,} values wrong")
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16", "float32"))
-    shape = around(x.shape, node["axis"])
-    rows = lowering.reshape(x, shape[: 2 + (shape[2] > 1)])
-    return lowering.finish(lowering.emit("Softmax", [rows], tensor_in(result, rows.shape), beta=1.0, axis=1), node)
+    rows, axis = _rows(lowering, x, *around(x.shape, node["axis"])[:2])
+    return lowering.finish(lowering.emit("Softmax", [rows], tensor_in(result, rows.shape), beta=1.0, axis=axis), node)

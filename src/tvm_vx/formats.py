@@ -124,6 +124,8 @@ FP16 = Format("float16")
 FP32 = Format("float32")
 FP16_SMALLEST = 2.0**-14
 """The NPU computes with anything smaller, which fp16 holds as a subnormal number, as zero."""
+FP16_PEAKS = (2.0**-5, 2.0**15)
+"""A tensor whose largest value lies between these keeps its detail in fp16, and has room to grow."""
 
 
 def precision_name(number_format: Format | None, dtype: str = "float32") -> str:

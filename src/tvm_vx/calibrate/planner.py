@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.search import WIDE, Decisions, Space, cheapest, cycles_of
-from tvm_vx.calibrate.sensitivity import Change, Judge
+from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
 from tvm_vx.calibrate.statistics import observe
 from tvm_vx.calibrate.ties import SATURATION, Ties
-from tvm_vx.formats import Array, decibels
+from tvm_vx.formats import decibels
 from tvm_vx.relay_passes.builder import Builder
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
@@ -22,6 +22,8 @@ from tvm_vx.target import Chip
 # Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
 _BLOCK = 8
 _NAMED_LAYERS = 5
+# Errors add up in carried state. A stream may fall this far below the target.
+_DRIFT_DB = 6.0
 # Bounds each bisection on a very large graph, where trying one plan takes seconds.
 _NODES_TRIED = 40_000
 # A sigmoid with more results than this is a mask, whose many values show noise by themselves.
@@ -84,41 +86,45 @@ class Planner:
             *(node for node in graph.inputs if node["name"] in feeds),
             *(graph.outputs[at] for at in feeds.values()),
         }
-        self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Array]] = {}
-        self._judge = Judge(reference, self.kernels, ports, self._observed.fitted, self._observed.set_aside)
+        self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
+        carried = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
+        self._judge = Judge(reference, self.kernels, ports, self._observed.fitted, self._observed.set_aside, carried)
 
     @property
     def samples(self) -> list[Sample]:
         return self._judge.samples
 
-    def _errors(self, plan: Plan) -> Array:
+    def _errors(self, plan: Plan) -> Errors:
         return self._judge.errors(lower_per_channel(quantize(self._judged, plan), plan.per_channel, self._chip))
 
-    def _sqnr(self, errors: Array, strict: bool = False) -> float:
-        count, aside = len(errors), self._judge.set_aside
+    def _sqnr(self, errors: Errors, strict: bool = False) -> float:
+        """The figure that has to reach the target."""
+        squared = errors.squared if strict else errors.squared[:, : self._real_outputs]
+        count, aside = len(squared), self._judge.set_aside
         parts = [slice(aside or count), slice(None)]
         parts += [slice(first, first + _BLOCK) for first in range(0, count - _BLOCK + 1, _BLOCK)] if strict else []
-        return decibels(
-            1, max(self._judge.noise(errors if strict else errors[:, : self._real_outputs], part) for part in parts)
-        )
+        alone = decibels(1, max(self._judge.noise(squared, part) for part in parts))
+        return min(alone, decibels(1, errors.streamed) + _DRIFT_DB)
 
-    def _on_set_aside(self, errors: Array) -> float:
-        return decibels(1, self._judge.noise(errors[:, : self._real_outputs], slice(self._judge.set_aside or None)))
+    def _on_set_aside(self, errors: Errors) -> float:
+        aside = slice(self._judge.set_aside or None)
+        return decibels(1, self._judge.noise(errors.squared[:, : self._real_outputs], aside))
 
     def sqnr_db(self, plan: Plan) -> float:
         return self._on_set_aside(self._errors(plan))
 
-    def _space(self, goal: Goal) -> tuple[Space, str, Array]:
+    def _space(self, goal: Goal) -> tuple[Space, str, Errors]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
-        found = []
+        found, writes_fp16 = [], "float16" in self._chip.convolutions["uint8"]
+        chip = self._chip if goal.precision == "auto" and writes_fp16 else None
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
-            ties = Ties(self._graph, self._observed.distributions, method, self._carried)
+            ties = Ties(self._graph, self._observed.distributions, method, self._carried, chip)
             space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto")
             found.append((space, method, self._errors(space.plan(space.uniform(FULL_LEVELS)))))
         # Cutting ranges has to earn its risk on data that calibration has not seen.
         return max(found, key=lambda each: self._sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))
 
-    def _search(self, space: Space, goal: Goal, errors: Array) -> Decisions | None:
+    def _search(self, space: Space, goal: Goal, errors: Errors) -> Decisions | None:
         plain, exact = space.uniform(FULL_LEVELS), space.uniform(WIDE)
         enough = self._sqnr(errors) >= goal.min_sqnr
         narrowing = goal.narrow_weights and space.can_narrow()
@@ -171,9 +177,11 @@ class Planner:
             remedy = (
                 "Lower --min-sqnr, or calibrate on more samples" if goal.precision == "auto" else "Try --precision auto"
             )
+            reached = f"{self._sqnr(replace(errors, streamed=0.0)):.1f} dB"
+            reached += f", and {decibels(1, errors.streamed):.1f} dB as a stream" if errors.streamed else ""
             shortfall = (
                 f"The target of {goal.min_sqnr:g} dB is not reached: the calibration samples give "
-                f"{self._sqnr(errors):.1f} dB. The most noise comes from the layers "
+                f"{reached}. The most noise comes from the layers "
                 f"{nodes or 'that the model quantized'}. {remedy}."
             )
         return Outcome(plan, self._on_set_aside(errors), method, shortfall)

@@ -27,6 +27,28 @@ class Change:
     weights: dict[Node, tuple[Node, Node]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Errors:
+    squared: Array
+    """For each sample and output."""
+    streamed: float
+    """The worst output's noise where the samples run in a row, each on the state that the last one left."""
+
+
+def _power(outputs: Sequence[Array]) -> list[float]:
+    return [float(np.sum(np.nan_to_num(each, posinf=0, neginf=0) ** 2)) for each in outputs]
+
+
+def _squared_errors(expected: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
+    with np.errstate(all="ignore"):
+        sums = [np.sum((got - wanted) ** 2, where=np.isfinite(wanted)) for wanted, got in zip(expected, outputs)]
+    return [float(np.nan_to_num(each, nan=1e30, posinf=1e30)) for each in sums]
+
+
+def _relative(errors: Array, power: Array) -> Array:
+    return np.asarray(errors / np.where(power > 0, power, 1))
+
+
 class Judge:
     """Compares variants of a graph with the graph itself. Noise is relative to each output's own power."""
 
@@ -37,7 +59,9 @@ class Judge:
         ports: Sequence[Port],
         fitted: Sequence[Sample],
         set_aside: Sequence[Sample],
+        feeds: Mapping[str, int],
     ) -> None:
+        """`feeds` gives, for each input that a stream carries, the position of its next value among the outputs."""
         self._reference, self._kernels, self._ports = reference, kernels, ports
         nodes = [node for node in reference.graph.nodes if not node.is_const]
         self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + multiply_accumulates(node) for node in nodes)
@@ -45,30 +69,34 @@ class Judge:
         aside = list(set_aside[: max(room // 2, 3)])
         self.samples, self.set_aside = [*aside, *fitted[: room - len(aside)]], len(aside)
         self._expected = [self._real(reference.run(sample)) for sample in self.samples]
-        self._power = np.array(
-            [[np.sum(np.nan_to_num(each, posinf=0, neginf=0) ** 2) for each in outputs] for outputs in self._expected]
-        )
+        self._power = np.array([_power(outputs) for outputs in self._expected])
+        self._feeds = feeds
+        self._expected_stream = self._stream(reference)
 
     def _real(self, outputs: Sequence[Array]) -> list[Array]:
         return [port.real(each).astype(np.float64) for port, each in zip(self._ports, outputs)]
 
-    def _errors(self, outputs: Sequence[Array], sample: int) -> list[float]:
-        pairs = zip(self._real(outputs), self._expected[sample])
-        with np.errstate(all="ignore"):
-            return [
-                float(np.nan_to_num(np.sum((got - wanted) ** 2, where=np.isfinite(wanted)), nan=1e30, posinf=1e30))
-                for got, wanted in pairs
-            ]
+    def _stream(self, interpreter: Interpreter) -> list[list[Array]]:
+        state: Sample = {}
+        results = []
+        for sample in self.samples if self._feeds else ():
+            outputs = interpreter.run(sample | state)
+            state = {name: outputs[at].copy() for name, at in self._feeds.items()}
+            results.append(self._real(outputs))
+        return results
 
-    def errors(self, variant: Graph) -> Array:
-        """The squared error of each output, for each sample."""
+    def errors(self, variant: Graph) -> Errors:
         interpreter = Interpreter(variant, self._kernels)
-        return np.array([self._errors(interpreter.run(sample), at) for at, sample in enumerate(self.samples)])
+        alone = (self._real(interpreter.run(sample)) for sample in self.samples)
+        squared, streamed = np.array([*map(_squared_errors, self._expected, alone)]), 0.0
+        if self._feeds:
+            drift = np.sum([*map(_squared_errors, self._expected_stream, self._stream(interpreter))], 0)
+            streamed = float(_relative(drift, np.sum([*map(_power, self._expected_stream)], 0)).max())
+        return Errors(squared, streamed)
 
     def noise(self, errors: Array, samples: slice = slice(None)) -> float:
         """Of the worst output."""
-        power = self._power[samples, : errors.shape[1]].sum(0)
-        return float(np.max(errors[samples].sum(0) / np.where(power > 0, power, 1)))
+        return float(_relative(errors[samples].sum(0), self._power[samples, : errors.shape[1]].sum(0)).max())
 
     def _steps(self, change: Change) -> Mapping[Node, list[Step]]:
         reference, steps = self._reference, dict[Node, list[Step]]()
@@ -110,8 +138,7 @@ class Judge:
                 _, program, rounds_an_input = programs[number]
                 if program:
                     execute(program)
-                    errors[number] += self._errors(outputs, at)
+                    errors[number] += _squared_errors(self._expected[at], self._real(outputs))
                 if rounds_an_input:
                     reference.run(self.samples[at])
-        power = self._power[chosen].sum(0)
-        return list((errors / np.where(power > 0, power, 1)).sum(1))
+        return list(_relative(errors, self._power[chosen].sum(0)).sum(1))

@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_vx.calibrate.statistics import Distribution
+from tvm_vx.formats import FP16_PEAKS
 from tvm_vx.relay_passes import operators
 from tvm_vx.relay_passes.cells import CELL_ROLE
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.plan import TensorPlan, names
 from tvm_vx.relay_passes.simplify import STEPPED, clip_limits
+from tvm_vx.target import Chip
 
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
@@ -21,8 +23,8 @@ SATURATION = {"sigmoid": (-6.25, 6.25), "tanh": (-3.15, 3.15)}
 _BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 # int16 has bits to spare for data that goes past what calibration saw.
 _INT16_HEADROOM = 2.0
-_FP16_PEAKS = (2.0**-5, 2.0**13)
 _PACKED_RATIO = 8.0
+_SUMS = ("add", "multiply", "subtract")
 
 
 def _hull(ranges: Collection[Range]) -> Range:
@@ -71,7 +73,7 @@ class Tie:
     @property
     def floating(self) -> str:
         peak = _peak(self.full)
-        return "fp16" if not self.exact and (peak == 0 or _FP16_PEAKS[0] < peak < _FP16_PEAKS[1]) else "fp32"
+        return "fp16" if not self.exact and (peak == 0 or FP16_PEAKS[0] < peak < FP16_PEAKS[1] / 4) else "fp32"
 
     def plan(self, precision: str) -> TensorPlan:
         limits = self.narrow if precision == "uint8" else self.full
@@ -80,8 +82,14 @@ class Tie:
 
 class Ties:
     def __init__(
-        self, graph: Graph, distributions: Mapping[str, Distribution], method: str, carried: Collection[Node]
+        self,
+        graph: Graph,
+        distributions: Mapping[str, Distribution],
+        method: str,
+        carried: Collection[Node],
+        chip: Chip | None = None,
     ) -> None:
+        """With `chip`, tensors are also pinned where floating point is the faster on it."""
         self.graph, self.names = graph, names(graph)
         self._nodes = [node for node in graph.nodes if node.is_real and not node.is_const and node.format is None]
         self._by_name: dict[str, list[Node]] = defaultdict(list)
@@ -95,6 +103,9 @@ class Ties:
             self.own[name] = self._single(name, distributions[name], method, *needs)
         for node in self._nodes:
             self._pin(node, node in carried)
+        for node in self._nodes:
+            if chip and node.op in SATURATION and chip.is_small(node.size):
+                self._keep_on_the_shader(node)
         self._leaders = {name: name for name in self.own}
         self._tie_copies()
         self.of = self._merged()
@@ -148,6 +159,25 @@ class Ties:
         own.pinned |= self._is_divisor(node) or own.exact or bool(stepped) or CELL_ROLE in node.origin.role
         # Squaring doubles the range in bits, and the shader flushes fp16's smallest numbers to zero.
         own.exact |= node.op == "square" or any(user.op == "sqrt" for user in self.graph.users[node])
+
+    def _keep_on_the_shader(self, function: Node) -> None:
+        """A small sigmoid or tanh of an fp32 sum follows it on the shader, and spares starting the TP engine.
+
+        The shader mixes fp32 only with fp16, so whatever meets the sum leaves uint8 too.
+        """
+        chain = [x := function.args[0]]
+        while x.op in ("reshape", "slice", "clip"):
+            chain.append(x := x.args[0])
+        readers = [user for each in chain for user in self.graph.users[each]]
+        if x.op not in _SUMS or any(user.op in operators.WEIGHTED for user in readers):
+            return
+        # The shader truncates fp32 to fp16, which would drain a cell state a little at every step.
+        wide = [*chain, *(user for user in readers if user.op in _SUMS)]
+        beside = [function, *(arg for node in wide if node.op in _SUMS for arg in node.args if not arg.is_const)]
+        if all(map(self._own, (*wide, *beside))):
+            for node in (*wide, *beside):
+                own = self.own[self.names[node]]
+                own.pinned, own.exact = True, own.exact or node in wide
 
     def _leader(self, name: str) -> str:
         while self._leaders[name] != name:

@@ -26,7 +26,13 @@ def _stacked(site: Site, rows: Sequence[Sequence[Node]], axes: Sequence[int], ba
 @converts("If")
 def _if(site: Site) -> list[Node]:
     branches = site.attr("else_branch"), site.attr("then_branch")
-    return site.run_body(branches[bool(site.value(0, "condition").item())], [], None)
+    if site[0].is_const:
+        return site.run_body(branches[bool(site[0].value.item())], [], None)
+    # A graph with fixed shapes has no branches, so both run and the condition picks between their results.
+    pairs = list(zip(*(site.run_body(branch, [], None) for branch in branches), strict=True))
+    if any((no.shape, no.dtype) != (yes.shape, yes.dtype) for no, yes in pairs):
+        raise UnsupportedError("its condition is known only at run time and its branches differ in shape; use --freeze")
+    return [site.build.op("where", site.build.reshape(site[0], ()), yes, no) for no, yes in pairs]
 
 
 @converts("Loop")

@@ -24,6 +24,7 @@ converts(*_DIRECT)(lambda site: site.build.op(_DIRECT[site.op_type], *site.opera
 converts(*_WITH_ACTIVATION)(lambda site: site.activated(site.build.op(_WITH_ACTIVATION[site.op_type], *site.operands)))
 converts(*_CLIPS)(lambda site: site.build.clip(site[0], *_CLIPS[site.op_type]))
 converts("ADD_N")(lambda site: functools.reduce(site.build.add, site.operands))
+converts("DENSIFY")(lambda site: site[0])  # A sparse constant is made dense as it is read.
 converts("DEQUANTIZE", "QUANTIZE")(lambda site: site[0].with_format(None) if site[0].is_const else site[0])
 converts("ELU")(lambda site: elu(site.build, site[0], 1.0))
 converts("GELU")(lambda site: gelu(site.build, site[0], site.option("Approximate")))

@@ -14,6 +14,7 @@ from tvm_vx.formats import Array, Format
 from tvm_vx.frontend.model import InputOptions, Model, Refusals
 from tvm_vx.frontend.tflite import elementwise, layers, movement, recurrent  # noqa: F401  They register converters.
 from tvm_vx.frontend.tflite.site import CONVERTERS, Site, TensorInfo, enum_names
+from tvm_vx.frontend.tflite.sparse import densified
 from tvm_vx.relay_passes.builder import Builder, const, parameter
 from tvm_vx.relay_passes.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
@@ -93,13 +94,14 @@ class _Importer:
         if not 0 <= tensor.Buffer() < self.model.BuffersLength():
             raise InputError(f"the tensor '{info.name}' names a buffer that does not exist")
         buffer = self.model.Buffers(tensor.Buffer())
-        if tensor.Sparsity() is not None:
-            raise UnsupportedError("sparse constants are not supported")
         if buffer.DataLength():
-            return np.asarray(buffer.DataAsNumpy()).view(info.dtype).reshape(info.shape)
-        if buffer.Offset() > 1:
-            return np.frombuffer(self._content[buffer.Offset() :][: buffer.Size()], info.dtype).reshape(info.shape)
-        return np.zeros(info.shape, info.dtype) if 0 in info.shape else None
+            values = np.asarray(buffer.DataAsNumpy()).view(info.dtype)
+        elif buffer.Offset() > 1:
+            values = np.frombuffer(self._content[buffer.Offset() :][: buffer.Size()], info.dtype)
+        else:
+            return np.zeros(info.shape, info.dtype) if 0 in info.shape else None
+        sparsity = tensor.Sparsity()
+        return values.reshape(info.shape) if sparsity is None else densified(values, sparsity, info)
 
     def _variable(self, name: str, info: TensorInfo) -> Node:
         if name in self.assigned:
