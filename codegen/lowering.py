@@ -14,6 +14,7 @@ from tvm_vx.target import Chip
 MAX_EXTENT = 65_535
 MAX_RANK = 4
 REAL_DTYPES = ("uint8", "int16", "float16", "float32")
+_WINDOWED = ("Conv2d", "DeConv2d", "GroupedConv2d", "Pool2d")
 
 
 class Refusal(Exception):
@@ -116,8 +117,8 @@ class Lowering:
         self.chip, self.graph = chip, NpuGraph()
         self.tensors: dict[Node, Tensor] = {}
         self.source = ""
-        self.longest_row = MAX_EXTENT // 4 if chip.stream_processor else MAX_EXTENT
-        """For arithmetic. A stream processor computes nonsense on rows that pass the limit in bytes."""
+        self.longest_row = MAX_EXTENT // (4 if chip.stream_processor else 2)
+        """For arithmetic, which the driver may give to an engine that counts the limit in bytes."""
         self._converted: dict[tuple[Tensor, Format], Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._claimed: set[Tensor] = set()
@@ -144,6 +145,11 @@ class Lowering:
                     f"it needs a tensor of {list(tensor.shape)}, and the NPU takes {MAX_RANK} axes of {MAX_EXTENT:,}",
                     "Use smaller inputs, or split the tensor.",
                 )
+        if (
+            call in _WINDOWED
+            and max(each.shape[-1] * np.dtype(each.dtype).itemsize for each in (inputs[0], output)) > MAX_EXTENT
+        ):
+            raise Refusal(f"its rows pass the NPU's {MAX_EXTENT:,} bytes", "Use shorter inputs, or uint8.")
         self._read.update(self.base(each) for each in inputs if call != "Reshape")
         self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
         return output

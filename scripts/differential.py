@@ -292,11 +292,11 @@ def shrink(recipe: Recipe, fails: Callable[[Recipe], bool]) -> Recipe:
     return recipe
 
 
-def failures(seeds: Sequence[int], simulator: bool, large: bool = False) -> Iterator[tuple[Recipe, str | None]]:
+def failures(seeds: Sequence[int], simulator: bool, large: bool = False) -> Iterator[tuple[Recipe, str]]:
     for seed in seeds:
-        if failure(recipe := Recipe.random(seed, large), simulator):
+        if reason := failure(recipe := Recipe.random(seed, large), simulator):
             smallest = shrink(recipe, lambda each: failure(each, simulator) is not None)
-            yield smallest, failure(smallest, simulator)
+            yield smallest, failure(smallest, simulator) or f"only once: {reason}"
 
 
 def main() -> int:

@@ -56,6 +56,19 @@ class Flat:
     def codes(self, shape: Any, scale: Any, dtype: str = "int8", axis: int = 0, top: int = 127) -> int:
         return self.tensor(shape, dtype, scale, axis=axis, data=self.random.integers(-top, top + 1, shape))
 
+    def sparse(self, shape: Any, kept: np.ndarray, blocks: np.ndarray) -> int:
+        """A matrix that stores only the runs along its rows which `kept` marks."""
+        index, sparsity = self.tensor(shape, data=blocks), schema.SparsityParametersT()
+        rows, runs, within = sparsity.dimMetadata = [schema.DimensionMetadataT() for _ in range(3)]
+        sparsity.traversalOrder, sparsity.blockMap = [0, 1, 2], [1]
+        rows.denseSize, within.denseSize, runs.format = shape[0], blocks.shape[1], schema.DimensionType.SPARSE_CSR
+        runs.arraySegmentsType = runs.arrayIndicesType = schema.SparseIndexVector.Int32Vector
+        runs.arraySegments, runs.arrayIndices = schema.Int32VectorT(), schema.Int32VectorT()
+        runs.arraySegments.values = [0, *np.cumsum(kept.sum(1)).tolist()]
+        runs.arrayIndices.values = np.nonzero(kept)[1].tolist()
+        self.graph.tensors[index].sparsity = sparsity
+        return index
+
     def op(self, name: str, inputs: list[int | None], outputs: Any, options: str | None = None, **fields: Any) -> Any:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, name)

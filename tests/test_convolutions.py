@@ -76,7 +76,7 @@ def test_depthwise_takes_the_multiplier_form(net, name, multiplier):
 @pytest.mark.sim
 @pytest.mark.parametrize("form", ["native", "pool", "space_to_depth"])
 def test_every_form_of_a_stride(net, form):
-    y = net.Conv(net.input(1, 3, 9, 8), net.weights(4, 3, 3, 4), strides=[2, 2], pads=[1, 2, 0, 1])
+    y = net.Conv(net.input(1, 3, 29, 28), net.weights(4, 3, 3, 4), strides=[2, 2], pads=[1, 2, 0, 1])
     made = calls(check_simulated(calibrated(net, y, choices={"stride": form}), floor=30))
     assert (made["Pool2d"], made["Transpose"]) == (form == "pool", form == "space_to_depth")
 
@@ -144,3 +144,19 @@ def test_per_channel_convolution_compiles_and_keeps_its_scales(net, outputs):
     assert tvm_vx.inspect(package).products_on_shader == 0
     assert max(len(text) for name, text in package.files.items() if name.endswith(".cc")) < 4000
     assert len(npu_graphs(package)) == 1
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("target", ["imx8mp", "stm32mp25"])
+def test_a_pruned_channel_does_not_swamp_the_others(net, target):
+    scales, grid = np.float32([0.002, 1e-9, 0.0005, 0.003, 0.001]), (np.float32(0.04), np.int8(-11))
+    codes = net.random.integers(-127, 128, (5, 3, 2, 1)).astype(np.int8)
+    weights = net.DequantizeLinear(codes, scales, np.zeros(5, np.int8), axis=0)
+    x = net.DequantizeLinear(net.input(1, 3, 4, 3, dtype="int8"), *grid)
+    y = net.QuantizeLinear(net.Conv(x, weights, np.float32([0.1, 0.9, -0.2, 0, 0.3])), *grid)
+    trial = Trial(saved(net, y), net.samples(2), target)
+    np.testing.assert_allclose(trial.simulated(), trial.expected(), atol=0.0401)
+
+
+def test_a_stride_as_long_as_a_spectrogram_hop(net):
+    on_cpu(net, net.Conv(net.input(1, 2, 700), net.weights(3, 2, 100), strides=[64], pads=[30, 11]))

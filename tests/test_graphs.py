@@ -111,8 +111,21 @@ def test_abs_keeps_its_corner_on_a_stream_processor(net):
 
 @pytest.mark.sim
 @pytest.mark.parametrize("target", ["imx8mp", "a733"])
-def test_a_concat_with_a_part_one_column_wide_is_whole_before_it_is_read(net, target):
-    on_npu(net, net.Tanh(net.Pad(net.input(3, 4), [0, 1, 0, 1], 0.5)), target=target)
+@pytest.mark.parametrize("rows", [3, 600])
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_concat_with_a_narrow_part_is_whole_before_it_is_read(net, target, rows, columns):
+    x, narrow = net.input(rows, 4), net.Neg(net.input(rows, columns))
+    padded, joined = net.Pad(x, [0, columns, 0, columns], 0.5), net.Concat(net.Abs(x), narrow, axis=1)
+    on_npu(net, [net.Sin(padded), net.Sin(joined)], target=target)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("precision", ["uint8", "fp16"])
+def test_small_tensors_are_rearranged_by_gathers(net, precision):
+    x = net.Transpose(net.Tanh(net.input(2, 3, 5)), perm=[2, 0, 1])
+    y = net.Pad(net.Concat(x, net.Slice(x, [0], [3], [2], [2]), axis=2), [1, 2], 0.0, [1])
+    made = calls(on_npu(net, y, floor=35, precision=precision))
+    assert (made["Transpose"], made["StridedSlice"], made["Gather"] > 0) == (0, 0, True)
 
 
 @pytest.mark.sim

@@ -70,8 +70,15 @@ def test_if_is_resolved_by_a_frozen_input(net, rate, formula):
     np.testing.assert_allclose(
         tvm_vx.run(tvm_vx.compile(path, "llvm", freeze={"sr": rate}), values)[y], formula(values), rtol=1e-5
     )
+    unfrozen = tvm_vx.run(tvm_vx.compile(path, "llvm"), {x: values, "sr": np.int64(rate)})
+    np.testing.assert_allclose(unfrozen[y], formula(values), rtol=1e-5)
+
+
+def test_a_run_time_if_needs_branches_of_one_shape(net):
+    x, short, whole = net.input(4), Net(), Net()
+    branches = {"then_branch": short.graph(short.ReduceMax(x)), "else_branch": whole.graph(whole.Neg(x))}
     with pytest.raises(tvm_vx.UnsupportedError, match="--freeze"):
-        tvm_vx.load(path)
+        tvm_vx.load(saved(net, net.If(net.input(dtype="bool"), **branches)))
 
 
 def test_local_functions_are_inlined(net, tmp_path):

@@ -115,7 +115,7 @@ def test_hard_swish_is_recognised(net):
 
 
 def test_strided_slices_share_one_transpose(net):
-    x = net.input(1, 2, 8, 2)
+    x = net.input(1, 2, 2100, 2)
     parts = [net.Tanh(net.Slice(x, [a, b], [a + 1, b + 1], [1, 3])) for a in (0, 1) for b in (0, 1)]
     assert calls(on_cpu(net, parts, target="imx8mp", precision="fp32"))["Transpose"] == 1
 

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DIGITS_CALIBRATION, DIGITS_MODEL, DIGITS_TEST, calibrated, calls, saved, stateful_net
+from support import (
+    DIGITS_CALIBRATION,
+    DIGITS_MODEL,
+    DIGITS_TEST,
+    calibrated,
+    calls,
+    check_simulated,
+    saved,
+    stateful_net,
+)
 from test_convolutions import per_channel_conv
 from trial import Trial, worst_db
 
@@ -72,7 +81,31 @@ def test_state_that_is_left_out_is_calibrated_by_streaming(net):
     frames = {"x": net.samples(40)["x"]}
     package = tvm_vx.compile(path := saved(net, outputs), "imx8mp", calibration=frames, state=state)
     assert tvm_vx.verify(path, package, frames, min_sqnr=25).passed
-    assert {port.stored for port in (*package.inputs[1:], *package.outputs[1:])} == {Format("float16")}
+    assert [port.stored for port in package.inputs[1:]] == [port.stored for port in package.outputs[1:]]
+    assert {port.stored_dtype for port in package.inputs[1:]} <= {"float16", "float32"}
+
+
+def test_errors_that_add_up_in_carried_state_count_against_the_target(net):
+    x, total = net.input(1, 16, name="x"), net.input(1, 16, name="total")
+    y = net.Add(total, net.MatMul(x, net.weights(16, 16)))
+    # Each frame all but undoes the one before, so the sum stays small and its errors do not.
+    frames = {"x": np.diff(net.samples(49)["x"], axis=0)}
+    package = tvm_vx.compile(path := saved(net, y), "imx8mp", calibration=frames, state={y: "total"})
+    assert tvm_vx.verify(path, package, frames, min_sqnr=24).passed
+
+
+@pytest.mark.sim
+def test_small_gates_of_a_cell_stay_off_the_tp_engine(net):
+    trial = check_simulated(calibrated(net, stateful_net(net)[0], precision="auto"))
+    assert {block.engine for block in trial.blocks} == {"NN", "SH"}
+
+
+@pytest.mark.sim
+def test_the_twin_flushes_what_the_npu_flushes(net):
+    samples = {"x": np.float32([[[1e-5, -3e-5, 1e-4, 0.5]]])}
+    trial = calibrated(net, net.Mul(x := net.input(1, 4), net.Add(x, 1000.0)), samples, precision="fp16")
+    for got in (trial.twin(), trial.simulated()):
+        np.testing.assert_allclose(got[0].ravel(), [0, 0, 0.1, 500.25], rtol=0.002)
 
 
 def test_states_packed_in_one_tensor_get_their_own_ranges(net):

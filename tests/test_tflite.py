@@ -240,3 +240,14 @@ def test_unsupported_ops_are_listed_together():
     outputs = [flat.op(name, [x], flat.tensor((4,))) for name in ("UNIQUE", "WHERE")]
     with pytest.raises(tvm_vx.UnsupportedError, match=r"(?s)UNIQUE \('t1'\).*WHERE \('t2'\)"):
         tvm_vx.load(saved_flat(flat, outputs))
+
+
+@pytest.mark.parametrize("block", [1, 2])
+def test_sparse_constants_are_made_dense(block):
+    flat = Flat()
+    kept = flat.random.random((4, 6 // block)) < 0.5
+    blocks = flat.random.normal(0, 1, (kept.sum(), block))
+    sparse = flat.sparse((4, 6), kept, blocks)
+    y = flat.op("ADD", [flat.input((4, 6)), flat.op("DENSIFY", [sparse], flat.tensor((4, 6)))], flat.tensor((4, 6)))
+    trial = Trial(saved_flat(flat, y), flat.samples(1))
+    assert worst_db(trial.expected(), trial.twin()) > 100

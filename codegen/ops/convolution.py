@@ -2,7 +2,17 @@
 
 import numpy as np
 
-from tvm_vx.codegen.lowering import Lowering, Refusal, constant, lowers, npu_format, stored_format, tensor_in, wider
+from tvm_vx.codegen.lowering import (
+    MAX_EXTENT,
+    Lowering,
+    Refusal,
+    constant,
+    lowers,
+    npu_format,
+    stored_format,
+    tensor_in,
+    wider,
+)
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import transposed
 from tvm_vx.formats import FP16, FP32, Array, Format
@@ -61,6 +71,8 @@ def _convolved(
     groups, weights = window.pop("groups"), layer.args[1].value
     filters = weights.reshape(*weights.shape, 1, 1) if layer.op == "dense" else weights
     result = tensor_in(formats[1], shape)
+    if formats[0].is_float and filters[0].size > MAX_EXTENT:
+        raise Refusal(f"the shader is wrong on sums of over {MAX_EXTENT:,} products", "Use uint8 or int16 for it.")
     if groups == 1 or groups == x.shape[1]:
         multiplier = 0 if groups == 1 else shape[1] // groups
         operands = _operands(lowering, layer, x, formats[0], filters.swapaxes(0, 1) if multiplier else filters)

@@ -1,5 +1,6 @@
 """Operators that move data and compute nothing."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -82,10 +83,10 @@ def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
     if len(order) > 1 and _gathers(lowering, x):
         return _picked(lowering, x, _places(x).transpose(axes))
     if len(order) > MAX_RANK:
-        # Putting two axes side by side leaves a transpose with one axis fewer.
-        last, before_last = order[-1], order[-2]
-        step = [axis for axis in range(len(order)) if axis != last]
-        step.insert(step.index(before_last) + 1, last)
+        # Putting two axes side by side leaves a transpose with one axis fewer. Whole rows move far faster.
+        first, second = next(pair for pair in itertools.pairwise(order) if len(order) - 1 not in pair)
+        step = [axis for axis in range(len(order)) if axis != first]
+        step.insert(step.index(second), first)
         moved = transposed(lowering, lowering.reshape(x, shape), tuple(step))
         x = transposed(lowering, moved, tuple(step.index(axis) for axis in order))
     elif len(order) > 1:
@@ -159,6 +160,11 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(part, node)
 
 
+def _narrowest(part: Tensor, inner: int) -> int:
+    """The least extent of a concat's part. The driver does not wait for one whose rows are under three bytes."""
+    return math.ceil(3 / (inner * np.dtype(part.dtype).itemsize))
+
+
 def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
@@ -167,9 +173,8 @@ def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
         starts = np.cumsum([0, *(part.size for part in parts)])
         end_to_end = _joined(lowering, [lowering.reshape(part, (part.size,)) for part in parts], 0)
         return _picked(lowering, end_to_end, np.concatenate([_places(p) + at for p, at in zip(parts, starts)], axis))
-    if outer > 1 and inner == 1 and any(part.shape[axis] == 1 for part in parts):
-        # The driver starts the next call before a part that is one column wide has been copied in.
-        rows = [transposed(lowering, lowering.reshape(part, (outer, part.shape[axis])), (1, 0)) for part in parts]
+    if outer > 1 and any(part.shape[axis] < _narrowest(part, inner) for part in parts):
+        rows = [transposed(lowering, lowering.reshape(part, (outer, part.size // outer)), (1, 0)) for part in parts]
         return lowering.reshape(transposed(lowering, _joined(lowering, rows, 0), (1, 0)), shape)
     # The driver places each input inside the result, and a tensor cannot lie in two places.
     placed = [lowering.copy(part) if part.data is None and lowering.claim(part) else part for part in parts]
@@ -213,9 +218,10 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
     for axis in range(node.rank):
         if not (before[axis] or after[axis]):
             continue
-        # Joining a single column takes two transposes; one more column, cut off again, takes none.
+        # Joining a narrow part takes two transposes; spare columns, cut off again, take none.
         outer, _, inner = around(x.shape, axis)
-        spare = [int(amount == 1 == inner and outer > 1) for amount in (before[axis], after[axis])]
+        least = _narrowest(x, inner) if outer > 1 else 0
+        spare = [max(least - amount, 0) if amount else 0 for amount in (before[axis], after[axis])]
         shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in np.add(spare, (before[axis], after[axis]))]
         head, tail = ([constant(np.full(shape, fill), stored_format(x))] if shape[axis] else [] for shape in shapes)
         x = _joined(lowering, [*head, x, *tail], axis)

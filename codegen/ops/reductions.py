@@ -93,7 +93,9 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
         return _averaged_planes(lowering, node)
     dtypes: tuple[str, ...] = ("float16", "float32")
     long_sum = node.op == "sum" and source.size // node.size > _LONGEST_FP16_SUM
-    if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod" or long_sum):
+    # In 16 bits the driver makes a convolution of it, whose rows are everything after the axis.
+    long_rows = math.prod(whole[axes[-1] + 1 :]) > lowering.longest_row
+    if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod" or long_sum or long_rows):
         dtypes = ("float32",)
     elif node.op != "sum" and not streaming and len(runs) == 1:
         dtypes = ("uint8", *dtypes)

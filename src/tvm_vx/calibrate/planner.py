@@ -82,10 +82,7 @@ class Planner:
         reference = Interpreter(self._judged, self.kernels)
         ports = [*outputs, *(Port("logits", node.shape, node.dtype) for node in self._judged.outputs[len(outputs) :])]
         self._observed = observe(reference, samples, inputs, feeds)
-        self._carried = {
-            *(node for node in graph.inputs if node["name"] in feeds),
-            *(graph.outputs[at] for at in feeds.values()),
-        }
+        self._carried = {node: graph.outputs[feeds[node["name"]]] for node in graph.inputs if node["name"] in feeds}
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
         carried = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
         self._judge = Judge(reference, self.kernels, ports, self._observed.fitted, self._observed.set_aside, carried)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
+from tvm_vx.calibrate.statistics import Numbered
 from tvm_vx.formats import Array, Format
 from tvm_vx.progress import progress
 from tvm_vx.relay_passes.graph import Graph, Node
@@ -57,8 +58,8 @@ class Judge:
         reference: Interpreter,
         kernels: Kernels,
         ports: Sequence[Port],
-        fitted: Sequence[Sample],
-        set_aside: Sequence[Sample],
+        fitted: Sequence[Numbered],
+        set_aside: Sequence[Numbered],
         feeds: Mapping[str, int],
     ) -> None:
         """`feeds` gives, for each input that a stream carries, the position of its next value among the outputs."""
@@ -67,7 +68,9 @@ class Judge:
         self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + multiply_accumulates(node) for node in nodes)
         room = max(int(_CHECK_WORK / self._work), 6)
         aside = list(set_aside[: max(room // 2, 3)])
-        self.samples, self.set_aside = [*aside, *fitted[: room - len(aside)]], len(aside)
+        kept = [*aside, *fitted[: room - len(aside)]]
+        self.samples, self.set_aside = [sample for _, sample in kept], len(aside)
+        self._frames = [sample for _, sample in sorted(kept, key=lambda each: each[0])] if feeds else []
         self._expected = [self._real(reference.run(sample)) for sample in self.samples]
         self._power = np.array([_power(outputs) for outputs in self._expected])
         self._feeds = feeds
@@ -79,7 +82,7 @@ class Judge:
     def _stream(self, interpreter: Interpreter) -> list[list[Array]]:
         state: Sample = {}
         results = []
-        for sample in self.samples if self._feeds else ():
+        for sample in self._frames:
             outputs = interpreter.run(sample | state)
             state = {name: outputs[at].copy() for name, at in self._feeds.items()}
             results.append(self._real(outputs))

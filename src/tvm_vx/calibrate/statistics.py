@@ -19,6 +19,8 @@ from tvm_vx.runtime.samples import Sample
 
 _BINS = 2048
 _COUNTED_PER_SAMPLE = 8192
+Numbered = tuple[int, Sample]
+"""A sample with its place in the data."""
 _KEPT_SHARE = 0.9999
 _KEPT_SAMPLES = 64
 _KEPT_BYTES = 64 << 20
@@ -81,9 +83,9 @@ class Observed:
     """For each layer, of each input channel."""
     neighbours: dict[str, Array]
     """For each layer, its input's summed variance, and the covariances of neighbours down and across."""
-    fitted: list[Sample]
+    fitted: list[Numbered]
     """Some of the samples that the ranges come from, each with every input."""
-    set_aside: list[Sample]
+    set_aside: list[Numbered]
 
 
 def _checked(sample: Sample, number: int) -> Sample:
@@ -138,7 +140,7 @@ def observe(
         seen[aside] += 1
         room = min(_KEPT_SAMPLES, max(_KEPT_BYTES // max(sum(each.nbytes for each in sample.values()), 1), 2))
         if (slot := len(kept) if len(kept) < room else int(random.integers(seen[aside]))) < room:
-            kept[slot : slot + 1] = [{name: array.copy() for name, array in sample.items()}]
+            kept[slot : slot + 1] = [(number, {name: array.copy() for name, array in sample.items()})]
         if aside:
             continue
         for name, parts in arrays.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_vx.calibrate.statistics import Distribution
-from tvm_vx.formats import FP16_PEAKS
+from tvm_vx.formats import FP16_PEAKS, FP16_SMALLEST
 from tvm_vx.relay_passes import operators
 from tvm_vx.relay_passes.cells import CELL_ROLE
 from tvm_vx.relay_passes.graph import Graph, Node
@@ -25,6 +25,11 @@ _BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 
 _INT16_HEADROOM = 2.0
 _PACKED_RATIO = 8.0
 _SUMS = ("add", "multiply", "subtract")
+
+
+def _epsilon(node: Node) -> float:
+    """The constant that a node adds, or the least that it lets through."""
+    return float(node["offset"] if node.op == "linear" else node["low"] if node.op == "clip" else 0)
 
 
 def _hull(ranges: Collection[Range]) -> Range:
@@ -86,10 +91,13 @@ class Ties:
         graph: Graph,
         distributions: Mapping[str, Distribution],
         method: str,
-        carried: Collection[Node],
+        carried: Mapping[Node, Node],
         chip: Chip | None = None,
     ) -> None:
-        """With `chip`, tensors are also pinned where floating point is the faster on it."""
+        """`carried` gives the output that feeds each state input.
+
+        With `chip`, tensors are also pinned where floating point is the faster on it.
+        """
         self.graph, self.names = graph, names(graph)
         self._nodes = [node for node in graph.nodes if node.is_real and not node.is_const and node.format is None]
         self._by_name: dict[str, list[Node]] = defaultdict(list)
@@ -102,13 +110,18 @@ class Ties:
             needs = [_hull([ranges[node] for node in nodes]) for ranges in (saturated, self._wanted)]
             self.own[name] = self._single(name, distributions[name], method, *needs)
         for node in self._nodes:
-            self._pin(node, node in carried)
+            self._pin(node, node in carried or node in carried.values())
         for node in self._nodes:
             if chip and node.op in SATURATION and chip.is_small(node.size):
                 self._keep_on_the_shader(node)
         self._leaders = {name: name for name in self.own}
         self._tie_copies()
         self.of = self._merged()
+        for pair in carried.items():
+            ends = [self.of[self.names[node]] for node in pair if self._own(node)]
+            exact = any(tie.floating == "fp32" for tie in ends)
+            for tie in ends:
+                tie.exact = exact
 
     def _single(self, name: str, seen: Distribution, method: str, saturated: Range, wanted: Range) -> Tie:
         nodes = self._by_name[name]
@@ -156,6 +169,7 @@ class Ties:
             user.op in ("log", "rsqrt") or (user.op == "sqrt" and self._is_divisor(user))
             for user in self.graph.users[node]
         )
+        own.exact |= node.op == "sqrt" and self._is_divisor(node) and 0 < _epsilon(node.args[0]) < FP16_SMALLEST**2
         own.pinned |= self._is_divisor(node) or own.exact or bool(stepped) or CELL_ROLE in node.origin.role
         # Squaring doubles the range in bits, and the shader flushes fp16's smallest numbers to zero.
         own.exact |= node.op == "square" or any(user.op == "sqrt" for user in self.graph.users[node])
