@@ -129,6 +129,14 @@ def test_small_tensors_are_rearranged_by_gathers(net, precision):
 
 
 @pytest.mark.sim
+def test_a_slice_between_transposes_feeds_both_of_its_readers(net):
+    turned = net.Transpose(net.Tanh(net.input(1, 4, 30, 32)), perm=[0, 2, 1, 3])
+    part = net.Slice(turned, [0], [24], [1])
+    readers = [net.Transpose(net.Reshape(part, [rows, -1])) for rows in (24, 8)]
+    on_npu(net, [net.Conv(net.Reshape(each, [1, 4, 32, 24]), net.weights(2, 4, 2, 2)) for each in readers])
+
+
+@pytest.mark.sim
 def test_a_slice_that_is_an_output_and_feeds_a_convolution(net):
     cut = net.Slice(net.Tanh(net.input(2, 1, 10, 6)), [0], [9], [2])
     on_npu(net, [cut, net.Conv(cut, net.weights(3, 1, 2, 2))])

@@ -16,13 +16,13 @@ class Region {
   virtual const std::vector<char>* Export() { return nullptr; }
 };
 
-// The driver reads its graph transforms from the environment. Two give wrong answers with no error:
-// software pipelining hands every branch of a Split or Slice the same data, and conv2fc moves a
-// convolution to the TP engine, which reads uninitialised memory.
+// The driver reads its graph transforms from the environment. Three give wrong answers with no error:
+// software pipelining hands every branch of a Split or Slice the same data, conv2fc moves a convolution
+// to the TP engine, which reads uninitialised memory, and merging transposes across a slice drops one.
 inline void SetDriverFlags() {
   const char* name = "VIV_VX_ENABLE_GRAPH_TRANSFORM";
   std::string flags = std::getenv(name) ? std::getenv(name) : "";
-  for (const std::string option : {"-swPipeline:", "-conv2fc:"}) {
+  for (const std::string option : {"-swPipeline:", "-conv2fc:", "-mergeTranspose:"}) {
     size_t found = flags.find(option);
     if (found == std::string::npos) {
       flags += (flags.empty() ? "" : " ") + option + "0";
