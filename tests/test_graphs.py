@@ -1,9 +1,15 @@
 import numpy as np
 import pytest
 from support import calibrated, calls, mixed_net, on_cpu, on_npu, saved
-from trial import worst_db
+from trial import shared_driver, worst_db
 
 import tvm_vx
+from tvm_vx.codegen import cycles
+from tvm_vx.codegen.lowering import Lowering, tensor_in
+from tvm_vx.codegen.ops.movement import transposed
+from tvm_vx.codegen.worker import open_graph
+from tvm_vx.formats import Format
+from tvm_vx.target import find_chip
 
 
 @pytest.mark.sim
@@ -129,11 +135,15 @@ def test_small_tensors_are_rearranged_by_gathers(net, precision):
 
 
 @pytest.mark.sim
-def test_a_slice_between_transposes_feeds_both_of_its_readers(net):
-    turned = net.Transpose(net.Tanh(net.input(1, 4, 30, 32)), perm=[0, 2, 1, 3])
-    part = net.Slice(turned, [0], [24], [1])
-    readers = [net.Transpose(net.Reshape(part, [rows, -1])) for rows in (24, 8)]
-    on_npu(net, [net.Conv(net.Reshape(each, [1, 4, 32, 24]), net.weights(2, 4, 2, 2)) for each in readers])
+def test_the_driver_does_not_merge_transposes():
+    """When it does, it can drop one in a large graph. Built call by call, since the passes would merge these."""
+    lowering = Lowering(chip := find_chip("imx8mp"))
+    lowering.graph.inputs.append(x := tensor_in(Format.of("uint8", 0.1), (4, 30, 32)))
+    turned = transposed(lowering, transposed(lowering, lowering.copy(x), (1, 0, 2)), (0, 2, 1))
+    lowering.graph.outputs.append(lowering.copy(turned))
+    driver = shared_driver(chip.simulator_id)
+    driver.compile(open_graph(driver, lowering.graph, "region"))
+    assert [block.engine for block in cycles.parse(driver.last_log, lowering.graph)].count("TP") == 2
 
 
 @pytest.mark.sim
