@@ -236,8 +236,11 @@ class Builder:
     ) -> Node:
         """Negative amounts crop. The modes are NumPy's."""
         limits.check_shape([size + max(a, 0) + max(b, 0) for size, a, b in zip(x.shape, before, after, strict=True)])
-        x = self.index(x, [range(max(-a, 0), size - max(-b, 0)) for size, a, b in zip(x.shape, before, after)])
-        before, after = [max(int(each), 0) for each in before], [max(int(each), 0) for each in after]
+        sides = list(zip(x.shape, map(int, before), map(int, after)))
+        x = self.index(x, [range(max(-a, 0), size - max(-b, 0)) for size, a, b in sides])
+        # A crop that passes the far end takes the rest from the padding there.
+        before = [max(a + min(size + b, 0), 0) for size, a, b in sides]
+        after = [max(b + min(size + a, 0), 0) for size, a, b in sides]
         if mode == "constant":
             padded = any(before) or any(after)
             return self.op("pad", x, before=before, after=after, mode=mode, fill=fill) if padded else x

@@ -170,3 +170,9 @@ def test_each_quantized_operator_is_within_one_step_of_onnxruntime(net, name):
     trial = Trial(saved(net, QUANTIZED[name](net, net.input(1, 2, 5, 4, dtype="uint8"))), net.samples(3))
     (port,), (expected,), (got,) = trial.lowered.outputs, trial.expected(), trial.twin()
     assert np.abs(expected - got).max() <= (port.format.scale * 1.001 if port.format else 0)
+
+
+@pytest.mark.parametrize("pads", [[-4, 2], [2, -4]])
+def test_a_crop_past_the_end_takes_from_the_padding(net, pads):
+    y = net.Pad(net.input(3), pads, -1.0)
+    assert tvm_vx.run(tvm_vx.compile(saved(net, y), "llvm"), np.float32([1, 2, 3]))[y].tolist() == [-1]
