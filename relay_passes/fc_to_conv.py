@@ -14,6 +14,8 @@ from tvm_vx.relay_passes.convert_layout import convert_layout
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.graph_pass import graph_pass
 
+_MOST_CHANNELS = 8192
+
 
 def default_kernel(inputs: int, batch: int) -> tuple[int, int]:
     """ovxlib's rule for the kernel's height and width."""
@@ -29,7 +31,7 @@ def _kernels(inputs: int, batch: int) -> list[tuple[int, int]]:
     return list(dict.fromkeys([default_kernel(inputs, batch), *fitting]))
 
 
-def fc_to_conv(graph: Graph, choices: Choices | None = None) -> Graph:
+def fc_to_conv(graph: Graph, choices: Choices | None = None, pointwise: bool = False) -> Graph:
     filters: dict[tuple[Node, int, int], Node] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
@@ -38,7 +40,8 @@ def fc_to_conv(graph: Graph, choices: Choices | None = None) -> Graph:
         build, (x, weights, bias) = Builder(node.origin), node.args
         (batch, inputs), outputs = x.shape, weights.shape[0]
         options = [f"{height}x{width}" for height, width in _kernels(inputs, batch)]
-        height, width = map(int, (choices or Choices()).pick("fc_kernel", node, options, options[0]).split("x"))
+        default = "1x1" if pointwise and inputs <= _MOST_CHANNELS else options[0]
+        height, width = map(int, (choices or Choices()).pick("fc_kernel", node, options, default).split("x"))
         if (key := (weights, height, width)) not in filters:
             filters[key] = build.reshape(weights, (outputs, -1, height, width))
         image = build.reshape(build.transpose(x, (1, 0)), (1, -1, height, width * batch))
@@ -49,5 +52,6 @@ def fc_to_conv(graph: Graph, choices: Choices | None = None) -> Graph:
     return graph if converted is graph else convert_layout(converted)
 
 
-def FCToConv(choices: Choices | None = None, opt_level: int = 0) -> tvm.transform.Pass:
-    return graph_pass("FCToConv", lambda graph: fc_to_conv(graph, choices), opt_level)
+def FCToConv(choices: Choices | None = None, opt_level: int = 0, pointwise: bool = False) -> tvm.transform.Pass:
+    """With `pointwise` the default kernel is 1x1 instead of `default_kernel`."""
+    return graph_pass("FCToConv", lambda graph: fc_to_conv(graph, choices, pointwise), opt_level)

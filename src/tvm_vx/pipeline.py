@@ -71,12 +71,14 @@ class Pipeline:
 
     def _form_passes(self, chip: Chip, choices: Choices) -> list[Any]:
         """These change no number, so tuning tries their choices on one quantized module."""
+        # A chip with a stream processor weaves phases slowly, and gains nothing from a dense layer's kernel.
+        direct = chip.stream_processor
         return [
-            passes.LowerDeconv(choices, "subpixel" if self.opt_level else "native"),
+            passes.LowerDeconv(choices, "subpixel" if self.opt_level and not direct else "native"),
             passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),
             # After the strides, whose removal can shrink a kernel enough.
             passes.SplitKernels(chip),
-            passes.FCToConv(choices, opt_level=1),
+            passes.FCToConv(choices, opt_level=1, pointwise=direct),
         ]
 
     def _run(self, module: tvm.IRModule, steps: Sequence[Any]) -> tvm.IRModule:
