@@ -31,6 +31,8 @@ inline void SetDriverFlags() {
     }
   }
   setenv(name, flags.c_str(), 1);
+  // By default a process can hold 1,024 shader kernels, and closing a graph frees none.
+  setenv("VIV_VX_DYNAMIC_KERNEL_COUNT", "16384", 0);
 }
 
 }  // namespace tvm_vx
