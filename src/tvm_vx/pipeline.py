@@ -71,7 +71,7 @@ class Pipeline:
 
     def _form_passes(self, chip: Chip, choices: Choices) -> list[Any]:
         """These change no number, so tuning tries their choices on one quantized module."""
-        # A chip with a stream processor weaves phases slowly, and gains nothing from a dense layer's kernel.
+        # A chip with a stream processor weaves phases slowly, and can lose by a dense layer's kernel.
         direct = chip.stream_processor
         return [
             passes.LowerDeconv(choices, "subpixel" if self.opt_level and not direct else "native"),
