@@ -1,10 +1,8 @@
-"""The vendor's cycle model. Its figures are estimates: nothing here has been measured on silicon."""
+"""Asking the driver for its schedule. Its cycles are estimates: nothing here has been measured on silicon."""
 
 import dataclasses
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 from tvm_vx.codegen import templates
 from tvm_vx.codegen.npu_graph import NpuGraph
@@ -12,29 +10,10 @@ from tvm_vx.codegen.worker import open_graph, serialize
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.runtime.driver import Driver
 from tvm_vx.runtime.sdk import Sdk
+from tvm_vx.target.costs import Block
 
-ENGINES = ("NN", "TP", "SH")
 _PRODUCTS = re.compile("CONV(?!ERT)|FULLY|GEMM|MATRIX|MATMUL|TENSOR2ROW", re.IGNORECASE)
 _PRODUCT_CALLS = ("Conv2d", "DeConv2d", "GroupedConv2d", "Matmul")
-# The model charges the shader for bytes alone. Where choices are compared, each operation costs this much
-# more to start, and its arithmetic runs at this many operations a cycle.
-SHADER_START_CYCLES = 200
-SHADER_OPERATIONS_PER_CYCLE = 8
-
-
-@dataclass(frozen=True)
-class Block:
-    """One piece of work, as the driver schedules it."""
-
-    engine: str
-    """NN, TP, SH, or SW for the driver's own code on the CPU, which has no estimate."""
-    operation: str
-    cycles: int
-    ddr_bytes: int
-    source: str
-    products: bool
-    """Whether it is a convolution or a matrix product."""
-    arithmetic: int
 
 
 def parse(log: str, graph: NpuGraph) -> list[Block]:
@@ -59,23 +38,6 @@ def parse(log: str, graph: NpuGraph) -> list[Block]:
     if re.search(r"\bSW \[\(", log):
         blocks.append(Block("SW", "software", 0, 0, "", False, 0))
     return blocks
-
-
-def by_engine(blocks: Iterable[Block]) -> dict[str, int]:
-    totals = dict.fromkeys(ENGINES, 0)
-    for block in blocks:
-        if block.engine in totals:
-            totals[block.engine] += block.cycles
-    return totals
-
-
-def charged_cycles(blocks: Iterable[Block]) -> float:
-    """The cost by which lowerings are compared: the model's cycles, plus the shader's unmodelled work."""
-    extra = {
-        "SH": lambda block: SHADER_START_CYCLES + block.arithmetic / SHADER_OPERATIONS_PER_CYCLE,
-        "SW": lambda _: 1e9,
-    }
-    return sum(block.cycles + extra.get(block.engine, lambda _: 0)(block) for block in blocks)
 
 
 class CycleModel:

@@ -57,8 +57,7 @@ def lower_region(region: Graph, chip: Chip) -> NpuGraph:
             _lower_node(lowering, node)
     for node in region.outputs:
         tensor = lowering.tensor(node)
-        # The driver may fuse a call with its reader, and then never writes the output between them.
-        if lowering.claim(tensor) or lowering.is_read(tensor):
+        if lowering.claim(tensor) or (lowering.is_read(tensor) and chip.has_fault("unwritten-output")):
             tensor = lowering.copy(tensor)
         lowering.graph.outputs.append(tensor)
     lowering.graph.operations = _needed(lowering.graph.operations, lowering.graph.outputs)

@@ -117,7 +117,8 @@ class Lowering:
         self.chip, self.graph = chip, NpuGraph()
         self.tensors: dict[Node, Tensor] = {}
         self.source = ""
-        self.longest_row = MAX_EXTENT // (4 if chip.stream_processor else 2)
+        element_bytes = 4 if chip.has_fault("long-32-bit-rows") else 2 if chip.has_fault("long-16-bit-rows") else 1
+        self.longest_row = MAX_EXTENT // element_bytes
         """For arithmetic, which the driver may give to an engine that counts the limit in bytes."""
         self._converted: dict[tuple[Tensor, Format], Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
@@ -147,6 +148,7 @@ class Lowering:
                 )
         if (
             call in _WINDOWED
+            and self.chip.has_fault("long-window-rows")
             and max(each.shape[-1] * np.dtype(each.dtype).itemsize for each in (inputs[0], output)) > MAX_EXTENT
         ):
             raise Refusal(f"its rows pass the NPU's {MAX_EXTENT:,} bytes", "Use shorter inputs, or uint8.")
@@ -208,9 +210,9 @@ class Lowering:
         elif (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
         else:
-            # The driver merges two DataConverts in a row, and then never writes the tensor between them.
             chained = self.base(tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
-            self._data_converted.add(self.emit("DataConvert", [self.copy(flat) if chained else flat], result))
+            source = self.copy(flat) if chained and self.chip.has_fault("chained-conversions") else flat
+            self._data_converted.add(self.emit("DataConvert", [source], result))
         return self.reshape(result, tensor.shape)
 
     def convert(self, tensor: Tensor, number_format: Format) -> Tensor:
@@ -229,9 +231,10 @@ class Lowering:
     def mixed(self, inputs: Sequence[Tensor], wanted: Format) -> tuple[list[Tensor], Format]:
         """Operands and a result format that an elementwise call takes together.
 
-        fp16 goes with uint8 or with int16. Most calls that mix those two are refused by the driver, are left to
-        its software, or are wrong; and fp32 goes with nothing else.
+        fp16 goes with uint8 or with int16. Those two do not go together, and fp32 goes with nothing else.
         """
+        if not self.chip.has_fault("mixed-types"):
+            return list(inputs), wanted
         kinds = {tensor.dtype for tensor in inputs}
         narrowing = "int16" in kinds and wanted.dtype == "uint8"
         if "float32" in (*kinds, wanted.dtype) or (narrowing and float_for([wanted]) == FP32):

@@ -10,10 +10,8 @@ from tvm_vx.codegen.lower import refusal
 from tvm_vx.codegen.lowering import Refusal
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.operators import multiply_accumulates
-from tvm_vx.target import Chip
+from tvm_vx.target import Chip, costs
 
-# Starting a graph and waiting for it takes the CPU about as long as this many elementwise operations.
-_COST_OF_A_CALL = 50_000
 _CPU = "cpu"
 
 
@@ -59,7 +57,7 @@ def _pays(island: list[Node], graph: Graph) -> bool:
     entering = {arg for node in island for arg in node.args if arg not in members and not arg.is_const}
     leaving = [node for node in island if graph.is_output(node) or not members.issuperset(graph.users[node])]
     saved = sum(node.size for node in island if node.op != "reshape")
-    return saved > _COST_OF_A_CALL + sum(node.size for node in (*entering, *leaving))
+    return costs.offloading_pays(saved, sum(node.size for node in (*entering, *leaving)))
 
 
 def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[Node]]]:

@@ -18,11 +18,10 @@ from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.graph_pass import graph_pass
 from tvm_vx.relay_passes.simplify import simplify
 from tvm_vx.relay_passes.views import View, shortened
+from tvm_vx.target import costs
 
 _NEUTRAL = {*operators.ELEMENTWISE, *operators.REDUCTIONS, *operators.MOVEMENT, "softmax"} - {*operators.VIEWS}
 _PER_AXIS = ("after", "before", "begin", "end", "repeats", "strides")
-# What starting a copy costs the TP engine, in elements that it could have copied meanwhile.
-_COPY_START = 5_000
 
 
 def copies(node: Node) -> int:
@@ -35,7 +34,7 @@ def copies(node: Node) -> int:
 
 
 def copy_cost(graph: Graph) -> int:
-    return sum(count * _COPY_START + node.size for node in graph.nodes if (count := copies(node)))
+    return sum(costs.copied_elements(count, node.size) for node in graph.nodes if (count := copies(node)))
 
 
 def _before_transpose(node: Node, axes: Sequence[int]) -> Node:

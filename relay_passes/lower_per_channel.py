@@ -20,7 +20,7 @@ from tvm_vx.relay_passes.layers import along_outputs
 from tvm_vx.relay_passes.operators import WEIGHTED
 from tvm_vx.relay_passes.plan import LayerPlan, TensorPlan, names
 from tvm_vx.relay_passes.quantize import is_integer, rounded_weights
-from tvm_vx.target import Chip
+from tvm_vx.target import Chip, costs
 
 FORMS = ("rescale", "split", "requantize")
 _MOST_RUNS = 4
@@ -40,10 +40,9 @@ def _runs(stored: Format) -> list[int]:
 
 
 def exact_form(layer: Node) -> str:
-    """A call on the NN engine costs about as much as rescaling 1,500 outputs on the shader."""
     assert layer.args[1].format is not None
     runs = len(_runs(layer.args[1].format))
-    cheaper = runs <= _MOST_RUNS and (runs - 1) * 1_500 < layer.size and layer.shape[0] == 1
+    cheaper = runs <= _MOST_RUNS and costs.splitting_beats_rescaling(runs, layer.size) and layer.shape[0] == 1
     return "split" if cheaper and layer.attrs.get("groups", 1) == 1 else "rescale"
 
 

@@ -19,7 +19,7 @@ from tvm_vx.relay_passes.operators import multiply_accumulates
 from tvm_vx.relay_passes.phases import Phases, phase_kernels, unit_stride_conv
 from tvm_vx.relay_passes.simplify import simplify
 from tvm_vx.relay_passes.views import View
-from tvm_vx.target import Chip
+from tvm_vx.target import Chip, costs
 
 
 def _phases(node: Node, axis: int) -> Phases:
@@ -52,19 +52,13 @@ def _default(node: Node, chip: Chip, options: list[str]) -> str:
     x, weights, _ = node.args
     if chip.native_strides or max(weights.shape[2:]) == 1 or node["groups"] > 1:
         return "native"
-    if "space_to_depth" in options and chip.is_small(x.size):
+    if "space_to_depth" in options and costs.sooner_on_the_shader(chip, x.size):
         return "space_to_depth"
     divides = not any(np.mod(x.shape[2:], node["strides"]))
     if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
         return "space_to_depth"
-    # Rough extra cycles: pooling does four times the work; the others copy the input, the driver slowly.
-    work = multiply_accumulates(node) / chip.macs_per_cycle
-    extra = {
-        "native": 3_000 + 2 * x.size,
-        "pool": 3 * work + 0.8 * node.size,
-        "space_to_depth": 3_000 + x.size / 4 + 0.8 * work if divides else math.inf,
-    }
-    return min(options, key=extra.__getitem__)
+    extra = costs.stride_overheads(chip, multiply_accumulates(node), x.size, node.size)
+    return min((form for form in options if divides or form != "space_to_depth"), key=extra.__getitem__)
 
 
 def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, optimize: bool = True) -> Graph:

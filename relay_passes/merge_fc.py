@@ -16,9 +16,7 @@ from tvm_vx.relay_passes.builder import Builder, const
 from tvm_vx.relay_passes.graph import Graph, Node, redirect
 from tvm_vx.relay_passes.graph_pass import graph_pass
 from tvm_vx.relay_passes.simplify import clip_limits, simplify
-
-# More than one row needs a transpose on each side, which costs as much as reading this many weights.
-_WORTH_TWO_TRANSPOSES = 32_768
+from tvm_vx.target import costs
 
 
 def _families(graph: Graph, key: Callable[[Node], Hashable]) -> list[list[Node]]:
@@ -44,7 +42,7 @@ def _merge_rows(graph: Graph) -> Graph:
     replacements: dict[Node, Node] = {}
     for family in _families(graph, key):
         first = family[0]
-        if (len(family) - 1) * (first.args[1].size + 4_096) > _WORTH_TWO_TRANSPOSES:
+        if costs.merging_rows_pays(len(family), first.args[1].size):
             build = Builder(first.origin)
             merged = build.like(first, build.concat([layer.args[0] for layer in family], 0), *first.args[1:])
             replacements |= dict(zip(family, build.split(merged, 0, [layer.shape[0] for layer in family])))

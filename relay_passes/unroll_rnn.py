@@ -17,9 +17,7 @@ from tvm_vx.relay_passes.choices import Choices
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.graph_pass import graph_pass
 from tvm_vx.relay_passes.recurrent import Cell, Direction, Weights, unpack
-
-# Up to here a step's fixed costs outweigh the zeros that joining two directions adds to the weights.
-_JOINED_WEIGHTS_LIMIT = 16_384
+from tvm_vx.target import costs
 
 
 @dataclass
@@ -146,7 +144,7 @@ def _expand(layer: Node, choices: Choices | None) -> list[Node]:
     x, directions, lengths = unpack(layer)
     if lengths is not None:
         lengths = build.role("lengths").astype(build.reshape(lengths, (-1, 1)), "float32")
-    small = directions[0][1].recurrent.size <= _JOINED_WEIGHTS_LIMIT and x.shape[:2] > (1, 1) and x.shape[1] == 1
+    small = costs.joining_directions_pays(directions[0][1].recurrent.size) and x.shape[:2] > (1, 1) and x.shape[1] == 1
     if (
         choices is not None
         and _can_join(directions, lengths)

@@ -22,6 +22,7 @@ from tvm_vx.runtime import sdk
 from tvm_vx.runtime.backends import RegionsOnly
 from tvm_vx.runtime.driver import Driver
 from tvm_vx.target import find_chip
+from tvm_vx.target.costs import Block
 
 # The simulator does about this many multiply-accumulates in two seconds.
 _SIMULATED_MACS = 40_000_000
@@ -41,7 +42,7 @@ class SharedDriverRunner(tvm_vx.Runner):
 
 class _WorkerRegions:
     def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
-        self._driver, self._graphs, self.blocks = driver, npu_graphs(package), list[cycles.Block]()
+        self._driver, self._graphs, self.blocks = driver, npu_graphs(package), list[Block]()
         self._handles = {name: open_graph(driver, graph, name) for name, graph in self._graphs.items()}
         for name, handle in self._handles.items():
             driver.compile(handle)

@@ -27,6 +27,7 @@ from tvm_vx.report.verification import Departure
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.driver import Driver
 from tvm_vx.target import Host
+from tvm_vx.target.costs import Block
 
 Samples = Mapping[str, Array]
 _drivers: dict[str, Driver] = {}
@@ -69,7 +70,7 @@ class Trial:
             if self.fixed:
                 self.lowered = self.compilation.lowered(self.quantized, self.fixed)
         self.fallbacks = fallbacks_of(self.lowered)
-        self.blocks: list[cycles.Block] = []
+        self.blocks: list[Block] = []
         """What the driver scheduled, once the simulator has run."""
 
     def _each(self) -> list[dict[str, Array]]:

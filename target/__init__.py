@@ -1,4 +1,4 @@
-"""The chips and their limits as data, and the `--target` text."""
+"""The chips, with their limits, faults and costs, and the `--target` text."""
 
 from tvm_vx.target.chips import Chip, chips, find_chip
 from tvm_vx.target.parsing import Host, Target, parse_target

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.target.faults import faults
 
 _SIMULATOR_ID = re.compile(r"[A-Z0-9_]+_PID0X[0-9A-F]+", re.ASCII)
-# The TP engine takes about 3,000 cycles to start a copy. The shader takes 500, and one more to read each position.
-_SOONER_ON_THE_SHADER = 2048
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,11 @@ class Chip:
     convolutions: Mapping[str, Sequence[str]] = field(
         default_factory=lambda: {"uint8": ["uint8"], "int16": ["uint8", "int16"]}, hash=False
     )
+    ignored_faults: frozenset[str] = frozenset()
+    """Faults whose rules are not followed, so that a survey can see whether the driver still has them."""
 
-    def is_small(self, elements: int) -> bool:
-        """Whether the shader moves this many elements, or looks them up, sooner than the TP engine has started."""
-        return not self.stream_processor and elements <= _SOONER_ON_THE_SHADER
+    def has_fault(self, name: str) -> bool:
+        return faults()[name].affects(self.name) and name not in self.ignored_faults
 
 
 @functools.cache

@@ -71,17 +71,17 @@ def _convolved(
     groups, weights = window.pop("groups"), layer.args[1].value
     filters = weights.reshape(*weights.shape, 1, 1) if layer.op == "dense" else weights
     result = tensor_in(formats[1], shape)
-    if formats[0].is_float and filters[0].size > MAX_EXTENT:
+    if formats[0].is_float and filters[0].size > MAX_EXTENT and lowering.chip.has_fault("long-float-product"):
         raise Refusal(f"the shader is wrong on sums of over {MAX_EXTENT:,} products", "Use uint8 or int16 for it.")
     if groups == 1 or groups == x.shape[1]:
         multiplier = 0 if groups == 1 else shape[1] // groups
         operands = _operands(lowering, layer, x, formats[0], filters.swapaxes(0, 1) if multiplier else filters)
         return lowering.emit("Conv2d", operands, result, **window, multiplier=multiplier)
-    if shape[0] == 1:
+    if shape[0] == 1 or not lowering.chip.has_fault("grouped-batch"):
         return lowering.emit(
             "GroupedConv2d", _operands(lowering, layer, x, formats[0], filters), result, **window, groups=groups
         )
-    # GroupedConv2d crashes on a batch; the zeros of a block-diagonal filter compress to almost nothing.
+    # The zeros of a block-diagonal filter compress to almost nothing.
     blocks = (
         filters.reshape(groups, -1, 1, *filters.shape[1:])
         * np.eye(groups, dtype=np.float32)[:, None, :, None, None, None]

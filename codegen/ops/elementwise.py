@@ -7,6 +7,7 @@ import numpy as np
 
 from tvm_vx.codegen.lowering import (
     MAX_RANK,
+    REAL_DTYPES,
     Lowering,
     Refusal,
     blank,
@@ -25,6 +26,7 @@ from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.operators import WEIGHTED
+from tvm_vx.target import costs
 
 _UNARY = {
     name.lower(): name
@@ -53,8 +55,6 @@ _COMPARISONS = {
     "not_equal": "NotEqual",
 }
 _FLOATS = ("float16", "float32")
-# Up to here two shader operations cost less than starting the TP engine and its table.
-_SHADER_CLIP_LIMIT = 512
 
 
 def _real(lowering: Lowering, node: Node) -> Tensor:
@@ -74,15 +74,15 @@ def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tup
     shape = shape or (1,)
     pattern = [tuple(tensor.shape[axis] == 1 for tensor in tensors) for axis in range(len(shape))]
     runs = merged_axes(pattern, lambda _: True, shape, limit)
-    rows = (1,) * (len(runs) < 2)  # Some chips get a maximum wrong on a tensor with one axis.
+    rows = (1,) * (len(runs) < 2 and lowering.chip.has_fault("one-axis-maximum"))
     operands = [lowering.reshape(tensor, rows + merged_shape(tensor.shape, runs)) for tensor in tensors]
     return operands, rows + merged_shape(shape, runs)
 
 
 def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:
     result = npu_format(node)
-    if call in ("Sigmoid", "Tanh") and x.dtype == "float32" and not lowering.chip.stream_processor:
-        result = result if result.is_float else FP16  # From fp32 the shader would truncate to codes, not round.
+    if call in ("Sigmoid", "Tanh") and x.dtype == "float32" and lowering.chip.has_fault("truncating-activations"):
+        result = result if result.is_float else FP16
     else:
         (x,), result = lowering.mixed([x], result)
     fuses = call == "Relu" and node.args[0].op in WEIGHTED
@@ -94,8 +94,7 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
 def unary(lowering: Lowering, node: Node) -> Tensor:
     """A ReLU fuses with the convolution before it."""
     x = _real(lowering, node.args[0])
-    if node.op == "abs" and lowering.chip.stream_processor and x.dtype != "uint8":
-        # The stream processor's table rounds off the corner.
+    if node.op == "abs" and x.dtype != "uint8" and lowering.chip.has_fault("abs-table"):
         (x,), result = lowering.uniform([lowering.as_matrix(x)], npu_format(node), _FLOATS)
         mirrored = lowering.emit("Linear", [x], x.like(x.shape), gain=-1.0, offset=0.0)
         return lowering.finish(lowering.emit("Maximum", [x, mirrored], tensor_in(result, x.shape)), node)
@@ -108,7 +107,7 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     x = _real(lowering, node.args[0])
     lowest, highest = (FP32 if x.dtype == "float32" else FP16 if x.format is None else x.format).limits
     low, high = max(node["low"], min(lowest, node["high"])), min(node["high"], max(highest, node["low"]))
-    if (x.dtype == "float16" or (x.format is None and lowering.chip.stream_processor)) and x.size <= _SHADER_CLIP_LIMIT:
+    if costs.clips_on_the_shader(lowering.chip, x.dtype, x.size):
         x = lowering.as_matrix(x)
         for call, bound in (("Maximum", low), ("Minimum", high)):
             if lowest < bound < highest:
@@ -144,6 +143,8 @@ def convert(lowering: Lowering, node: Node) -> Tensor:
 @lowers("square")
 def square(lowering: Lowering, node: Node) -> Tensor:
     """As a product: the driver's own comes from a coarse table."""
+    if not lowering.chip.has_fault("square-table"):
+        return _apply(lowering, "Square", _real(lowering, node.args[0]), node)
     return arithmetic(lowering, replace(node, op="multiply", args=node.args * 2))
 
 
@@ -152,7 +153,7 @@ def arithmetic(lowering: Lowering, node: Node) -> Tensor:
     """Broadcasts over at most 4 runs of axes."""
     operands, wanted = [_real(lowering, arg) for arg in node.args], npu_format(node)
     types = (*sorted(each.dtype for each in operands), wanted.dtype)
-    floats = node.op in _NATIVE_MIXES and set(types) <= set(_FLOATS) and not lowering.chip.stream_processor
+    floats = node.op in _NATIVE_MIXES and set(types) <= set(_FLOATS) and not lowering.chip.has_fault("mixed-floats")
     if floats or types in _NATIVE_MIXES.get(node.op, ()):
         result = wanted
     elif node.op in _NATIVE_MIXES:
@@ -205,7 +206,8 @@ def logic(lowering: Lowering, node: Node) -> Tensor:
 @lowers("where")
 def select(lowering: Lowering, node: Node) -> Tensor:
     """Between real numbers, in floating point: the driver mixes up codes of different scales."""
-    values, result = lowering.uniform([_real(lowering, arg) for arg in node.args[1:]], npu_format(node), _FLOATS)
+    dtypes = _FLOATS if lowering.chip.has_fault("select-of-codes") else REAL_DTYPES
+    values, result = lowering.uniform([_real(lowering, arg) for arg in node.args[1:]], npu_format(node), dtypes)
     operands, shape = _aligned(lowering, [lowering.tensor(node.args[0]), *values], node.shape)
     return lowering.finish(lowering.emit("Select", operands, tensor_in(result, shape)), node)
 

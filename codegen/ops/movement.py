@@ -27,6 +27,7 @@ from tvm_vx.relay_passes.graph import Node
 from tvm_vx.relay_passes.operators import FORMULAS, is_contiguous
 from tvm_vx.relay_passes.simplify import flat_range
 from tvm_vx.relay_passes.views import permuted
+from tvm_vx.target import costs
 
 _VIEW_ALIGNMENT = 64
 
@@ -44,7 +45,7 @@ def around(shape: Shape, axis: int) -> Shape:
 
 def _gathers(lowering: Lowering, x: Tensor, size: int | None = None) -> bool:
     """Whether a rearrangement of `x` with this many results is best left to the shader."""
-    return x.dtype in REAL_DTYPES and x.size <= MAX_EXTENT and lowering.chip.is_small(size or x.size)
+    return x.dtype in REAL_DTYPES and x.size <= MAX_EXTENT and costs.sooner_on_the_shader(lowering.chip, size or x.size)
 
 
 def _places(x: Tensor) -> Array:
@@ -112,7 +113,7 @@ def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     final = tuple(map(len, ranges))
     changed = [length < has for length, has in zip(final, x.shape)]
     if max(each.step for each in ranges) > 1 or not is_contiguous(x.shape, final):
-        if lowering.chip.stream_processor:  # These chips get a strided copy wrong.
+        if lowering.chip.has_fault("strided-slice"):
             return _gathered_ranges(lowering, x, ranges)
         if _gathers(lowering, x, math.prod(final)):
             return _picked(lowering, x, _places(x)[np.ix_(*ranges)])
@@ -139,11 +140,10 @@ def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
 @lowers("slice")
 def cut(lowering: Lowering, node: Node) -> Tensor:
     """Free where the part lies in one piece. A time step at a byte offset that is no multiple of 64 is copied,
-    on chips with no stream processor."""
+    where the driver needs that."""
     x = _data(lowering, node.args[0])
     piece, ranges = flat_range(node), [*map(range, node["begin"], node["end"], node["strides"])]
-    if lowering.chip.stream_processor and lowering.is_only_reader(node):
-        # The driver would fuse the calls on either side as if the slice were the whole.
+    if lowering.chip.has_fault("fusion-across-slice") and lowering.is_only_reader(node):
         return lowering.finish(_gathered_ranges(lowering, x, ranges), node)
     offset = piece.start * np.dtype(x.dtype).itemsize if piece else 0
     if piece and sum(part < whole for part, whole in zip(node.shape, x.shape)) > 1:
@@ -155,14 +155,15 @@ def cut(lowering: Lowering, node: Node) -> Tensor:
                 [range(piece.start // row, piece.stop // row), range(row)],
             )
     part = sliced(lowering, x, ranges)
-    if node.is_time_slice and offset % _VIEW_ALIGNMENT and not lowering.chip.stream_processor:
+    if node.is_time_slice and offset % _VIEW_ALIGNMENT and lowering.chip.has_fault("unaligned-time-slice"):
         part = lowering.copy(part)
     return lowering.finish(part, node)
 
 
-def _narrowest(part: Tensor, inner: int) -> int:
-    """The least extent of a concat's part. The driver does not wait for one whose rows are under three bytes."""
-    return math.ceil(3 / (inner * np.dtype(part.dtype).itemsize))
+def _narrowest(lowering: Lowering, part: Tensor, inner: int) -> int:
+    """The least extent of a concat's part."""
+    least_bytes = 3 if lowering.chip.has_fault("narrow-concat-part") else 1
+    return math.ceil(least_bytes / (inner * np.dtype(part.dtype).itemsize))
 
 
 def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -173,7 +174,7 @@ def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
         starts = np.cumsum([0, *(part.size for part in parts)])
         end_to_end = _joined(lowering, [lowering.reshape(part, (part.size,)) for part in parts], 0)
         return _picked(lowering, end_to_end, np.concatenate([_places(p) + at for p, at in zip(parts, starts)], axis))
-    if outer > 1 and any(part.shape[axis] < _narrowest(part, inner) for part in parts):
+    if outer > 1 and any(part.shape[axis] < _narrowest(lowering, part, inner) for part in parts):
         rows = [transposed(lowering, lowering.reshape(part, (outer, part.size // outer)), (1, 0)) for part in parts]
         return lowering.reshape(transposed(lowering, _joined(lowering, rows, 0), (1, 0)), shape)
     # The driver places each input inside the result, and a tensor cannot lie in two places.
@@ -220,7 +221,7 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
             continue
         # Joining a narrow part takes two transposes; spare columns, cut off again, take none.
         outer, _, inner = around(x.shape, axis)
-        least = _narrowest(x, inner) if outer > 1 else 0
+        least = _narrowest(lowering, x, inner) if outer > 1 else 0
         spare = [max(least - amount, 0) if amount else 0 for amount in (before[axis], after[axis])]
         shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in np.add(spare, (before[axis], after[axis]))]
         head, tail = ([constant(np.full(shape, fill), stored_format(x))] if shape[axis] else [] for shape in shapes)
@@ -237,8 +238,8 @@ def gathered(lowering: Lowering, x: Tensor, indices: Array, axis: int) -> Tensor
         indices = np.add.outer(indices * columns[0], np.arange(columns[0])).ravel()
         extent, inner = extent * columns[0], columns[1]
     rows, picks = lowering.reshape(x, (outer, extent, inner)), Tensor(indices.shape, "int32", data=indices.astype("i4"))
-    # The driver sees the first two axes as one, and past its longest axis it gathers from the wrong places.
-    most = max(MAX_EXTENT // max(extent, len(indices)), 1)
+    # The driver sees the first two axes as one.
+    most = max(MAX_EXTENT // max(extent, len(indices)), 1) if lowering.chip.has_fault("long-gather") else outer
     parts = []
     for start in range(0, outer, most):
         kept = range(start, min(start + most, outer))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tvm_vx.codegen.lowering import Lowering, lowers, npu_format, tensor_in
+from tvm_vx.codegen.lowering import REAL_DTYPES, Lowering, lowers, npu_format, tensor_in
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import gathered
 from tvm_vx.relay_passes.graph import Node
@@ -13,9 +13,8 @@ _NOT_INT16 = ("uint8", "float16", "float32")
 def _pooled(lowering: Lowering, node: Node, x: Tensor, result: Tensor, kind: str) -> Tensor:
     window = {name: node[name] for name in ("padding", "kernel", "strides")}
     flat = [axis for axis in (2, 3) if x.shape[axis] == 1 == node["kernel"][axis - 2]]
-    if not (flat and lowering.chip.stream_processor):
+    if not (flat and lowering.chip.has_fault("flat-pool")):
         return lowering.finish(lowering.emit("Pool2d", [x], result, type=kind, **window), node)
-    # These chips get a pool wrong on a single row or column, so it is done on two equal ones.
     axis = flat[0]
     window["strides"] = [1 if each == axis else stride for each, stride in enumerate(node["strides"], 2)]
     doubled = result.like(tuple(2 if each == axis else extent for each, extent in enumerate(result.shape)))
@@ -34,7 +33,8 @@ def max_pool(lowering: Lowering, node: Node) -> Tensor:
 @lowers("avg_pool2d")
 def average_pool(lowering: Lowering, node: Node) -> Tensor:
     """int16 goes through fp16, because the driver's int16 average is wrong."""
-    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), _NOT_INT16)
+    dtypes = _NOT_INT16 if lowering.chip.has_fault("int16-average-pool") else REAL_DTYPES
+    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), dtypes)
     return _pooled(lowering, node, x, tensor_in(result, node.shape), "AVG" if node["count_pad"] else "AVG_ANDROID")
 
 

@@ -37,14 +37,13 @@ def _rows(lowering: Lowering, x: Tensor, outer: int, extent: int) -> tuple[Tenso
     return lowering.reshape(x, (*before, extent, *(after if inner > 1 else ()))), len(before)
 
 
-# The driver adds up fp16 in fp16, and truncates at every step.
 _LONGEST_FP16_SUM = 16
-_LONGEST_STREAMED_SOFTMAX = 8191
+_LONGEST_SOFTMAX = 8191
 _PAIRWISE = {"max": "Maximum", "mean": "Add", "min": "Minimum", "prod": "Multiply", "sum": "Add"}
 
 
 def _in_halves(lowering: Lowering, op: str, rows: Tensor, along: int) -> Tensor:
-    """A reduction along one axis, for chips with a stream processor, whose driver refuses its own."""
+    """A reduction along one axis, for a driver that refuses its own."""
 
     def part(x: Tensor, begin: int, end: int) -> Tensor:
         return sliced(
@@ -78,7 +77,7 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
     """Over any axes. Sums and products of codes go through floating point."""
     (source,), (whole, axes) = node.args, with_short_axes(node.args[0].shape, node["axes"], lowering.longest_row)
     runs, shape = _neighbours(axes, whole, lowering.longest_row), list(whole)
-    streaming, wanted = lowering.chip.stream_processor, npu_format(node)
+    refused, wanted = lowering.chip.has_fault("reductions"), npu_format(node)
     kinds = {wanted.dtype, npu_format(source).dtype}
     if (
         node.op == "mean"
@@ -86,24 +85,24 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
         and tuple(node["axes"]) == (2, 3)
         # An odd count has no ties, and the driver would make a slow convolution of a small pool.
         and (
-            (kinds == {"uint8"} and (streaming or source.size // node.size % 2 == 0))
-            or (streaming and "float32" not in kinds)
+            (kinds == {"uint8"} and (refused or source.size // node.size % 2 == 0))
+            or (refused and "float32" not in kinds)
         )
     ):
         return _averaged_planes(lowering, node)
     dtypes: tuple[str, ...] = ("float16", "float32")
-    long_sum = node.op == "sum" and source.size // node.size > _LONGEST_FP16_SUM
+    long_sum = node.op == "sum" and source.size // node.size > _LONGEST_FP16_SUM and lowering.chip.has_fault("fp16-sum")
     # In 16 bits the driver makes a convolution of it, whose rows are everything after the axis.
     long_rows = math.prod(whole[axes[-1] + 1 :]) > lowering.longest_row
-    if node.op not in ("max", "min") and (streaming or len(runs) > 1 or node.op == "prod" or long_sum or long_rows):
+    if node.op not in ("max", "min") and (refused or len(runs) > 1 or node.op == "prod" or long_sum or long_rows):
         dtypes = ("float32",)
-    elif node.op != "sum" and not streaming and len(runs) == 1:
+    elif node.op != "sum" and not refused and len(runs) == 1:
         dtypes = ("uint8", *dtypes)
     (x,), result = lowering.uniform([lowering.tensor(source)], wanted, dtypes)
     for run in runs:
         rows, axis = _rows(lowering, x, math.prod(shape[: run[0]]), math.prod(shape[run[0] : run[-1] + 1]))
         shape[run[0] : run[-1] + 1] = [1] * len(run)
-        if streaming:
+        if refused:
             x = _in_halves(lowering, node.op, rows, axis)
         else:
             reduced = tensor_in(result, (*rows.shape[:axis], 1, *rows.shape[axis + 1 :]))
@@ -125,9 +124,9 @@ def arg_extreme(lowering: Lowering, node: Node) -> Tensor:
 
 @lowers("softmax")
 def softmax(lowering: Lowering, node: Node) -> Tensor:
-    """Along any axis. Over at most 8,191 values on a chip with a stream processor."""
-    if lowering.chip.stream_processor and node.shape[node["axis"]] > _LONGEST_STREAMED_SOFTMAX:
-        raise Refusal(f"this chip gets a softmax over more than {_LONGEST_STREAMED_SOFTMAX:,} values wrong")
+    """Along any axis. Over at most 8,191 values where the driver has the fault `long-softmax`."""
+    if lowering.chip.has_fault("long-softmax") and node.shape[node["axis"]] > _LONGEST_SOFTMAX:
+        raise Refusal(f"this chip gets a softmax over more than {_LONGEST_SOFTMAX:,} values wrong")
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16", "float32"))
     rows, axis = _rows(lowering, x, *around(x.shape, node["axis"])[:2])
     return lowering.finish(lowering.emit("Softmax", [rows], tensor_in(result, rows.shape), beta=1.0, axis=axis), node)

@@ -11,7 +11,7 @@ from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.relay_passes.choices import Choices
 from tvm_vx.relay_passes.plan import Plan
-from tvm_vx.target import Chip, find_chip
+from tvm_vx.target import Chip, costs, find_chip
 
 DEFAULT_OPT_LEVEL = 2
 # Without these, the result would not be the kind of package that was asked for.
@@ -71,8 +71,7 @@ class Pipeline:
 
     def _form_passes(self, chip: Chip, choices: Choices) -> list[Any]:
         """These change no number, so tuning tries their choices on one quantized module."""
-        # A chip with a stream processor weaves phases slowly, and can lose by a dense layer's kernel.
-        direct = chip.stream_processor
+        direct = costs.prefers_direct_layers(chip)
         return [
             passes.LowerDeconv(choices, "subpixel" if self.opt_level and not direct else "native"),
             passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),

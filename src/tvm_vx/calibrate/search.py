@@ -21,12 +21,9 @@ from tvm_vx.relay_passes.operators import WEIGHTED, copies_values, multiply_accu
 from tvm_vx.relay_passes.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.quantize import keeps_its_numbers, rounded_weights
 from tvm_vx.relay_passes.simplify import clip_limits
-from tvm_vx.target import Chip
+from tvm_vx.target import Chip, costs
 
-_BYTES_PER_CYCLE = 3.8
-_SHADER_CALL, _TP_CALL = 500, 1_500
 _NARROWER_LEVELS = (208, 170, 140, 114, 93, 76, 62, 50, 41, 33, 27, 22, 18, 15)
-_NARROWED_FROM = 4_096
 WIDE, REQUANTIZED = "wide", "requantize"
 
 
@@ -151,30 +148,20 @@ class Space:
         graph, cycles = self._ties.graph, 0.0
         for node in unit.tie.nodes if unit.tie else ():
             if clip_limits(node):  # In uint8 it is free; otherwise only a convolution can take it in.
-                cycles += 0 if node.args[0].op in WEIGHTED else _TP_CALL + 1.2 * node.size
+                cycles += 0 if node.args[0].op in WEIGHTED else costs.wide_clip(node.size)
             elif not copies_values(node):
-                cycles += 50 + node.size * (1 + len(graph.users[node])) / 2 / _BYTES_PER_CYCLE
+                cycles += costs.wide_result(node.size, len(graph.users[node]))
             elif node.op != "reshape":
-                cycles += node.size / 2 / _BYTES_PER_CYCLE
+                cycles += costs.wide_copy(node.size)
         for layer in self.layers.get(unit.layer or "", ()):
-            cycles += (
-                1.1 * layer.args[1].size / _BYTES_PER_CYCLE
-                + 4 * multiply_accumulates(layer) / self._chip.macs_per_cycle
-            )
-            cycles += 0 if unit.tie else _SHADER_CALL + layer.args[0].size / _BYTES_PER_CYCLE
+            cycles += costs.wide_layer(self._chip, layer.args[1].size, multiply_accumulates(layer))
+            cycles += 0 if unit.tie else costs.conversion(layer.args[0].size)
         return cycles
 
     def _cycles_per_weight_bit(self, name: str) -> float:
-        """Only a layer that waits for its weights gains from narrower ones."""
-
-        def saved(layer: Node) -> float:
-            reading, computing = (
-                layer.args[1].size / _BYTES_PER_CYCLE,
-                multiply_accumulates(layer) / self._chip.macs_per_cycle,
-            )
-            return reading / 8 if layer.args[1].size >= _NARROWED_FROM and reading > computing else 0
-
-        return sum(map(saved, self.layers[name]))
+        return sum(
+            costs.weight_bit(self._chip, layer.args[1].size, multiply_accumulates(layer)) for layer in self.layers[name]
+        )
 
     def measure(self, judge: Judge, widening_weight: float) -> None:
         """Give each unit its options."""
@@ -184,7 +171,7 @@ class Space:
         for unit, activations, weights in zip(self.units, noises[::2], noises[1::2]):
             if unit.layer in self._per_channel:
                 nodes = self._per_channel[unit.layer]
-                rescaling = sum(_SHADER_CALL + 3 * node.size / _BYTES_PER_CYCLE for node in nodes)
+                rescaling = sum(costs.rescaling(node.size) for node in nodes)
                 unit.options = {
                     WIDE: (0, rescaling / (2 if exact_form(nodes[0]) == "split" else 1)),
                     REQUANTIZED: (weights, 0),

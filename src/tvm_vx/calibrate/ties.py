@@ -14,7 +14,7 @@ from tvm_vx.relay_passes.cells import CELL_ROLE
 from tvm_vx.relay_passes.graph import Graph, Node
 from tvm_vx.relay_passes.plan import TensorPlan, names
 from tvm_vx.relay_passes.simplify import STEPPED, clip_limits
-from tvm_vx.target import Chip
+from tvm_vx.target import Chip, costs
 
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
@@ -112,7 +112,7 @@ class Ties:
         for node in self._nodes:
             self._pin(node, node in carried or node in carried.values())
         for node in self._nodes:
-            if chip and node.op in SATURATION and chip.is_small(node.size):
+            if chip and node.op in SATURATION and costs.sooner_on_the_shader(chip, node.size):
                 self._keep_on_the_shader(node)
         self._leaders = {name: name for name in self.own}
         self._tie_copies()

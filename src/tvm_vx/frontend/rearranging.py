@@ -7,9 +7,7 @@ import numpy as np
 from tvm_vx.formats import Array
 from tvm_vx.relay_passes.builder import Builder
 from tvm_vx.relay_passes.graph import Node
-
-# Slices and a concat copy nothing on the NPU, but each is a call; past this many a gather is simpler.
-_MOST_RUNS = 16
+from tvm_vx.target import costs
 
 
 def positions(x: Node, first: int = 0) -> Array:
@@ -22,7 +20,7 @@ def rearrange(build: Builder, sources: Sequence[Node], picks: Array) -> Node:
     flat = [build.reshape(source, (-1,)) for source in sources]
     wanted, starts = picks.ravel(), np.cumsum([0, *(source.size for source in sources)])
     breaks = np.flatnonzero((np.diff(wanted) != 1) | np.isin(wanted[1:], starts)) + 1
-    if len(breaks) >= _MOST_RUNS or not wanted.size:
+    if not costs.slices_beat_a_gather(len(breaks) + 1) or not wanted.size:
         return build.take(build.concat(flat, 0), picks, 0)
     runs = []
     for run in np.split(wanted, breaks):

@@ -7,11 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_vx.codegen.cycles import Block, CycleModel, by_engine
+from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
+from tvm_vx.target.costs import Block, by_engine
 
 CAVEAT = "Cycles are the vendor model's estimates and undercount the shader; nothing has run on silicon."
 COLUMNS = ("name", "op", "engine", "format", "cycles", "macs", "ddr_bytes", "steps", "sqnr_db")

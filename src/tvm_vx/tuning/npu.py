@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm_vx.calibrate.plan_file import parse_plan, plan_text
-from tvm_vx.codegen.cycles import CycleModel, charged_cycles
+from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import SdkError
 from tvm_vx.files import digest
@@ -19,6 +19,7 @@ from tvm_vx.relay_passes.choices import Decision
 from tvm_vx.relay_passes.plan import Plan
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.runner import Runner
+from tvm_vx.target.costs import charged_cycles
 from tvm_vx.tuning.records import FAILED, Record, Records
 
 log = logging.getLogger(__name__)

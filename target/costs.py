@@ -1,0 +1,162 @@
+"""What work costs on an NPU. Passes, placement, the precision search, tuning and the report all ask here.
+
+Every figure is in cycles of the vendor's model unless its name says otherwise. They are estimates: nothing
+has been measured on silicon.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tvm_vx.target.chips import Chip
+
+ENGINES = ("NN", "TP", "SH")
+
+_BYTES_PER_CYCLE = 3.8
+_SHADER_CALL = 500
+_TP_TABLE_CALL = 1_500
+_TP_COPY_CALL = 3_000
+# The vendor's model charges the shader for bytes alone. Where choices are compared, each operation costs this
+# much more to start, and its arithmetic runs at this many operations a cycle.
+_SHADER_START = 200
+_SHADER_OPERATIONS_PER_CYCLE = 8
+_SOFTWARE_CALL = 1e9
+
+# Break-even points, each in the unit that its name gives.
+_ELEMENTS_SOONER_ON_THE_SHADER = 2_048
+_ELEMENTS_CLIPPED_ON_THE_SHADER = 512
+_ELEMENTS_PER_COPY_START = 5_000
+_OUTPUTS_RESCALED_PER_NN_CALL = 1_500
+_WEIGHTS_PER_NN_CALL = 4_096
+_WEIGHTS_PER_TWO_TRANSPOSES = 32_768
+_WEIGHTS_WORTH_JOINING = 16_384
+_CPU_OPERATIONS_PER_GRAPH_RUN = 50_000
+_SLICES_PER_GATHER = 16
+
+
+@dataclass(frozen=True)
+class Block:
+    """One piece of work, as the driver schedules it."""
+
+    engine: str
+    """NN, TP, SH, or SW for the driver's own code on the CPU, which has no estimate."""
+    operation: str
+    cycles: int
+    ddr_bytes: int
+    source: str
+    products: bool
+    """Whether it is a convolution or a matrix product."""
+    arithmetic: int
+
+
+def by_engine(blocks: Iterable[Block]) -> dict[str, int]:
+    totals = dict.fromkeys(ENGINES, 0)
+    for block in blocks:
+        if block.engine in totals:
+            totals[block.engine] += block.cycles
+    return totals
+
+
+def charged_cycles(blocks: Iterable[Block]) -> float:
+    """The cost by which schedules are compared: the model's cycles, plus the work that it leaves out."""
+
+    def unmodelled(block: Block) -> float:
+        if block.engine == "SH":
+            return _SHADER_START + block.arithmetic / _SHADER_OPERATIONS_PER_CYCLE
+        return _SOFTWARE_CALL if block.engine == "SW" else 0
+
+    return sum(block.cycles + unmodelled(block) for block in blocks)
+
+
+# Placement
+
+
+def offloading_pays(operations: int, exchanged_elements: int) -> bool:
+    """Whether sparing the CPU this much elementwise work is worth a graph run of its own."""
+    return operations > _CPU_OPERATIONS_PER_GRAPH_RUN + exchanged_elements
+
+
+# The forms of an operator
+
+
+def sooner_on_the_shader(chip: Chip, elements: int) -> bool:
+    """Whether the shader moves this many elements, or looks them up, before the TP engine has started."""
+    return not chip.stream_processor and elements <= _ELEMENTS_SOONER_ON_THE_SHADER
+
+
+def clips_on_the_shader(chip: Chip, dtype: str, elements: int) -> bool:
+    """Whether a maximum and a minimum cost less than starting a table."""
+    has_a_table = dtype == "float16" or (dtype == "float32" and chip.stream_processor)
+    return has_a_table and elements <= _ELEMENTS_CLIPPED_ON_THE_SHADER
+
+
+def prefers_direct_layers(chip: Chip) -> bool:
+    """A stream processor weaves a transposed layer's phases slowly, and can lose by a dense layer's kernel."""
+    return chip.stream_processor
+
+
+def copied_elements(copies: int, elements: int) -> int:
+    """The cost of moving a tensor in this many pieces, as the elements that one long copy would move meanwhile."""
+    return copies * _ELEMENTS_PER_COPY_START + elements
+
+
+def slices_beat_a_gather(slices: int) -> bool:
+    """Slices and a concat copy nothing, but each is a call."""
+    return slices <= _SLICES_PER_GATHER
+
+
+def stride_overheads(chip: Chip, products: int, inputs: int, outputs: int) -> dict[str, float]:
+    """For each form of a strided convolution. Pooling does four times the work; the others copy the input."""
+    work = products / chip.macs_per_cycle
+    return {
+        "native": _TP_COPY_CALL + 2 * inputs,
+        "pool": 3 * work + 0.8 * outputs,
+        "space_to_depth": _TP_COPY_CALL + inputs / 4 + 0.8 * work,
+    }
+
+
+def splitting_beats_rescaling(layers: int, outputs: int) -> bool:
+    return (layers - 1) * _OUTPUTS_RESCALED_PER_NN_CALL < outputs
+
+
+def merging_rows_pays(layers: int, weights: int) -> bool:
+    """Layers that share their weights read them once, but more than one row needs a transpose on each side."""
+    return (layers - 1) * (weights + _WEIGHTS_PER_NN_CALL) > _WEIGHTS_PER_TWO_TRANSPOSES
+
+
+def joining_directions_pays(recurrent_weights: int) -> bool:
+    """Whether a step's fixed costs outweigh the zeros that one layer for both directions adds to the weights."""
+    return recurrent_weights <= _WEIGHTS_WORTH_JOINING
+
+
+# Precision: what each thing costs in 16 bits beyond its cost in uint8
+
+
+def wide_clip(elements: int) -> float:
+    return _TP_TABLE_CALL + 1.2 * elements
+
+
+def wide_result(elements: int, readers: int) -> float:
+    return 50 + elements * (1 + readers) / 2 / _BYTES_PER_CYCLE
+
+
+def wide_copy(elements: int) -> float:
+    return elements / 2 / _BYTES_PER_CYCLE
+
+
+def wide_layer(chip: Chip, weights: int, products: int) -> float:
+    return 1.1 * weights / _BYTES_PER_CYCLE + 4 * products / chip.macs_per_cycle
+
+
+def conversion(elements: int) -> float:
+    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
+
+
+def rescaling(outputs: int) -> float:
+    """Of a layer with a scale for each channel, whose sums the shader multiplies back."""
+    return _SHADER_CALL + 3 * outputs / _BYTES_PER_CYCLE
+
+
+def weight_bit(chip: Chip, weights: int, products: int) -> float:
+    """What one bit less in each weight saves. Only a layer that waits for its weights gains."""
+    reading, computing = weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle
+    return reading / 8 if weights >= _WEIGHTS_PER_NN_CALL and reading > computing else 0
