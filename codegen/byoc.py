@@ -11,7 +11,7 @@ from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.printer import c_string
 from tvm_vx.files import cached_folder, digest
-from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.regions import library_sources
 from tvm_vx.target import Chip, find_chip

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
 
 LONGEST_WHOLE = 128
 """The most steps that stay in one graph."""

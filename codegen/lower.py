@@ -3,7 +3,7 @@
 from tvm_vx.codegen import ops  # noqa: F401  Importing it fills the table.
 from tvm_vx.codegen.lowering import OPS, Lowering, Refusal, blank
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
 from tvm_vx.formats import FP16, FP16_PEAKS, FP32, Array, Format, Shape
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 
 MAX_EXTENT = 65_535

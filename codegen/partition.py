@@ -10,10 +10,10 @@ from tvm import relax
 from tvm_vx.codegen.chunks import find_chunks, with_chunk_boundaries
 from tvm_vx.codegen.lowering import Refusal
 from tvm_vx.codegen.placement import place
-from tvm_vx.relay_passes.builder import Builder, parameter
-from tvm_vx.relay_passes.graph import Graph, Node, in_order, redirect, substitute
-from tvm_vx.relay_passes.opaque import items, tuple_node
-from tvm_vx.relay_passes.relax_writer import write_function
+from tvm_vx.ir.builder import Builder, parameter
+from tvm_vx.ir.graph import Graph, Node, in_order, redirect, substitute
+from tvm_vx.ir.relax.opaque import items, tuple_node
+from tvm_vx.ir.relax.writer import write_function
 from tvm_vx.target import Chip
 
 CODEGEN = "vx"

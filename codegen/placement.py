@@ -8,8 +8,8 @@ from typing import Any
 from tvm_vx.codegen.chunks import Chunk
 from tvm_vx.codegen.lower import refusal
 from tvm_vx.codegen.lowering import Refusal
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.operators import multiply_accumulates
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import multiply_accumulates
 from tvm_vx.target import Chip, costs
 
 _CPU = "cpu"

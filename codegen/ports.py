@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tvm_vx.codegen.lowering import Refusal, is_index, npu_format
 from tvm_vx.formats import FP32, Format
-from tvm_vx.relay_passes.builder import Builder, parameter
-from tvm_vx.relay_passes.graph import Graph, Node, redirect
+from tvm_vx.ir.builder import Builder, parameter
+from tvm_vx.ir.graph import Graph, Node, redirect
 from tvm_vx.runtime.ports import Port
 
 

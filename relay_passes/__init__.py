@@ -1,11 +1,12 @@
 """Relax module passes, each usable alone, and builders of recurrent layers."""
 
+from tvm_vx.ir.filter_layout import convert_filter
+from tvm_vx.ir.relax.builders import caffe_lstm, gru, lstm, lstm_block_cell, rnn
 from tvm_vx.relay_passes.contiguous_copies import ContiguousCopies
 from tvm_vx.relay_passes.convert_layout import ConvertLayout
 from tvm_vx.relay_passes.drop_clips import DropClips
 from tvm_vx.relay_passes.equalize import Equalize
 from tvm_vx.relay_passes.fc_to_conv import FCToConv
-from tvm_vx.relay_passes.filter_layout import convert_filter
 from tvm_vx.relay_passes.fold_affine import FoldAffine
 from tvm_vx.relay_passes.fuse_activations import FuseActivations
 from tvm_vx.relay_passes.lower_deconv import LowerDeconv
@@ -15,7 +16,6 @@ from tvm_vx.relay_passes.merge_fc import MergeFC
 from tvm_vx.relay_passes.move_to_uint8 import MoveToUint8
 from tvm_vx.relay_passes.quantize import Quantize
 from tvm_vx.relay_passes.recognise_cells import RecogniseCells
-from tvm_vx.relay_passes.relax_builders import caffe_lstm, gru, lstm, lstm_block_cell, rnn
 from tvm_vx.relay_passes.simplify import Simplify
 from tvm_vx.relay_passes.split_kernels import SplitKernels
 from tvm_vx.relay_passes.unroll_rnn import UnrollRNN

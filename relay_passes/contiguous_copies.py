@@ -9,12 +9,12 @@ from collections import defaultdict
 
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node, redirect
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.views import shortened
 from tvm_vx.relay_passes.convert_layout import copies, copy_cost
-from tvm_vx.relay_passes.graph import Graph, Node, redirect
-from tvm_vx.relay_passes.graph_pass import graph_pass
 from tvm_vx.relay_passes.simplify import simplify
-from tvm_vx.relay_passes.views import shortened
 
 
 def _cut_axes(node: Node) -> list[int]:

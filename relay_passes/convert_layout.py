@@ -12,12 +12,12 @@ from typing import Any
 
 import tvm
 
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.ir import operators
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.views import View, shortened
 from tvm_vx.relay_passes.simplify import simplify
-from tvm_vx.relay_passes.views import View, shortened
 from tvm_vx.target import costs
 
 _NEUTRAL = {*operators.ELEMENTWISE, *operators.REDUCTIONS, *operators.MOVEMENT, "softmax"} - {*operators.VIEWS}

@@ -8,9 +8,9 @@ import math
 import numpy as np
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.passes import graph_pass
 from tvm_vx.relay_passes.simplify import clip_limits, simplify
 
 

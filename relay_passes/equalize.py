@@ -10,10 +10,10 @@ import numpy as np
 import tvm
 
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import along_inputs, along_outputs, with_weights
-from tvm_vx.relay_passes.operators import POOLS, WEIGHTED
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import POOLS, WEIGHTED
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.weights import along_inputs, along_outputs, with_weights
 
 _ROUNDS = 8
 # A channel whose weights are nearly zero lives on its bias, which must not swamp the other channels.

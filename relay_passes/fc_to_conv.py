@@ -8,11 +8,11 @@ next to its convolution and fuses with it.
 
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.choices import Choices
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.passes import graph_pass
 from tvm_vx.relay_passes.convert_layout import convert_layout
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
 
 _MOST_CHANNELS = 8192
 

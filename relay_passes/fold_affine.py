@@ -12,13 +12,13 @@ import numpy as np
 import tvm
 
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import along_inputs, rearranged, response, scale_outputs, with_weights
-from tvm_vx.relay_passes.operators import VIEWS, WEIGHTED
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import VIEWS, WEIGHTED
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.views import View
+from tvm_vx.ir.weights import along_inputs, rearranged, response, scale_outputs, with_weights
 from tvm_vx.relay_passes.simplify import simplify
-from tvm_vx.relay_passes.views import View
 
 
 def _affine(node: Node) -> tuple[int, Array | float, Array | float] | None:

@@ -9,13 +9,13 @@ import math
 import numpy as np
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.choices import Choices
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.phases import Phases, phase_kernels, unit_stride_conv
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.weights import rearranged
 from tvm_vx.relay_passes.convert_layout import convert_layout
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import rearranged
-from tvm_vx.relay_passes.phases import Phases, phase_kernels, unit_stride_conv
 
 
 def _phases(node: Node, axis: int) -> Phases:

@@ -13,12 +13,12 @@ import numpy as np
 import tvm
 
 from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import along_outputs
-from tvm_vx.relay_passes.operators import WEIGHTED
-from tvm_vx.relay_passes.plan import LayerPlan, TensorPlan, names
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import WEIGHTED
+from tvm_vx.ir.plan import LayerPlan, TensorPlan, names
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.weights import along_outputs
 from tvm_vx.relay_passes.quantize import is_integer, rounded_weights
 from tvm_vx.target import Chip, costs
 

@@ -10,15 +10,15 @@ import math
 import numpy as np
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.choices import Choices
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import rearranged
-from tvm_vx.relay_passes.operators import multiply_accumulates
-from tvm_vx.relay_passes.phases import Phases, phase_kernels, unit_stride_conv
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import multiply_accumulates
+from tvm_vx.ir.phases import Phases, phase_kernels, unit_stride_conv
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.views import View
+from tvm_vx.ir.weights import rearranged
 from tvm_vx.relay_passes.simplify import simplify
-from tvm_vx.relay_passes.views import View
 from tvm_vx.target import Chip, costs
 
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Graph, Node, redirect
-from tvm_vx.relay_passes.graph_pass import graph_pass
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Graph, Node, redirect
+from tvm_vx.ir.relax.passes import graph_pass
 from tvm_vx.relay_passes.simplify import clip_limits, simplify
 from tvm_vx.target import costs
 

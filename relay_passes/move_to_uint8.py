@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.rounding import tidy_rounding
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.rounding import tidy_rounding
 
 
 def move_to_uint8(graph: Graph) -> Graph:

@@ -7,14 +7,14 @@ import numpy as np
 import tvm
 
 from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import response
-from tvm_vx.relay_passes.plan import LayerPlan, Plan, TensorPlan, names
-from tvm_vx.relay_passes.rounding import tidy_rounding
-from tvm_vx.relay_passes.shaped_rounding import shaped_rounding
+from tvm_vx.ir import operators
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.plan import LayerPlan, Plan, TensorPlan, names
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.rounding import tidy_rounding
+from tvm_vx.ir.shaped_rounding import shaped_rounding
+from tvm_vx.ir.weights import response
 
 # Half of what an int32 bias holds, which leaves room for its correction.
 _LARGEST_BIAS = 2**30

@@ -12,11 +12,11 @@ import numpy as np
 import tvm
 
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.cells import CELL_ROLE
-from tvm_vx.relay_passes.graph import Graph, Node, redirect
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import scale_outputs
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.cells import CELL_ROLE
+from tvm_vx.ir.graph import Graph, Node, redirect
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.weights import scale_outputs
 from tvm_vx.relay_passes.simplify import simplify
 
 _DEEPEST_SUM = 6

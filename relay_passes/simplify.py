@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.rounding import tidy_rounding
-from tvm_vx.relay_passes.views import View, shortened
+from tvm_vx.ir import operators
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.rounding import tidy_rounding
+from tvm_vx.ir.views import View, shortened
 
 STEPPED = (*operators.COMPARISONS, "argmax", "argmin", "astype", "ceil", "floor", "round", "sign")
 """Operators whose result can jump when an operand moves by the least amount."""

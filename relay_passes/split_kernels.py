@@ -7,10 +7,10 @@ import numpy as np
 import tvm
 
 from tvm_vx.formats import FP16
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.layers import rearranged
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.weights import rearranged
 from tvm_vx.target import Chip
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tvm
 
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.cells import CELL_ROLE, Step, gru_step, lstm_step, shares_one_sigmoid
-from tvm_vx.relay_passes.choices import Choices
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.graph_pass import graph_pass
-from tvm_vx.relay_passes.recurrent import Cell, Direction, Weights, unpack
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.cells import CELL_ROLE, Step, gru_step, lstm_step, shares_one_sigmoid
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.recurrent import Cell, Direction, Weights, unpack
+from tvm_vx.ir.relax.passes import graph_pass
 from tvm_vx.target import costs
 
 

@@ -17,10 +17,10 @@ from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.worker import open_graph
 from tvm_vx.compiler import Compilation
 from tvm_vx.formats import Array, sqnr_db
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.options import Options
 from tvm_vx.packaging import fallbacks_of
-from tvm_vx.relay_passes.choices import Choices
-from tvm_vx.relay_passes.graph_pass import graph_of
 from tvm_vx.report.departures import departures
 from tvm_vx.report.reference import source_runtime
 from tvm_vx.report.verification import Departure

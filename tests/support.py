@@ -9,7 +9,7 @@ import tvm
 from trial import Trial, worst_db
 from tvm import relax
 
-from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.ir.relax.passes import graph_of
 
 ROOT = Path(__file__).resolve().parents[1]
 DIGITS = ROOT / "examples" / "digits"

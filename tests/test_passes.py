@@ -10,9 +10,9 @@ import tvm_vx
 from tvm_vx import relay_passes as passes
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.formats import sqnr_db
+from tvm_vx.ir.relax.passes import graph_of
+from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.relay_passes.fc_to_conv import default_kernel
-from tvm_vx.relay_passes.graph_pass import graph_of
-from tvm_vx.relay_passes.relax_reader import read_function
 
 KERNELS = Kernels()
 

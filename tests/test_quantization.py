@@ -21,7 +21,7 @@ from trial import Trial, worst_db
 import tvm_vx
 from tvm_vx.calibrate.statistics import Distribution
 from tvm_vx.formats import Format
-from tvm_vx.relay_passes.shaped_rounding import shaped_rounding
+from tvm_vx.ir.shaped_rounding import shaped_rounding
 
 ANYTHING = (-np.inf, np.inf)
 

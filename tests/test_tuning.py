@@ -15,7 +15,7 @@ import tvm_vx.runtime.rpc
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.codegen.cpu import schedules
 from tvm_vx.codegen.cycles import CycleModel
-from tvm_vx.relay_passes.graph_pass import graph_of
+from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.report.reference import source_runtime
 from tvm_vx.tuning import npu
 from tvm_vx.tuning.records import Records

@@ -12,12 +12,12 @@ from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule, default_schedule
 from tvm_vx.errors import UnsupportedError, first_line
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.choices import describe
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.choices import describe
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.opaque import relax_type
+from tvm_vx.ir.relax.writer import FunctionWriter, relax_const
 from tvm_vx.relay_passes.lower_deconv import subpixel
-from tvm_vx.relay_passes.opaque import relax_type
-from tvm_vx.relay_passes.relax_writer import FunctionWriter, relax_const
 
 _WIDEST_CONCAT = 32
 

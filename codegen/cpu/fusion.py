@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm_vx.codegen.cpu.formulas import FORMULAS
 from tvm_vx.formats import Format
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.graph import Graph, Node, in_order
+from tvm_vx.ir import operators
+from tvm_vx.ir.graph import Graph, Node, in_order
 
 ANCHORS = (*operators.WEIGHTED, *operators.POOLS, *operators.REDUCTIONS, "matmul", "softmax")
 _INDEXING = ("flip", "pad", "reshape", "slice", "take", "tile", "transpose")

@@ -16,8 +16,8 @@ from tvm_vx.codegen.cpu.products import product
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.values import Operand, Values
 from tvm_vx.formats import FP16, Shape
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import POOLS, WEIGHTED
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import POOLS, WEIGHTED
 
 _Fold = tuple[Callable[[Expr, Expr], Expr], Callable[[str], Expr]]
 _FOLDS: dict[str, _Fold] = {

@@ -16,7 +16,7 @@ from tvm_vx.codegen.cpu.loops import Buffer, Expr, block_start, blocks, least, u
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.values import Values
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
 
 _UNROLLED_TAPS = 9
 _UNROLLED_PHASES = 4

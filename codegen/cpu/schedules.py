@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from tvm_vx.codegen.cpu.loops import blocks
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import WEIGHTED, multiply_accumulates
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import WEIGHTED, multiply_accumulates
 
 # Waking the thread pool costs about as much as this many multiply-accumulates.
 _WORTH_THREADS = 200_000

@@ -12,7 +12,7 @@ from tvm_vx.codegen.cpu.formulas import number
 from tvm_vx.codegen.cpu.fusion import Group
 from tvm_vx.codegen.cpu.loops import Buffer, Code, Expr
 from tvm_vx.formats import FP16, Array, Shape
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
 
 Index = Sequence[Expr]
 

@@ -16,7 +16,7 @@ from tvm_vx.codegen.lowering import (
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import transposed
 from tvm_vx.formats import FP16, FP32, Array, Format
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
 from tvm_vx.relay_passes.lower_deconv import has_native_form
 from tvm_vx.relay_passes.quantize import weight_format
 

@@ -24,8 +24,8 @@ from tvm_vx.codegen.lowering import (
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import FP16, FP32, Shape
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import WEIGHTED
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import WEIGHTED
 from tvm_vx.target import costs
 
 _UNARY = {

@@ -23,10 +23,10 @@ from tvm_vx.codegen.lowering import (
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import Array, Format, Shape
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import FORMULAS, is_contiguous
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import FORMULAS, is_contiguous
+from tvm_vx.ir.views import permuted
 from tvm_vx.relay_passes.simplify import flat_range
-from tvm_vx.relay_passes.views import permuted
 from tvm_vx.target import costs
 
 _VIEW_ALIGNMENT = 64

@@ -5,7 +5,7 @@ import numpy as np
 from tvm_vx.codegen.lowering import REAL_DTYPES, Lowering, lowers, npu_format, tensor_in
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import gathered
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
 
 _NOT_INT16 = ("uint8", "float16", "float32")
 

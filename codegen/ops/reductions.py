@@ -16,7 +16,7 @@ from tvm_vx.codegen.lowering import (
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import around, sliced
 from tvm_vx.formats import FP32, Shape
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
 
 
 def _neighbours(axes: Shape, shape: Shape, limit: int) -> list[list[int]]:

@@ -13,11 +13,11 @@ from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.plan import Plan
+from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.options import Options
 from tvm_vx.packaging import PLAN_FILE, Packager
-from tvm_vx.relay_passes.choices import Choices
-from tvm_vx.relay_passes.graph_pass import graph_of
-from tvm_vx.relay_passes.plan import Plan
 from tvm_vx.report.departures import departures
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import layer_errors

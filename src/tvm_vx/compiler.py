@@ -20,13 +20,13 @@ from tvm_vx.codegen.ports import peel_ports
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir.choices import Choices, Decision
+from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.operators import WEIGHTED
+from tvm_vx.ir.plan import Plan
+from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.options import Options
 from tvm_vx.pipeline import Pipeline
-from tvm_vx.relay_passes.choices import Choices, Decision
-from tvm_vx.relay_passes.graph import Graph
-from tvm_vx.relay_passes.graph_pass import graph_of
-from tvm_vx.relay_passes.operators import WEIGHTED
-from tvm_vx.relay_passes.plan import Plan
 from tvm_vx.relay_passes.quantize import is_integer, keeps_its_numbers
 from tvm_vx.runtime import samples
 from tvm_vx.runtime.ports import Port

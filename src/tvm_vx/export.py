@@ -9,8 +9,8 @@ from tvm_vx.codegen.partition import as_module
 from tvm_vx.compiler import Lowered
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.files import PathLike, replacing, write_bytes, write_text
+from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.packaging import Packager
-from tvm_vx.relay_passes.graph_pass import module_of
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.regions import Regions

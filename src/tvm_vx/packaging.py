@@ -20,10 +20,10 @@ from tvm_vx.codegen.placement import working_nodes
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.formats import precision_name
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import multiply_accumulates
+from tvm_vx.ir.plan import Plan
 from tvm_vx.options import Options
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.operators import multiply_accumulates
-from tvm_vx.relay_passes.plan import Plan
 from tvm_vx.runtime.package import FORMAT_VERSION, Package
 from tvm_vx.runtime.regions import library_sources
 from tvm_vx.runtime.sdk import Sdk

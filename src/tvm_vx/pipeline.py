@@ -9,8 +9,8 @@ import tvm
 
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
-from tvm_vx.relay_passes.choices import Choices
-from tvm_vx.relay_passes.plan import Plan
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.plan import Plan
 from tvm_vx.target import Chip, costs, find_chip
 
 DEFAULT_OPT_LEVEL = 2

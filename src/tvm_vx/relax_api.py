@@ -11,9 +11,9 @@ from tvm_vx.codegen.partition import CODEGEN, add_regions, partition
 from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.relax.passes import graph_of, readable_functions, rewritten
 from tvm_vx.options import Options
-from tvm_vx.relay_passes.choices import Choices
-from tvm_vx.relay_passes.graph_pass import graph_of, readable_functions, rewritten
 from tvm_vx.runtime.ports import Port
 from tvm_vx.target import Target, parse_target
 

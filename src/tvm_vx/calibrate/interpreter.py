@@ -14,9 +14,9 @@ from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel, rounding_kernel
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cpu.schedules import default_schedule
 from tvm_vx.formats import Array, Format
-from tvm_vx.relay_passes.builder import parameter
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.opaque import items
+from tvm_vx.ir.builder import parameter
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.relax.opaque import items
 from tvm_vx.target import Host
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]

@@ -9,10 +9,10 @@ import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_text
-from tvm_vx.relay_passes.graph import Graph
+from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.operators import WEIGHTED
+from tvm_vx.ir.plan import FULL_LEVELS, PRECISIONS, LayerPlan, Plan, TensorPlan, names
 from tvm_vx.relay_passes.lower_per_channel import FORMS, is_per_channel
-from tvm_vx.relay_passes.operators import WEIGHTED
-from tvm_vx.relay_passes.plan import FULL_LEVELS, PRECISIONS, LayerPlan, Plan, TensorPlan, names
 from tvm_vx.relay_passes.quantize import keeps_its_numbers
 
 FORMAT_VERSION = 1

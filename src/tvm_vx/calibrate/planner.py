@@ -10,10 +10,10 @@ from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
 from tvm_vx.calibrate.statistics import observe
 from tvm_vx.calibrate.ties import SATURATION, Ties
 from tvm_vx.formats import decibels
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.plan import FULL_LEVELS, Plan
 from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
-from tvm_vx.relay_passes.plan import FULL_LEVELS, Plan
 from tvm_vx.relay_passes.quantize import quantize
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample

@@ -15,10 +15,10 @@ import numpy as np
 from tvm_vx.calibrate.sensitivity import Change, Judge
 from tvm_vx.calibrate.statistics import Observed
 from tvm_vx.calibrate.ties import Tie, Ties
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import WEIGHTED, copies_values, multiply_accumulates
+from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
-from tvm_vx.relay_passes.operators import WEIGHTED, copies_values, multiply_accumulates
-from tvm_vx.relay_passes.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.quantize import keeps_its_numbers, rounded_weights
 from tvm_vx.relay_passes.simplify import clip_limits
 from tvm_vx.target import Chip, costs

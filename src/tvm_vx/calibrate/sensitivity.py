@@ -8,9 +8,9 @@ import numpy as np
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
 from tvm_vx.calibrate.statistics import Numbered
 from tvm_vx.formats import Array, Format
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import multiply_accumulates
 from tvm_vx.progress import progress
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.operators import multiply_accumulates
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 

@@ -10,10 +10,10 @@ import numpy as np
 from tvm_vx.calibrate.interpreter import Interpreter
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import WEIGHTED
+from tvm_vx.ir.plan import names
 from tvm_vx.progress import progress
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import WEIGHTED
-from tvm_vx.relay_passes.plan import names
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from tvm_vx.calibrate.statistics import Distribution
 from tvm_vx.formats import FP16_PEAKS, FP16_SMALLEST
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.cells import CELL_ROLE
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.plan import TensorPlan, names
+from tvm_vx.ir import operators
+from tvm_vx.ir.cells import CELL_ROLE
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.plan import TensorPlan, names
 from tvm_vx.relay_passes.simplify import STEPPED, clip_limits
 from tvm_vx.target import Chip, costs
 

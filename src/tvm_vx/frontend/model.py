@@ -11,9 +11,9 @@ import tvm
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
-from tvm_vx.relay_passes.graph import Graph
-from tvm_vx.relay_passes.graph_pass import module_of
-from tvm_vx.relay_passes.rounding import tidy_rounding
+from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.relax.passes import module_of
+from tvm_vx.ir.rounding import tidy_rounding
 from tvm_vx.runtime.ports import Port
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
 from tvm_vx.target import costs
 
 

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 

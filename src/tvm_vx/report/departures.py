@@ -10,7 +10,7 @@ from tvm_vx.codegen.partition import outline
 from tvm_vx.codegen.placement import place
 from tvm_vx.codegen.worker import run_graph
 from tvm_vx.formats import Array, precision_name
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.report.verification import Departure
 from tvm_vx.runtime.driver import Driver
 from tvm_vx.runtime.samples import Sample

@@ -8,9 +8,9 @@ import numpy as np
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, execute
 from tvm_vx.calibrate.ties import wanted_ranges
 from tvm_vx.formats import decibels
-from tvm_vx.relay_passes.graph import Graph, Node, Rule
+from tvm_vx.ir.graph import Graph, Node, Rule
+from tvm_vx.ir.plan import Plan, names
 from tvm_vx.relay_passes.lower_per_channel import requantized
-from tvm_vx.relay_passes.plan import Plan, names
 from tvm_vx.relay_passes.quantize import Quantizer
 from tvm_vx.report.verification import LayerAccuracy
 from tvm_vx.runtime.samples import Sample

@@ -19,9 +19,9 @@ from tvm_vx.codegen.cpu.kernels import make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.errors import SdkError
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.operators import WEIGHTED, multiply_accumulates
 from tvm_vx.progress import progress
-from tvm_vx.relay_passes.graph import Graph, Node
-from tvm_vx.relay_passes.operators import WEIGHTED, multiply_accumulates
 from tvm_vx.runtime.rpc import Tracker
 from tvm_vx.runtime.toolchain import link_library
 from tvm_vx.tuning.records import Record, Records

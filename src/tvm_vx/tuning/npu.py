@@ -13,10 +13,10 @@ from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import SdkError
 from tvm_vx.files import digest
 from tvm_vx.formats import sqnr_db
+from tvm_vx.ir.choices import Decision
+from tvm_vx.ir.plan import Plan
 from tvm_vx.packaging import Packager
 from tvm_vx.progress import progress
-from tvm_vx.relay_passes.choices import Decision
-from tvm_vx.relay_passes.plan import Plan
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target.costs import charged_cycles

@@ -6,8 +6,8 @@ from dataclasses import replace
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Node
 
 
 def _step(site: Site, position: int) -> Builder:

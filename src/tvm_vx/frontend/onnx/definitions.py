@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from tvm_vx.frontend.onnx.reading import subgraphs, working_array
-from tvm_vx.relay_passes.builder import const
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import const
+from tvm_vx.ir.graph import Node
 
 # Their results are random, or their sizes follow from values that nothing has checked.
 _NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Sequence", "Optional", "Window", "Mel", "Grid", "Unpool")

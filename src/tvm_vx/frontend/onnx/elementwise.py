@@ -11,10 +11,10 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.relay_passes.activations import PARAMETERS, Activation, elu, gelu
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.opaque import relax_op
+from tvm_vx.ir.activations import PARAMETERS, Activation, elu, gelu
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.opaque import relax_op
 
 _DIRECT = {
     **{

@@ -27,8 +27,8 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
     resize,
 )
 from tvm_vx.frontend.onnx.site import CONVERTERS, Site
-from tvm_vx.relay_passes.builder import Builder, const, parameter
-from tvm_vx.relay_passes.graph import Graph, Node, Origin
+from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
 
 # None stands for a value that a refused node would have made.

@@ -7,9 +7,9 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions, rearrange
-from tvm_vx.relay_passes.builder import const, normal_axis
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.opaque import items, relax_op
+from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.opaque import items, relax_op
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 

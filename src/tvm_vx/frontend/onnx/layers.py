@@ -9,11 +9,11 @@ from tvm import relax
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions
-from tvm_vx.relay_passes import windows
-from tvm_vx.relay_passes.builder import const
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.opaque import relax_op
-from tvm_vx.relay_passes.windows import Window
+from tvm_vx.ir import windows
+from tvm_vx.ir.builder import const
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.opaque import relax_op
+from tvm_vx.ir.windows import Window
 
 
 def _window(site: Site, kernel: Sequence[int]) -> tuple[Window, str]:

@@ -9,8 +9,8 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend import rearranging
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.relay_passes.builder import const, normal_axis
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.graph import Node
 
 
 @converts("Constant")

@@ -10,8 +10,8 @@ from tvm_vx.frontend.onnx.layers import average_pool, convolve, general_product
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.reductions import softmax
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.relay_passes.builder import const, normal_axis
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.graph import Node
 
 _CODE_TYPES = ("uint8", "int8", "uint16", "int16")
 

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, first_line
 from tvm_vx.formats import Array
-from tvm_vx.relay_passes.builder import const
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import const
+from tvm_vx.ir.graph import Node
 
 OLDEST_OPSET = 7
 _NARROW = {"int4": "int8", "uint4": "uint8", "int2": "int8", "uint2": "uint8"}

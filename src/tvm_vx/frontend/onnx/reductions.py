@@ -8,11 +8,11 @@ import numpy as np
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.relay_passes.activations import log_softmax
-from tvm_vx.relay_passes.builder import Builder, const, normal_axis
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.relax_reader import batch_norm
-from tvm_vx.relay_passes.windows import per_channel
+from tvm_vx.ir.activations import log_softmax
+from tvm_vx.ir.builder import Builder, const, normal_axis
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.reader import batch_norm
+from tvm_vx.ir.windows import per_channel
 
 # The operator before the reduction, the reduction, and the operator after it.
 _REDUCE = {

@@ -12,8 +12,8 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array
 from tvm_vx.frontend import resizing
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.relay_passes.builder import normal_axis
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import normal_axis
+from tvm_vx.ir.graph import Node
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.site import Converters, Operands
-from tvm_vx.relay_passes.graph import Node, Origin
+from tvm_vx.ir.graph import Node, Origin
 
 _REQUIRED: Any = object()
 

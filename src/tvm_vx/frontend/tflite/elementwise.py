@@ -3,8 +3,8 @@
 import functools
 
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.relay_passes.activations import Activation, elu, gelu, log_softmax
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.activations import Activation, elu, gelu, log_softmax
+from tvm_vx.ir.graph import Node
 
 _SAME_NAME = """
     ABS CEIL COS EQUAL EXP FLOOR GREATER GREATER_EQUAL HARD_SWISH LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT

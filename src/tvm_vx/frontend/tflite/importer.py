@@ -15,8 +15,8 @@ from tvm_vx.frontend.model import InputOptions, Model, Refusals
 from tvm_vx.frontend.tflite import elementwise, layers, movement, recurrent  # noqa: F401  They register converters.
 from tvm_vx.frontend.tflite.site import CONVERTERS, Site, TensorInfo, enum_names
 from tvm_vx.frontend.tflite.sparse import densified
-from tvm_vx.relay_passes.builder import Builder, const, parameter
-from tvm_vx.relay_passes.graph import Graph, Node, Origin
+from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
 
 _DTYPES = [

@@ -9,10 +9,10 @@ import tflite
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.movement import in_channel_order
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.relay_passes import windows
-from tvm_vx.relay_passes.filter_layout import relayout
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.windows import Window
+from tvm_vx.ir import windows
+from tvm_vx.ir.filter_layout import relayout
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.windows import Window
 
 _MEDIAPIPE_SAME = 1
 

@@ -8,9 +8,9 @@ from tvm_vx import limits
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend import rearranging, resizing
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.relay_passes.builder import const
-from tvm_vx.relay_passes.filter_layout import relayout
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import const
+from tvm_vx.ir.filter_layout import relayout
+from tvm_vx.ir.graph import Node
 
 
 def in_channel_order(site: Site, x: Node, apply: Callable[[Node], Node]) -> Node:

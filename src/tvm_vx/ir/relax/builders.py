@@ -7,12 +7,12 @@ import tvm
 from tvm import relax
 
 from tvm_vx.errors import InputError
-from tvm_vx.relay_passes import recurrent_builders
-from tvm_vx.relay_passes.activations import Activation
-from tvm_vx.relay_passes.builder import Builder, const, parameter
-from tvm_vx.relay_passes.graph import Graph, Node, Origin
-from tvm_vx.relay_passes.opaque import static_result
-from tvm_vx.relay_passes.relax_writer import FunctionWriter
+from tvm_vx.ir import recurrent_builders
+from tvm_vx.ir.activations import Activation
+from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.ir.relax.opaque import static_result
+from tvm_vx.ir.relax.writer import FunctionWriter
 
 Expr = Any
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, Shape
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.graph import Node
 
 Formula = Callable[..., Any]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint
-from tvm_vx.relay_passes.activations import SIGMOID, TANH, Activation
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.cells import Step, lstm_step
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.recurrent import Cell, Weights, recurrent_layer, reorder_gates
+from tvm_vx.ir.activations import SIGMOID, TANH, Activation
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.cells import Step, lstm_step
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.recurrent import Cell, Weights, recurrent_layer, reorder_gates
 
 _ONNX_GATES = {"lstm": "iofc", "gru": "zrh", "rnn": "h"}
 _ACTIVATIONS = {"lstm": (SIGMOID, TANH, TANH), "gru": (SIGMOID, TANH), "rnn": (TANH,)}

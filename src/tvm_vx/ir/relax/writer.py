@@ -9,11 +9,12 @@ import tvm
 from tvm import relax
 
 from tvm_vx.formats import Array, Format, Shape
-from tvm_vx.relay_passes import operators, relax_ops
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node, Origin
-from tvm_vx.relay_passes.opaque import relax_type, with_operands
-from tvm_vx.relay_passes.windows import swap_filter_channels
+from tvm_vx.ir import operators
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.ir.relax import own_ops
+from tvm_vx.ir.relax.opaque import relax_type, with_operands
+from tvm_vx.ir.windows import swap_filter_channels
 
 _NN = ("leakyrelu", "relu", "silu", "softmax", "softplus")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -52,8 +53,8 @@ def _dequantize(x: Any, number_format: Format) -> Any:
 def relax_call(node: Node, args: list[Any]) -> Any:
     """One Relax call for a node. A layer's bias is left to the caller."""
     op, attrs = node.op, dict(node.attrs)
-    if op in relax_ops.NAMES:
-        return relax_ops.make(op, args, attrs)
+    if op in own_ops.NAMES:
+        return own_ops.make(op, args, attrs)
     if op in operators.REDUCTIONS:
         axes = node["axes"]
         return getattr(relax.op, op)(args[0], axes[0] if op.startswith("arg") else axes, keepdims=True)

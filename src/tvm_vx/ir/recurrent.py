@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, fields
 from tvm_vx import limits
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Format, Shape
-from tvm_vx.relay_passes.activations import Activation
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.opaque import items, tuple_node
+from tvm_vx.ir.activations import Activation
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.opaque import items, tuple_node
 
 
 @dataclass(frozen=True)

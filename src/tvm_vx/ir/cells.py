@@ -9,10 +9,10 @@ Each node has a role, by which the steps of a layer share their number formats.
 
 from dataclasses import dataclass
 
-from tvm_vx.relay_passes.activations import SIGMOID, TANH
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.recurrent import Cell, Weights
+from tvm_vx.ir.activations import SIGMOID, TANH
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.recurrent import Cell, Weights
 
 CELL_ROLE = "cell state"
 _NORM_EPSILON = 1e-8

@@ -11,9 +11,9 @@ from tvm import relax
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Shape
-from tvm_vx.relay_passes.builder import Builder, const
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.opaque import relax_op
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.opaque import relax_op
 
 
 @dataclass(frozen=True)

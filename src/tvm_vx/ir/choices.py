@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import multiply_accumulates
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import multiply_accumulates
 
 Decision = tuple[str, str]
 """What is decided, and the description of the layers it is decided for."""

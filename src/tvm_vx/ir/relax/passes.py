@@ -9,9 +9,9 @@ import tvm
 from tvm import relax
 
 from tvm_vx.errors import UnsupportedError
-from tvm_vx.relay_passes.graph import Graph
-from tvm_vx.relay_passes.relax_reader import read_function
-from tvm_vx.relay_passes.relax_writer import write_function
+from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.relax.reader import read_function
+from tvm_vx.ir.relax.writer import write_function
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,12 @@ from tvm import relax
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16, Format, Shape
-from tvm_vx.relay_passes import opaque, operators, relax_ops, windows
-from tvm_vx.relay_passes.builder import Builder, const, normal_axis, parameter
-from tvm_vx.relay_passes.filter_layout import relayout
-from tvm_vx.relay_passes.graph import Graph, Node, Origin
-from tvm_vx.relay_passes.rounding import tidy_rounding
+from tvm_vx.ir import operators, windows
+from tvm_vx.ir.builder import Builder, const, normal_axis, parameter
+from tvm_vx.ir.filter_layout import relayout
+from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.ir.relax import opaque, own_ops
+from tvm_vx.ir.rounding import tidy_rounding
 
 Value = Node | list[Node]
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "batch_flatten")
@@ -221,8 +222,8 @@ class _Reader:
     def _known(build: Builder, call: Any, args: list[Node], result_type: Any) -> Value | None:
         full_name = str(call.op.name)
         name = full_name.split(".")[-1]
-        if full_name.startswith(relax_ops.PREFIX):
-            attrs = relax_ops.attributes(call)
+        if full_name.startswith(own_ops.PREFIX):
+            attrs = own_ops.attributes(call)
             if name == "recurrent":
                 return opaque.tuple_node(name, args, attrs.pop("results"), build.origin, **attrs)
             return build.op(name, *args, **attrs)

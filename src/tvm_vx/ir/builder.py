@@ -10,8 +10,8 @@ import numpy as np
 from tvm_vx import limits
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, Format, Shape
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.graph import Node, Origin
+from tvm_vx.ir import operators
+from tvm_vx.ir.graph import Node, Origin
 
 Operand = Node | Array | float
 

@@ -2,8 +2,8 @@
 
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, Format
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
 
 
 def permutation(source: str, destination: str) -> list[int]:

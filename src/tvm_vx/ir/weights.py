@@ -3,8 +3,8 @@
 import numpy as np
 
 from tvm_vx.formats import Array, Format
-from tvm_vx.relay_passes.builder import const
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import const
+from tvm_vx.ir.graph import Node
 
 
 def along_outputs(values: Array, weights: Node) -> Array:

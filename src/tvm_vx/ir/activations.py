@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm_vx.errors import UnsupportedError, choices_hint
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
 
 
 def elu(build: Builder, x: Node, alpha: float) -> Node:

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from tvm_vx.formats import Array, Shape
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Node
-from tvm_vx.relay_passes.operators import VIEWS
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.operators import VIEWS
 
 Run = tuple[int, int]
 """A length, and the distance in the source between its elements."""

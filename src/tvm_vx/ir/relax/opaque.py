@@ -9,7 +9,7 @@ from tvm import relax
 from tvm_vx import limits
 from tvm_vx.errors import UnsupportedError, first_line
 from tvm_vx.formats import Shape
-from tvm_vx.relay_passes.graph import Node, Origin
+from tvm_vx.ir.graph import Node, Origin
 
 Result = tuple[Shape, str]
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tvm_vx.formats import FP16, Format
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node
 
 PRECISIONS = ("uint8", "int16", "fp16", "fp32")
 FULL_LEVELS = 255

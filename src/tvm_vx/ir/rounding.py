@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_vx.relay_passes import operators
-from tvm_vx.relay_passes.builder import Builder
-from tvm_vx.relay_passes.graph import Graph, Node
+from tvm_vx.ir import operators
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
 
 
 def _move_reals(node: Node) -> Node | None:

@@ -1,0 +1,1 @@
+"""The bridge between the graph and TVM's Relax."""
