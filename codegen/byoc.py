@@ -11,7 +11,7 @@ from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.printer import c_string
 from tvm_vx.files import cached_folder, digest
-from tvm_vx.ir.relax.passes import graph_of
+from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.regions import library_sources
 from tvm_vx.target import Chip, find_chip
@@ -47,7 +47,9 @@ def _for_a_board(regions: dict[str, NpuGraph]) -> dict[str, Any]:
 def generate(functions: Sequence[Any], options: Any, _constant_names: Any) -> list[tvm.runtime.Module]:
     """With the option `simulator` off, or with no SDK, the module's C++ needs TIM-VX's headers and library."""
     chip = find_chip(str(functions[0].attrs["vx_chip"]))
-    regions = {str(function.attrs["global_symbol"]): lower_region(graph_of(function), chip) for function in functions}
+    regions = {
+        str(function.attrs["global_symbol"]): lower_region(read_function(function), chip) for function in functions
+    }
     installed = sdk.find() if not options or options.get("simulator", True) else None
     values = _for_the_simulator(installed, regions, chip) if installed else _for_a_board(regions)
     source = templates.render(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
 
@@ -36,20 +37,23 @@ def with_chunk_boundaries(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Node | None:
         if old in chunks and old.is_time_slice:
             if (key := (old.args[0], chunks[old])) not in parts:
-                first = np.min([each["begin"] for each in readers[key]], 0).tolist()
-                last = np.max([each["end"] for each in readers[key]], 0).tolist()
+                first = np.min([each.as_(ops.Slice).begin for each in readers[key]], 0).tolist()
+                last = np.max([each.as_(ops.Slice).end for each in readers[key]], 0).tolist()
                 whole = Builder(replace(old.origin, step=None))
                 parts[key] = whole.index(node.args[0], [*map(range, first, last)]), first
             part, first = parts[key]
-            shifted = {name: np.subtract(node[name], first) for name in ("begin", "end")}
-            return Builder(node.origin).like(node, part, **shifted)
-        if node.op == "concat" and old not in chunks and any(arg in chunks for arg in old.args):
+            cut = node.as_(ops.Slice)
+            begin, end = np.subtract([cut.begin, cut.end], first).tolist()
+            return Builder(node.origin).like(node, part, operator=replace(cut, begin=begin, end=end))
+        if node.is_a(ops.Concat) and old not in chunks and any(arg in chunks for arg in old.args):
             runs = itertools.groupby(zip(node.args, old.args), lambda pair: chunks.get(pair[1]))
             joined = []
             for chunk, pairs in runs:
                 run = [new for new, _ in pairs]
-                joined += [Builder(run[-1].origin).concat(run, node["axis"])] if chunk else run
-            return Builder(node.origin).rounded(Builder(node.origin).concat(joined, node["axis"]), node.format)
+                joined += [Builder(run[-1].origin).concat(run, node.as_(ops.AlongAxis).axis)] if chunk else run
+            return Builder(node.origin).rounded(
+                Builder(node.origin).concat(joined, node.as_(ops.AlongAxis).axis), node.format
+            )
         return None
 
     return graph.rewrite(rule) if chunks else graph

@@ -1,18 +1,18 @@
 """From a region to its NPU graph. Trying this on one node is the test of whether the NPU can run it."""
 
-from tvm_vx.codegen import ops  # noqa: F401  Importing it fills the table.
+import tvm_vx.codegen.ops  # noqa: F401  Importing it fills the table.
 from tvm_vx.codegen.lowering import OPS, Lowering, Refusal, blank
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 
 
 def _lower_node(lowering: Lowering, node: Node) -> None:
-    name = node["name"] if node.op == "relax" else node.op
-    if name not in OPS:
-        if name in ("quantize", "dequantize"):
+    if (name := node.name) not in OPS:
+        if node.is_a(ops.Coding):
             raise Refusal("the model computes on quantized codes as plain integers")
-        if name == "recurrent":
+        if node.is_a(ops.Recurrent):
             raise Refusal("it was not unrolled", "Do not disable the pass UnrollRNN.")
         if "conv" in name:
             raise Refusal("the NPU's convolutions have 1 or 2 spatial axes and constant real weights", "Use --freeze.")
@@ -24,7 +24,7 @@ def _lower_node(lowering: Lowering, node: Node) -> None:
 def refusal(node: Node, chip: Chip) -> Refusal | None:
     lowering = Lowering(chip)
     try:
-        if node.op == "relax" and node["name"] not in OPS:
+        if node.is_a(ops.Opaque) and node.name not in OPS:
             _lower_node(lowering, node)
         lowering.tensors |= {arg: blank(arg) for arg in node.args if not arg.is_const}
         blank(node)
@@ -47,12 +47,12 @@ def lower_region(region: Graph, chip: Chip) -> NpuGraph:
     """`region` takes and returns codes: each real input is dequantized first and each real output quantized last."""
     lowering = Lowering(chip, region)
     for node in region.inputs:
-        decoded = next((user for user in region.users[node] if user.op == "dequantize"), node)
+        decoded = next((user for user in region.users[node] if user.is_a(ops.Dequantize)), node)
         lowering.tensors[node] = lowering.tensors[decoded] = blank(decoded)
         lowering.graph.inputs.append(lowering.tensors[node])
     for node in region.nodes:
-        if node.op == "quantize":
-            lowering.tensors[node] = lowering.convert(lowering.tensor(node.args[0]), node["format"])
+        if node.is_a(ops.Quantize):
+            lowering.tensors[node] = lowering.convert(lowering.tensor(node.args[0]), node.as_(ops.Coding).format)
         elif node not in lowering.tensors and not node.is_const:
             _lower_node(lowering, node)
     for node in region.outputs:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
 from tvm_vx.formats import FP16, FP16_PEAKS, FP32, Array, Format, Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 
@@ -42,8 +43,10 @@ class NpuOp:
 OPS: dict[str, NpuOp] = {}
 
 
-def lowers(*names: str) -> Callable[[Lower], Lower]:
+def lowers(*operators: type[ops.Operator] | str) -> Callable[[Lower], Lower]:
     """Register how graph operators, or Relax operators by their full names, become TIM-VX calls."""
+
+    names = [each if isinstance(each, str) else each.op for each in operators]
 
     def register(lower: Lower) -> Lower:
         OPS.update({name: NpuOp(name, lower) for name in names})
@@ -79,16 +82,16 @@ def blank(node: Node) -> Tensor:
     """A tensor for a node's value."""
     if node.dtype == "bool":
         return Tensor(node.shape or (1,), "bool")
-    if node.dtype == "int32" or (node.op in ("argmax", "argmin")) or (node.op == "reshape" and is_index(node)):
+    if node.dtype == "int32" or (node.is_a(ops.ArgMax, ops.ArgMin)) or (node.is_a(ops.Reshape) and is_index(node)):
         return Tensor(node.shape or (1,), "int32")
     return tensor_in(npu_format(node), node.shape)
 
 
 def is_index(node: Node) -> bool:
     """Whether an int64 node holds positions, which the NPU keeps as int32."""
-    while node.op == "reshape":
+    while node.is_a(ops.Reshape):
         node = node.args[0]
-    return node.op in ("argmax", "argmin")
+    return node.is_a(ops.ArgMax, ops.ArgMin)
 
 
 def constant(values: Array, number_format: Format) -> Tensor:
@@ -180,8 +183,8 @@ class Lowering:
         """Whether nothing else reads the result of the call that makes `node`'s first operand."""
         source = node.args[0]
         while self._region and self._region.used_once(source):
-            if source.op != "reshape":
-                return source.op not in ("dequantize", "input")
+            if not source.is_a(ops.Reshape):
+                return not source.is_a(ops.Dequantize, ops.Input)
             source = source.args[0]
         return False
 

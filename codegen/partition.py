@@ -8,11 +8,12 @@ import tvm
 from tvm import relax
 
 from tvm_vx.codegen.chunks import find_chunks, with_chunk_boundaries
-from tvm_vx.codegen.lowering import Refusal
+from tvm_vx.codegen.lowering import OPS, Refusal
 from tvm_vx.codegen.placement import place
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, parameter
-from tvm_vx.ir.graph import Graph, Node, in_order, redirect, substitute
-from tvm_vx.ir.relax.opaque import items, tuple_node
+from tvm_vx.ir.decomposition import decomposed
+from tvm_vx.ir.graph import Graph, Node, in_order, items, redirect, substitute, tuple_node
 from tvm_vx.ir.relax.writer import write_function
 from tvm_vx.target import Chip
 
@@ -32,14 +33,14 @@ class Partitioned:
 def _encoded(node: Node) -> Node:
     build = Builder(node.origin)
     if node.format is not None:
-        return build.op("quantize", node, format=node.format.as_uint8())
+        return build.op(ops.Quantize(node.format.as_uint8()), node)
     return build.astype(node, "int32") if node.dtype == "int64" else node
 
 
 def _decoded(codes: Node, like: Node) -> Node:
     build = Builder(replace(like.origin, step=None))
     if like.format is not None:
-        return build.op("dequantize", codes, format=like.format.as_uint8())
+        return build.op(ops.Dequantize(like.format.as_uint8()), codes)
     return build.astype(codes, like.dtype)
 
 
@@ -47,15 +48,19 @@ def _signature(region: Graph) -> Hashable:
     position = {node: at for at, node in enumerate(region.nodes)}
 
     def entry(node: Node) -> Hashable:
-        content = node.value.tobytes() if node.is_const else tuple(node.attrs.items())
-        return node.op, node.shape, node.dtype, node.format, content, tuple(position[arg] for arg in node.args)
+        content = node.value.tobytes() if node.is_const else node.operator
+        return node.shape, node.dtype, node.format, content, tuple(position[arg] for arg in node.args)
 
     return tuple(map(entry, region.nodes)), tuple(position[node] for node in region.outputs)
 
 
 def _without_round_trips(graph: Graph) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
-        if node.op == "quantize" and (real := node.args[0]).op == "dequantize" and real["format"] == node["format"]:
+        if (
+            node.is_a(ops.Quantize)
+            and (real := node.args[0]).is_a(ops.Dequantize)
+            and real.as_(ops.Coding).format == node.as_(ops.Coding).format
+        ):
             return real.args[0]
         return None
 
@@ -77,10 +82,10 @@ def outline(
 
 
 def partition(graph: Graph, chip: Chip, prefix: str = "vx_region_") -> Partitioned:
-    graph = with_chunk_boundaries(graph)
+    graph = with_chunk_boundaries(decomposed(graph, keep=OPS))
     groups, fallbacks = place(graph, chip, chunks := find_chunks(graph))
-    decoded = [next((user for user in graph.users[node] if user.op == "dequantize"), node) for node in graph.inputs]
-    encoded = [node.args[0] if node.op == "quantize" else node for node in graph.outputs]
+    decoded = [next((user for user in graph.users[node] if user.is_a(ops.Dequantize)), node) for node in graph.inputs]
+    encoded = [node.args[0] if node.is_a(ops.Quantize) else node for node in graph.outputs]
     ports = {node: at for at, node in enumerate(dict.fromkeys([*decoded, *encoded]))}
     regions: dict[str, Graph] = {}
     names: dict[Hashable, str] = {}
@@ -96,7 +101,7 @@ def partition(graph: Graph, chip: Chip, prefix: str = "vx_region_") -> Partition
         args = [_encoded(node) for node in entering]
         name = names.setdefault(_signature(region), f"{prefix}{len(regions)}")
         results = [(node.shape, node.dtype) for node in region.outputs]
-        call = tuple_node("call", args, results, group[0].origin, name=name, graph=regions.setdefault(name, region))
+        call = tuple_node(ops.RegionCall(results, name, regions.setdefault(name, region)), args, group[0].origin)
         replacements |= {node: _decoded(result, node) for node, result in zip(leaving, items(call))}
     return Partitioned(_without_round_trips(redirect(graph, replacements)), regions, fallbacks, graph)
 

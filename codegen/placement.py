@@ -8,27 +8,28 @@ from typing import Any
 from tvm_vx.codegen.chunks import Chunk
 from tvm_vx.codegen.lower import refusal
 from tvm_vx.codegen.lowering import Refusal
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import multiply_accumulates
 from tvm_vx.target import Chip, costs
 
 _CPU = "cpu"
 
 
 def _converts_a_port(node: Node, graph: Graph) -> bool:
-    if node.op == "dequantize":
-        return node.args[0].op == "input"
-    return node.op == "quantize" and not graph.users[node]
+    if node.is_a(ops.Dequantize):
+        return node.args[0].is_a(ops.Input)
+    return node.is_a(ops.Quantize) and not graph.users[node]
 
 
 def working_nodes(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if node.op not in ("input", "const") and not _converts_a_port(node, graph)]
+    return [
+        node for node in graph.nodes if not node.is_a(ops.Input, ops.Constant) and not _converts_a_port(node, graph)
+    ]
 
 
 def _signature(node: Node) -> Hashable:
     operands = tuple(arg if arg.is_const else (arg.op, arg.shape, arg.dtype, arg.format) for arg in node.args)
-    attrs = node if node.op in ("relax", "item") else tuple(node.attrs.items())
-    return node.op, attrs, node.format, operands
+    return node if node.is_a(ops.Opaque, ops.Item) else node.operator, node.format, operands
 
 
 def _islands(nodes: list[Node]) -> list[list[Node]]:
@@ -51,12 +52,12 @@ def _islands(nodes: list[Node]) -> list[list[Node]]:
 
 
 def _pays(island: list[Node], graph: Graph) -> bool:
-    if any(map(multiply_accumulates, island)):
+    if any(node.products for node in island):
         return True
     members = set(island)
     entering = {arg for node in island for arg in node.args if arg not in members and not arg.is_const}
     leaving = [node for node in island if graph.is_output(node) or not members.issuperset(graph.users[node])]
-    saved = sum(node.size for node in island if node.op != "reshape")
+    saved = sum(node.size for node in island if not node.is_a(ops.Reshape))
     return costs.offloading_pays(saved, sum(node.size for node in (*entering, *leaving)))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tvm_vx.codegen.lowering import Refusal, is_index, npu_format
 from tvm_vx.formats import FP32, Format
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, parameter
 from tvm_vx.ir.graph import Graph, Node, redirect
 from tvm_vx.runtime.ports import Port
@@ -21,10 +22,10 @@ def _first_real(graph: Graph, port: Port, node: Node) -> Node:
     """The end of the conversions that an input goes through before anything else reads it."""
     while graph.used_once(node) and graph.users[node]:
         (user,) = graph.users[node]
-        decodes = user.op == "dequantize" and (node.dtype == "float16" or user["format"] == port.format)
-        widens = user.op == "astype" and user.is_real and node.op == "input"
+        decodes = user.is_a(ops.Dequantize) and (node.dtype == "float16" or user.as_(ops.Coding).format == port.format)
+        widens = user.is_a(ops.Cast) and user.is_real and node.is_a(ops.Input)
         exact = node.format is None or (user.format is not None and node.format.as_uint8() == user.format.as_uint8())
-        rounds = user.op == "convert" and (exact or (port.format is not None and node.op == "dequantize"))
+        rounds = user.is_a(ops.Convert) and (exact or (port.format is not None and node.is_a(ops.Dequantize)))
         if not (decodes or (widens and node.dtype.startswith("float")) or rounds) or _storable(user) is None:
             break
         node = user
@@ -37,19 +38,19 @@ def peel_ports(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) ->
         head = _first_real(graph, port, node)
         if head is not node and (stored := _storable(head)):
             port, node = replace(port, stored=stored), parameter(port.name, port.shape, stored.dtype)
-            replacements[head] = node if stored == FP32 else Builder(node.origin).op("dequantize", node, format=stored)
+            replacements[head] = node if stored == FP32 else Builder(node.origin).op(ops.Dequantize(stored), node)
         parameters.append(node)
         new_inputs.append(port)
     results, new_outputs = [], []
     for port, node in zip(outputs, graph.outputs):
-        encodes = node.op == "quantize" and (node["format"] == port.format or node.dtype == "float16")
-        narrows = node.op == "astype" and node.dtype.startswith("float") and not node.is_real
+        encodes = node.is_a(ops.Quantize) and (node.as_(ops.Coding).format == port.format or node.dtype == "float16")
+        narrows = node.is_a(ops.Cast) and node.dtype.startswith("float") and not node.is_real
         real = node.args[0] if encodes or narrows else node
         if node.dtype == "int64" and is_index(node):
             port, node = replace(port, stored=Format("int32")), Builder(node.origin).astype(node, "int32")
         elif (stored := _storable(real)) and (stored != FP32 or real is not node) and not real.is_const:
             port = replace(port, stored=stored)
-            node = real if stored == FP32 else Builder(real.origin).op("quantize", real, format=stored)
+            node = real if stored == FP32 else Builder(real.origin).op(ops.Quantize(stored), real)
         results.append(node)
         new_outputs.append(port)
     return redirect(Graph(tuple(parameters), tuple(results)), replacements), new_inputs, new_outputs

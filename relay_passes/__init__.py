@@ -4,6 +4,7 @@ from tvm_vx.ir.filter_layout import convert_filter
 from tvm_vx.ir.relax.builders import caffe_lstm, gru, lstm, lstm_block_cell, rnn
 from tvm_vx.relay_passes.contiguous_copies import ContiguousCopies
 from tvm_vx.relay_passes.convert_layout import ConvertLayout
+from tvm_vx.relay_passes.decompose import Decompose
 from tvm_vx.relay_passes.drop_clips import DropClips
 from tvm_vx.relay_passes.equalize import Equalize
 from tvm_vx.relay_passes.fc_to_conv import FCToConv
@@ -23,6 +24,7 @@ from tvm_vx.relay_passes.unroll_rnn import UnrollRNN
 __all__ = [
     "ContiguousCopies",
     "ConvertLayout",
+    "Decompose",
     "DropClips",
     "Equalize",
     "FCToConv",

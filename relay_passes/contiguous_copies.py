@@ -7,13 +7,12 @@ The NPU takes a slice or a concat along the outermost axis as a view, and copies
 
 from collections import defaultdict
 
-import tvm
-
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.copies import copies, copy_cost
 from tvm_vx.ir.graph import Graph, Node, redirect
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.views import shortened
-from tvm_vx.relay_passes.convert_layout import copies, copy_cost
 from tvm_vx.relay_passes.simplify import simplify
 
 
@@ -27,39 +26,44 @@ def _shared_transpose(slices: list[Node]) -> dict[Node, Node]:
     turned = shortened(Builder(slices[0].origin).transpose(x, order))
     replacements = {}
     for node in slices:
-        build, ranges = Builder(node.origin), [*map(range, node["begin"], node["end"], node["strides"])]
+        build, ranges = (
+            Builder(node.origin),
+            node.as_(ops.Slice).ranges,
+        )
         piece = build.index(turned, [ranges[axis] for axis in order])
         replacements[node] = shortened(build.transpose(piece, [order.index(axis) for axis in range(x.rank)]))
     return replacements
 
 
 def _joined_outermost(node: Node) -> Node:
-    build, axis = Builder(node.origin), node["axis"]
+    build, axis = Builder(node.origin), node.as_(ops.AlongAxis).axis
     parts = [shortened(build.move_axis(part, axis, 0)) for part in node.args]
-    return build.move_axis(build.like(node, *parts, axis=0), 0, axis)
+    return build.move_axis(build.like(node, *parts, operator=ops.Concat(0)), 0, axis)
 
 
 def _transposes(nodes: list[Node]) -> int:
-    return sum(node.op == "transpose" or (node.op == "reshape" and node.args[0].op == "transpose") for node in nodes)
+    return sum(
+        node.is_a(ops.Transpose) or (node.is_a(ops.Reshape) and node.args[0].is_a(ops.Transpose)) for node in nodes
+    )
 
 
 def contiguous_copies(graph: Graph) -> Graph:
     families: dict[tuple[Node, tuple[int, ...]], list[Node]] = defaultdict(list)
     replacements: dict[Node, Node] = {}
     for node in graph.nodes:
-        if node.op == "slice" and copies(node):
+        if node.is_a(ops.Slice) and copies(node):
             families[node.args[0], tuple(_cut_axes(node))].append(node)
-        elif node.op == "concat" and copies(node):
+        elif node.is_a(ops.Concat) and copies(node):
             joined = _joined_outermost(node)
             if _transposes(list(joined.args[0].args)) + 1 < copies(node):
                 replacements[node] = joined
     for slices in families.values():
         made = _shared_transpose(slices)
         pieces = list(made.values())
-        if _transposes(pieces) + sum(copies(piece) for piece in pieces if piece.op == "slice") + 1 < len(slices):
+        if _transposes(pieces) + sum(copies(piece) for piece in pieces if piece.is_a(ops.Slice)) + 1 < len(slices):
             replacements |= made
     return min(graph, simplify(redirect(graph, replacements)), key=copy_cost)
 
 
-def ContiguousCopies() -> tvm.transform.Pass:
-    return graph_pass("ContiguousCopies", contiguous_copies, opt_level=1)
+def ContiguousCopies() -> GraphPass:
+    return GraphPass("ContiguousCopies", contiguous_copies, opt_level=1)

@@ -6,12 +6,13 @@ relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that forma
 import math
 
 import numpy as np
-import tvm
 
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.relax.passes import graph_pass
-from tvm_vx.relay_passes.simplify import clip_limits, simplify
+from tvm_vx.ir.relax.passes import GraphPass
+from tvm_vx.relay_passes.simplify import simplify
 
 
 def drop_clips(graph: Graph) -> Graph:
@@ -25,10 +26,12 @@ def drop_clips(graph: Graph) -> Graph:
         build = Builder(node.origin)
         if (low, high) == (-math.inf, math.inf):
             return build.rounded(node.args[0], stored)
-        return build.op("relu", node.args[0]).with_format(stored) if (low, high) == (0, math.inf) != limits else None
+        return (
+            build.op(ops.Relu(), node.args[0]).with_format(stored) if (low, high) == (0, math.inf) != limits else None
+        )
 
     return simplify(graph.rewrite(rule))
 
 
-def DropClips() -> tvm.transform.Pass:
-    return graph_pass("DropClips", drop_clips)
+def DropClips() -> GraphPass:
+    return GraphPass("DropClips", drop_clips)

@@ -7,12 +7,11 @@ tensor needs. (Nagel et al., "Data-Free Quantization Through Weight Equalization
 """
 
 import numpy as np
-import tvm
 
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import POOLS, WEIGHTED
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.weights import along_inputs, along_outputs, with_weights
 
 _ROUNDS = 8
@@ -21,28 +20,30 @@ _LARGEST_FACTOR = 16.0
 
 
 def _commutes_with_scale(node: Node) -> bool:
-    if node.op == "mean":
-        return min(node["axes"]) > 1
-    if node.op == "reshape":
+    if node.is_a(ops.ReduceMean):
+        return min(node.as_(ops.Reduction).axes) > 1
+    if node.is_a(ops.Reshape):
         return node.shape[:2] == node.args[0].shape[:2]
-    return node.op in ("relu", "leakyrelu", *POOLS)
+    return node.is_a(ops.Relu, ops.LeakyRelu, ops.Pool)
 
 
 def _feeder(graph: Graph, layer: Node) -> Node | None:
     node = layer.args[0]
     while graph.used_once(node) and not node.format and _commutes_with_scale(node):
         node = node.args[0]
-    private = node.op in WEIGHTED and graph.used_once(node) and node.origin.step is None and layer.origin.step is None
+    private = (
+        node.is_a(ops.Weighted) and graph.used_once(node) and node.origin.step is None and layer.origin.step is None
+    )
     return node if private and not (node.format or node.args[1].format or layer.args[1].format) else None
 
 
 def _input_peaks(weights: Array, layer: Node) -> Array:
-    groups = layer.attrs.get("groups", 1)
+    groups = layer.as_(ops.Windowed).groups
     return np.asarray(np.abs(weights).reshape(groups, len(weights) // groups, weights.shape[1], -1).max((1, 3)).ravel())
 
 
 def equalize(graph: Graph) -> Graph:
-    pairs = [(first, node) for node in graph.nodes if node.op in WEIGHTED and (first := _feeder(graph, node))]
+    pairs = [(first, node) for node in graph.nodes if node.is_a(ops.Weighted) and (first := _feeder(graph, node))]
     weights = {layer: layer.args[1].value for pair in pairs for layer in pair}
     divisors = {layer: np.ones(layer.shape[1]) for layer in weights}
     for _ in range(_ROUNDS):
@@ -67,5 +68,5 @@ def equalize(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def Equalize() -> tvm.transform.Pass:
-    return graph_pass("Equalize", equalize)
+def Equalize() -> GraphPass:
+    return GraphPass("Equalize", equalize)

@@ -6,12 +6,11 @@ The batch goes on the width axis. The transposes that this takes cancel between 
 next to its convolution and fuses with it.
 """
 
-import tvm
-
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.relay_passes.convert_layout import convert_layout
 
 _MOST_CHANNELS = 8192
@@ -35,7 +34,7 @@ def fc_to_conv(graph: Graph, choices: Choices | None = None, pointwise: bool = F
     filters: dict[tuple[Node, int, int], Node] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
-        if node.op != "dense":
+        if not node.is_a(ops.Dense):
             return None
         build, (x, weights, bias) = Builder(node.origin), node.args
         (batch, inputs), outputs = x.shape, weights.shape[0]
@@ -45,13 +44,13 @@ def fc_to_conv(graph: Graph, choices: Choices | None = None, pointwise: bool = F
         if (key := (weights, height, width)) not in filters:
             filters[key] = build.reshape(weights, (outputs, -1, height, width))
         image = build.reshape(build.transpose(x, (1, 0)), (1, -1, height, width * batch))
-        result = build.conv2d(image, filters[key], bias).with_format(node.format)
+        result = build.op(ops.Conv2d(), image, filters[key], bias).with_format(node.format)
         return build.transpose(build.reshape(result, (outputs, batch)), (1, 0))
 
     converted = graph.rewrite(rule)
     return graph if converted is graph else convert_layout(converted)
 
 
-def FCToConv(choices: Choices | None = None, opt_level: int = 0, pointwise: bool = False) -> tvm.transform.Pass:
+def FCToConv(choices: Choices | None = None, opt_level: int = 0, pointwise: bool = False) -> GraphPass:
     """With `pointwise` the default kernel is 1x1 instead of `default_kernel`."""
-    return graph_pass("FCToConv", lambda graph: fc_to_conv(graph, choices, pointwise), opt_level)
+    return GraphPass("FCToConv", lambda graph: fc_to_conv(graph, choices, pointwise), opt_level)

@@ -9,13 +9,12 @@ dense(transpose(x))        ->  dense(x)       and transpose(dense(x)), within ea
 from dataclasses import replace
 
 import numpy as np
-import tvm
 
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import VIEWS, WEIGHTED
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.views import View
 from tvm_vx.ir.weights import along_inputs, rearranged, response, scale_outputs, with_weights
 from tvm_vx.relay_passes.simplify import simplify
@@ -23,21 +22,21 @@ from tvm_vx.relay_passes.simplify import simplify
 
 def _affine(node: Node) -> tuple[int, Array | float, Array | float] | None:
     """For `gain * x + offset` with constant terms: the position of x, the gain and the offset."""
-    if node.op == "linear":
-        return 0, node["gain"], node["offset"]
-    if node.op not in ("add", "subtract", "multiply", "divide") or not node.is_real:
+    if isinstance(node.operator, ops.Linear):
+        return 0, node.operator.gain, node.operator.offset
+    if not node.is_a(ops.Add, ops.Subtract, ops.Multiply, ops.Divide) or not node.is_real:
         return None
     at = int(node.args[0].is_const)
     if not (other := node.args[1 - at]).is_const or node.args[at].shape != node.shape:
         return None
-    if not np.isfinite(value := other.value).all() or (node.op == "divide" and (at or not value.all())):
+    if not np.isfinite(value := other.value).all() or (node.is_a(ops.Divide) and (at or not value.all())):
         return None
-    match node.op:
-        case "add":
+    match node.operator:
+        case ops.Add():
             return at, 1.0, value
-        case "subtract":
+        case ops.Subtract():
             return (at, -1.0, value) if at else (at, 1.0, -value)
-    return at, 1 / value if node.op == "divide" else value, 0.0
+    return at, 1 / value if node.is_a(ops.Divide) else value, 0.0
 
 
 def _by_channel(values: Array) -> Array | None:
@@ -55,7 +54,7 @@ def _after_layer(node: Node, old: Node, graph: Graph) -> Node | None:
         return None
     view = View.of(node.args[terms[0]])
     layer = view.source
-    if layer.op not in WEIGHTED or layer.format or not _is_private(graph, View.of(old.args[terms[0]])):
+    if not layer.is_a(ops.Weighted) or layer.format or not _is_private(graph, View.of(old.args[terms[0]])):
         return None
     gain, offset = (_by_channel(view.undo(np.broadcast_to(term, node.shape))) for term in terms[1:])
     if gain is None or offset is None:
@@ -76,7 +75,7 @@ def _before_layer(layer: Node) -> Node | None:
         return None
     spread = (view.replay(const(np.broadcast_to(term, view.source.shape), dtype="float32")) for term in terms[1:])
     gain, offset = (_by_channel(each.value) for each in spread)
-    borders_differ = layer.op == "conv2d_transpose" or any(layer.attrs.get("padding", ()))
+    borders_differ = layer.is_a(ops.Conv2dTranspose) or any(layer.as_(ops.Windowed).padding)
     if gain is None or offset is None or (offset.any() and borders_differ):
         return None
     # One weight scale serves all channels, so very unequal gains are better left on the activations.
@@ -90,9 +89,15 @@ def _before_layer(layer: Node) -> Node | None:
 def _padded(layer: Node) -> Node | None:
     view = View.of(layer.args[0])
     pad = view.source
-    if layer.op != "conv2d" or pad.op != "pad" or pad["fill"] or view.moves_data or pad.format != pad.args[0].format:
+    if (
+        not layer.is_a(ops.Conv2d)
+        or not pad.is_a(ops.Pad)
+        or pad.as_(ops.Pad).fill
+        or view.moves_data
+        or pad.format != pad.args[0].format
+    ):
         return None
-    before, after = list(pad["before"]), list(pad["after"])
+    before, after = list(pad.as_(ops.Pad).before), list(pad.as_(ops.Pad).after)
     if pad.rank == 3 and layer.args[0].shape == (*pad.shape[:2], 1, pad.shape[2]):
         before[2:2], after[2:2] = [0], [0]
     elif view.chain:
@@ -101,7 +106,9 @@ def _padded(layer: Node) -> Node | None:
         return None
     build = Builder(layer.origin)
     x = build.reshape(pad.args[0], np.subtract(layer.args[0].shape, np.add(before, after)).tolist())
-    return build.like(layer, x, *layer.args[1:], padding=np.add(layer["padding"], before[2:] + after[2:]))
+    conv = layer.as_(ops.Conv2d)
+    padded = replace(conv, padding=np.add(conv.padding, before[2:] + after[2:]).tolist())
+    return build.like(layer, x, *layer.args[1:], operator=padded)
 
 
 def _row_order(view: View, rows: int) -> Array | None:
@@ -115,7 +122,7 @@ def _row_order(view: View, rows: int) -> Array | None:
 
 def _shuffled_inputs(layer: Node) -> Node | None:
     x, weights, bias = layer.args
-    if layer.op != "dense" or (order := _row_order(view := View.of(x), x.shape[0])) is None:
+    if not layer.is_a(ops.Dense) or (order := _row_order(view := View.of(x), x.shape[0])) is None:
         return None
     columns = rearranged(weights, weights.value[:, np.argsort(order)])
     return layer.with_args(Builder(layer.origin).reshape(view.source, x.shape), columns, bias)
@@ -123,7 +130,7 @@ def _shuffled_inputs(layer: Node) -> Node | None:
 
 def _shuffled_outputs(node: Node, old: Node, graph: Graph) -> Node | None:
     layer = (view := View.of(node)).source
-    if layer.op != "dense" or not _is_private(graph, replace(View.of(old), chain=View.of(old).chain[:-1])):
+    if not layer.is_a(ops.Dense) or not _is_private(graph, replace(View.of(old), chain=View.of(old).chain[:-1])):
         return None
     if (order := _row_order(view, layer.shape[0])) is None:
         return None
@@ -134,9 +141,9 @@ def _shuffled_outputs(node: Node, old: Node, graph: Graph) -> Node | None:
 
 def _fold_once(graph: Graph, into_inputs: bool) -> Graph:
     def rule(node: Node, old: Node) -> Node | None:
-        if node.op in WEIGHTED:
+        if node.is_a(ops.Weighted):
             return _padded(node) or _shuffled_inputs(node) or (_before_layer(node) if into_inputs else None)
-        return _shuffled_outputs(node, old, graph) if node.op in VIEWS else _after_layer(node, old, graph)
+        return _shuffled_outputs(node, old, graph) if node.is_a(ops.Rearrangement) else _after_layer(node, old, graph)
 
     return graph.rewrite(rule)
 
@@ -147,5 +154,5 @@ def fold_affine(graph: Graph) -> Graph:
     return simplify(graph.until_stable(lambda each: _fold_once(each, into_inputs=True)))
 
 
-def FoldAffine() -> tvm.transform.Pass:
-    return graph_pass("FoldAffine", fold_affine)
+def FoldAffine() -> GraphPass:
+    return GraphPass("FoldAffine", fold_affine)

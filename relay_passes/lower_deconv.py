@@ -1,5 +1,7 @@
 """Turn a transposed convolution into an ordinary one.
 
+    conv2d_transpose(x, w)      becomes      transpose(conv2d(x, the phases of w))
+
 subpixel    one convolution makes every phase of the output as extra channels; a transpose weaves them in
 native      TIM-VX's DeConv2d, which spreads the input out on the TP engine; it has no dilation or groups
 """
@@ -7,26 +9,27 @@ native      TIM-VX's DeConv2d, which spreads the input out on the TP engine; it 
 import math
 
 import numpy as np
-import tvm
 
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.phases import Phases, phase_kernels, unit_stride_conv
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.weights import rearranged
 from tvm_vx.relay_passes.convert_layout import convert_layout
 
 
 def _phases(node: Node, axis: int) -> Phases:
-    stride = node["strides"][axis]
-    reach = np.arange(node.args[1].shape[2 + axis]) * node["dilation"][axis] - node["padding"][axis]
+    conv = node.as_(ops.Conv2dTranspose)
+    stride = conv.strides[axis]
+    reach = np.arange(node.args[1].shape[2 + axis]) * conv.dilation[axis] - conv.padding[axis]
     return Phases(stride, reach % stride, -(reach // stride))
 
 
 def subpixel(node: Node) -> Node:
     build, (x, weights, bias) = Builder(node.origin), node.args
-    rows, columns, groups = _phases(node, 0), _phases(node, 1), node["groups"]
+    rows, columns, groups = _phases(node, 0), _phases(node, 1), node.as_(ops.Windowed).groups
     (batch, outputs, height, width), count = node.shape, rows.count * columns.count
     # Phases go outermost within a group, which leaves the transpose as few axes as can be.
     order = np.arange(count * outputs).reshape(count, groups, -1).transpose(1, 0, 2).ravel()
@@ -42,18 +45,19 @@ def subpixel(node: Node) -> Node:
 
 
 def has_native_form(node: Node) -> bool:
+    conv = node.as_(ops.Conv2dTranspose)
     x, weights, _ = node.args
     uint8 = all(
         each.format and each.format.dtype == "uint8" and each.format.axis is None for each in (x, weights, node)
     )
-    kernel, padding = weights.shape[2:], node["padding"]
-    simple = node["groups"] == 1 and max(node["dilation"]) == 1 and x.shape[0] == 1 and min(padding) >= 0
-    return uint8 and simple and max(kernel) <= 7 and all(map(np.less, padding, kernel * 2)) and min(node["strides"]) > 1
+    kernel, padding = weights.shape[2:], conv.padding
+    simple = conv.groups == 1 and max(conv.dilation) == 1 and x.shape[0] == 1 and min(padding) >= 0
+    return uint8 and simple and max(kernel) <= 7 and all(map(np.less, padding, kernel * 2)) and min(conv.strides) > 1
 
 
 def lower_deconv(graph: Graph, choices: Choices | None = None, default: str = "subpixel") -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
-        if node.op != "conv2d_transpose":
+        if not node.is_a(ops.Conv2dTranspose):
             return None
         native = has_native_form(node) and (choices or Choices()).pick("deconv", node, ("subpixel", "native"), default)
         return None if native == "native" else subpixel(node)
@@ -62,5 +66,5 @@ def lower_deconv(graph: Graph, choices: Choices | None = None, default: str = "s
     return graph if lowered is graph else convert_layout(lowered)
 
 
-def LowerDeconv(choices: Choices | None = None, default: str = "subpixel") -> tvm.transform.Pass:
-    return graph_pass("LowerDeconv", lambda graph: lower_deconv(graph, choices, default))
+def LowerDeconv(choices: Choices | None = None, default: str = "subpixel") -> GraphPass:
+    return GraphPass("LowerDeconv", lambda graph: lower_deconv(graph, choices, default))

@@ -1,5 +1,7 @@
 """Bring layers with a scale for each output channel to the NN engine, which takes one scale.
 
+    conv(x, w[a scale for each channel])      becomes      conv(x, w[one scale]) * scales
+
 rescale       the codes stay as they are under one scale; the shader multiplies each channel back.
 split         one layer for each run of channels with equal scales. Exact; for a few long runs.
 requantize    new codes under one scale. The cheapest, and the only one that changes the numbers.
@@ -10,16 +12,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import tvm
 
 from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.formats import is_integer, rounded_weights
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import WEIGHTED
 from tvm_vx.ir.plan import LayerPlan, TensorPlan, names
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.weights import along_outputs
-from tvm_vx.relay_passes.quantize import is_integer, rounded_weights
 from tvm_vx.target import Chip, costs
 
 FORMS = ("rescale", "split", "requantize")
@@ -29,7 +30,7 @@ _STEP_OF_A_REAL = 2.0**-10
 
 
 def is_per_channel(node: Node) -> bool:
-    if node.op not in WEIGHTED or not is_integer(node.args[0].format):
+    if not node.is_a(ops.Weighted) or not is_integer(node.args[0].format):
         return False
     stored = node.args[1].format
     return stored is not None and stored.axis == 0 and stored.dtype in ("int8", "uint8")
@@ -43,7 +44,7 @@ def exact_form(layer: Node) -> str:
     assert layer.args[1].format is not None
     runs = len(_runs(layer.args[1].format))
     cheaper = runs <= _MOST_RUNS and costs.splitting_beats_rescaling(runs, layer.size) and layer.shape[0] == 1
-    return "split" if cheaper and layer.attrs.get("groups", 1) == 1 else "rescale"
+    return "split" if cheaper and layer.as_(ops.Windowed).groups == 1 else "rescale"
 
 
 def requantized(layer: Node) -> Node:
@@ -100,12 +101,12 @@ def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None, chip
         form = (forms or {}).get(named[old]) or exact_form(node)
         if form == "requantize":
             return requantized(node)
-        splits = form == "split" and node.attrs.get("groups", 1) == 1
+        splits = form == "split" and node.as_(ops.Windowed).groups == 1
         return _split(node, stored) if splits else _rescaled(node, stored, chip)
 
     return graph.rewrite(rule)
 
 
-def LowerPerChannel(forms: Mapping[str, str] | None = None, chip: Chip | None = None) -> tvm.transform.Pass:
+def LowerPerChannel(forms: Mapping[str, str] | None = None, chip: Chip | None = None) -> GraphPass:
     """`forms` gives the form of layers by their name in a plan; the others get the cheaper exact one."""
-    return graph_pass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms, chip))
+    return GraphPass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms, chip))

@@ -1,21 +1,23 @@
 """Choose the form of each strided convolution.
 
+    conv(x, w, stride 2)      becomes      max_pool(conv(x, w))      or      conv(transpose(x), the phases of w)
+
 native            the driver reshuffles the input on the TP engine first, unless the chip strides by itself
 pool              stride 1, then a 1x1 max pool of stride 2, which stays on the NN engine in uint8
 space_to_depth    one transpose moves the phases into channels; it merges with an NHWC input's transpose
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
-import tvm
 
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import multiply_accumulates
 from tvm_vx.ir.phases import Phases, phase_kernels, unit_stride_conv
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.views import View
 from tvm_vx.ir.weights import rearranged
 from tvm_vx.relay_passes.simplify import simplify
@@ -23,8 +25,9 @@ from tvm_vx.target import Chip, costs
 
 
 def _phases(node: Node, axis: int) -> Phases:
-    stride = node["strides"][axis]
-    reach = np.arange(node.args[1].shape[2 + axis]) * node["dilation"][axis] - node["padding"][axis]
+    conv = node.as_(ops.Conv2d)
+    stride = conv.strides[axis]
+    reach = np.arange(node.args[1].shape[2 + axis]) * conv.dilation[axis] - conv.padding[axis]
     return Phases(stride, reach % stride, reach // stride)
 
 
@@ -44,35 +47,37 @@ def _space_to_depth(node: Node) -> Node:
 
 def _pool(node: Node) -> Node:
     build = Builder(node.origin)
-    every = build.like(node, *node.args, strides=(1, 1))
-    return build.op("max_pool2d", every, kernel=(1, 1), strides=(2, 2), padding=(0, 0, 0, 0))
+    every = build.like(node, *node.args, operator=replace(node.as_(ops.Conv2d), strides=(1, 1)))
+    return build.op(ops.MaxPool2d(kernel=(1, 1), strides=(2, 2), padding=(0, 0, 0, 0)), every)
 
 
 def _default(node: Node, chip: Chip, options: list[str]) -> str:
+    conv = node.as_(ops.Conv2d)
     x, weights, _ = node.args
-    if chip.native_strides or max(weights.shape[2:]) == 1 or node["groups"] > 1:
+    if chip.native_strides or max(weights.shape[2:]) == 1 or conv.groups > 1:
         return "native"
     if "space_to_depth" in options and costs.sooner_on_the_shader(chip, x.size):
         return "space_to_depth"
-    divides = not any(np.mod(x.shape[2:], node["strides"]))
+    divides = not any(np.mod(x.shape[2:], conv.strides))
     if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
         return "space_to_depth"
-    extra = costs.stride_overheads(chip, multiply_accumulates(node), x.size, node.size)
+    extra = costs.stride_overheads(chip, node.products, x.size, node.size)
     return min((form for form in options if divides or form != "space_to_depth"), key=extra.__getitem__)
 
 
 def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, optimize: bool = True) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
-        if node.op != "conv2d" or max(node["strides"]) == 1:
+        if not node.is_a(ops.Conv2d) or max(node.as_(ops.Windowed).strides) == 1:
             return None
+        conv = node.as_(ops.Conv2d)
         x, weights, _ = node.args
-        if max(weights.shape[2:]) > chip.kernel_limit and node["groups"] == 1:
+        if max(weights.shape[2:]) > chip.kernel_limit and conv.groups == 1:
             return _space_to_depth(node)
         if not x.format or x.format.is_float:
             return None
         fuses = all(each.format and each.format.dtype == "uint8" for each in (x, node))
-        options = ["native", *(["pool"] if node["strides"] == (2, 2) and fuses else [])]
-        if node["groups"] == 1 and math.prod(node["strides"]) <= 4 * math.prod(weights.shape[2:]):
+        options = ["native", *(["pool"] if conv.strides == (2, 2) and fuses else [])]
+        if conv.groups == 1 and math.prod(conv.strides) <= 4 * math.prod(weights.shape[2:]):
             options.append("space_to_depth")
         default = _default(node, chip, options) if optimize else "native"
         form = (choices or Choices()).pick("stride", node, options, default) if len(options) > 1 else "native"
@@ -81,5 +86,5 @@ def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, opti
     return simplify(graph.rewrite(rule))
 
 
-def LowerStrides(chip: Chip, choices: Choices | None = None, optimize: bool = True) -> tvm.transform.Pass:
-    return graph_pass("LowerStrides", lambda graph: lower_strides(graph, chip, choices, optimize))
+def LowerStrides(chip: Chip, choices: Choices | None = None, optimize: bool = True) -> GraphPass:
+    return GraphPass("LowerStrides", lambda graph: lower_strides(graph, chip, choices, optimize))

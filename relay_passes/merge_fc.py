@@ -10,12 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 import numpy as np
-import tvm
 
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node, redirect
-from tvm_vx.ir.relax.passes import graph_pass
-from tvm_vx.relay_passes.simplify import clip_limits, simplify
+from tvm_vx.ir.relax.passes import GraphPass
+from tvm_vx.relay_passes.simplify import simplify
 from tvm_vx.target import costs
 
 
@@ -24,8 +25,8 @@ def _families(graph: Graph, key: Callable[[Node], Hashable]) -> list[list[Node]]
     depth: dict[Node, int] = {}
     families = defaultdict(list)
     for node in graph.nodes:
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op == "dense")
-        if node.op == "dense" and (kind := key(node)) is not None:
+        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.is_a(ops.Dense))
+        if node.is_a(ops.Dense) and (kind := key(node)) is not None:
             families[depth[node], node.format, node.args[0].format, kind].append(node)
     return [family for family in families.values() if len(family) > 1]
 
@@ -72,5 +73,5 @@ def merge_fc(graph: Graph) -> Graph:
     return simplify(_merge_columns(_merge_rows(graph)))
 
 
-def MergeFC() -> tvm.transform.Pass:
-    return graph_pass("MergeFC", merge_fc, opt_level=1)
+def MergeFC() -> GraphPass:
+    return GraphPass("MergeFC", merge_fc, opt_level=1)

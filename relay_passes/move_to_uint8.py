@@ -1,16 +1,17 @@
 """Move int8 tensors to uint8, exactly: the codes and the zero point both grow by 128.
 
+    conv(x[int8], w[int8])[int8]      becomes      conv(x[uint8], w[uint8])[uint8]
+
 The NN engine takes int8 only between two shader conversions. Per-channel weights keep their codes for
 `LowerPerChannel`.
 """
 
 from dataclasses import replace
 
-import tvm
-
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.rounding import tidy_rounding
 
 
@@ -19,10 +20,10 @@ def move_to_uint8(graph: Graph) -> Graph:
         if node.format is None or node.format.dtype != "int8" or node.format.axis is not None:
             return None
         moved = node.format.as_uint8()
-        return Builder(node.origin).rounded(node, moved) if node.op == "dequantize" else replace(node, format=moved)
+        return Builder(node.origin).rounded(node, moved) if node.is_a(ops.Dequantize) else replace(node, format=moved)
 
     return tidy_rounding(graph.rewrite(rule))
 
 
-def MoveToUint8() -> tvm.transform.Pass:
-    return graph_pass("MoveToUint8", move_to_uint8)
+def MoveToUint8() -> GraphPass:
+    return GraphPass("MoveToUint8", move_to_uint8)

@@ -4,61 +4,17 @@ conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is 
 """
 
 import numpy as np
-import tvm
 
-from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
-from tvm_vx.ir import operators
-from tvm_vx.ir.builder import Builder, const
+from tvm_vx.formats import FP16_SMALLEST, Format
+from tvm_vx.ir import ops
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.formats import in_fp16, keeps_its_numbers, rounded_weights
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import LayerPlan, Plan, TensorPlan, names
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.rounding import tidy_rounding
-from tvm_vx.ir.shaped_rounding import shaped_rounding
-from tvm_vx.ir.weights import response
 
-# Half of what an int32 bias holds, which leaves room for its correction.
-_LARGEST_BIAS = 2**30
 _FP16_LARGEST = 2.0**15
-
-
-def is_integer(number_format: Format | None) -> bool:
-    return number_format is not None and not number_format.is_float
-
-
-def weight_format(weights: Array, bias: Array, x: Format, levels: int) -> Format:
-    """Coarse enough that the bias fits, whose step is the product of the input's and the weights'."""
-    least_step = float(np.abs(bias).max()) / x.scale / _LARGEST_BIAS
-    low, high = float(weights.min()), float(weights.max())
-    if x.dtype == "int16":
-        return Format.int16(low, max(high, least_step * 2**15))
-    stretch = max(least_step * levels / max(max(high, 0) - min(low, 0), 1e-30), 1)
-    return Format.uint8(low * stretch, max(high * stretch, low * stretch + least_step * levels), levels)
-
-
-def _in_fp16(values: Array) -> Node:
-    return const(np.where(np.abs(values) < FP16_SMALLEST, 0, values), dtype="float32").with_format(FP16)
-
-
-def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Node, Node]:
-    """The layer's weights and bias, for an input in the format `x`."""
-    _, weights, bias = layer.args
-    if x is None:
-        return const(weights.value), const(bias.value)
-    if x.is_float:
-        return _in_fp16(weights.value), const(x.round(bias.value))
-    stored = weight_format(weights.value, bias.value, x, plan.levels)
-    rounded, offsets = const(weights.value).with_format(stored), bias.value.astype(np.float64)
-    if layer.op == "conv2d" and any(plan.correlation):
-        rounded = const(shaped_rounding(weights.value, stored, plan.correlation), stored)
-    if len(plan.input_means) == layer.args[0].shape[1]:
-        offsets = offsets - response(rounded.value - weights.value, np.array(plan.input_means), layer)
-    step = x.scale * stored.scale
-    return rounded, const(np.rint(offsets / step) * step)
-
-
-def keeps_its_numbers(layer: Node) -> bool:
-    """Whether the source model quantized this layer itself."""
-    return is_integer(layer.args[0].format) and is_integer(layer.args[1].format)
 
 
 def _constant_operand(value: Node, user: Node, result: Format | None) -> Node:
@@ -67,10 +23,10 @@ def _constant_operand(value: Node, user: Node, result: Format | None) -> Node:
     if value.format or not value.is_real or wide:
         return value
     if (magnitudes := np.abs(value.value[value.value != 0])).size:
-        least = magnitudes.min() if user.op == "divide" else max(magnitudes.min(), magnitudes.max() * 2.0**-11)
+        least = magnitudes.min() if user.is_a(ops.Divide) else max(magnitudes.min(), magnitudes.max() * 2.0**-11)
         if not FP16_SMALLEST <= least <= magnitudes.max() < _FP16_LARGEST:
             return value
-    return _in_fp16(value.value)
+    return in_fp16(value.value)
 
 
 class Quantizer:
@@ -88,7 +44,7 @@ class Quantizer:
 
     def _is_rounded_by_the_model(self, node: Node) -> bool:
         """Whether this is an input that the source model quantizes, which a format of ours would round twice."""
-        return node.op == "input" and {user.op for user in self._graph.users[node]} == {"convert"}
+        return node.is_a(ops.Input) and {user.operator for user in self._graph.users[node]} == {ops.Convert()}
 
     def _layer(self, node: Node, old: Node) -> Node:
         if keeps_its_numbers(old):
@@ -106,8 +62,8 @@ class Quantizer:
         return node.with_args(self._convert(x, wanted), *self._weights[key])
 
     def _copy(self, node: Node, wanted: Format | None) -> Node:
-        moved = operators.data_args(node)
-        if node.op == "concat" or moved[0].is_const:
+        moved = node.data_args
+        if node.is_a(ops.Concat) or moved[0].is_const:
             parts = [self._convert(part, wanted) for part in moved]
             return node.with_args(*parts, *node.args[len(moved) :]).with_format(wanted)
         own = moved[0].format
@@ -118,19 +74,19 @@ class Quantizer:
             return None
         planned = self._plan.tensors.get(self._names[old])
         wanted = old.format or (planned or self._fallback).format if node.is_real else None
-        if node.op in operators.WEIGHTED:
+        if node.is_a(ops.Weighted):
             node = self._layer(node, old)
-        elif node.op in operators.BROADCASTING or node.op == "matmul":
+        elif node.is_a(ops.Broadcasting, ops.Matmul):
             for arg in node.args:
                 if arg.is_const and (arg, node.op) not in self._constants:
                     self._constants[arg, node.op] = _constant_operand(arg, node, wanted)
             node = node.with_args(*(self._constants.get((arg, node.op), arg) for arg in node.args))
         if not node.is_real or self._is_rounded_by_the_model(old):
             return node
-        if operators.copies_values(node):
-            inherits = planned is None and not old.format and node.op != "concat" and not node.args[0].is_const
+        if node.copies_values:
+            inherits = planned is None and not old.format and not node.is_a(ops.Concat) and not node.args[0].is_const
             return self._copy(node, node.args[0].format if inherits else wanted)
-        return self._convert(node, wanted) if node.op in ("input", "item") else node.with_format(wanted)
+        return self._convert(node, wanted) if node.is_a(ops.Input, ops.Item) else node.with_format(wanted)
 
 
 def quantize(graph: Graph, plan: Plan, fallback: str = "fp16") -> Graph:
@@ -138,5 +94,5 @@ def quantize(graph: Graph, plan: Plan, fallback: str = "fp16") -> Graph:
     return tidy_rounding(graph.rewrite(Quantizer(graph, plan, fallback).rule))
 
 
-def Quantize(plan: Plan, fallback: str = "fp16") -> tvm.transform.Pass:
-    return graph_pass("Quantize", lambda graph: quantize(graph, plan, fallback))
+def Quantize(plan: Plan, fallback: str = "fp16") -> GraphPass:
+    return GraphPass("Quantize", lambda graph: quantize(graph, plan, fallback))

@@ -3,13 +3,15 @@
 conv(x, w)      becomes      conv(x, w[:15]) + conv(x[15:], w[15:]) + ...        summed in fp16
 """
 
+from dataclasses import replace
+
 import numpy as np
-import tvm
 
 from tvm_vx.formats import FP16
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.weights import rearranged
 from tvm_vx.target import Chip
 
@@ -17,8 +19,8 @@ from tvm_vx.target import Chip
 def _fold_height(node: Node) -> Node | None:
     """A kernel as tall as its input can read the rows as channels, which costs nothing."""
     build, (x, weights, bias) = Builder(node.origin), node.args
-    top, _, bottom, _ = node["padding"]
-    if node["groups"] > 1 or top or bottom or x.shape[2] == 1 or x.shape[2] != weights.shape[2]:
+    top, _, bottom, _ = node.as_(ops.Windowed).padding
+    if node.as_(ops.Windowed).groups > 1 or top or bottom or x.shape[2] == 1 or x.shape[2] != weights.shape[2]:
         return None
     flat = [build.reshape(each, (each.shape[0], -1, 1, each.shape[3])) for each in (x, weights)]
     return build.like(node, *flat, bias)
@@ -31,16 +33,17 @@ def _split(node: Node, limit: int) -> Node:
         return node
     if folded := _fold_height(node):
         return _split(folded, limit)
-    padding, step = list(node["padding"]), node["dilation"][axis]
+    conv = node.as_(ops.Conv2d)
+    padding, step = list(conv.padding), conv.dilation[axis]
     edges = [[amount if each == 2 + axis else 0 for each in range(4)] for amount in padding[axis::2]]
     padded, padding[axis::2] = build.pad(x, edges[0], edges[1]), [0, 0]
-    covered, total = (node.shape[2 + axis] - 1) * node["strides"][axis] + 1, None
+    covered, total = (node.shape[2 + axis] - 1) * conv.strides[axis] + 1, None
     pieces = np.array_split(np.arange(weights.shape[2 + axis]), -(-weights.shape[2 + axis] // limit))
     for taps in pieces:
         part = build.slice(padded, 2 + axis, int(taps[0]) * step, int(taps[-1]) * step + covered)
         offsets = bias if total is None else const(np.zeros_like(bias.value))
         filters = rearranged(weights, weights.value.take(taps, 2 + axis))
-        term = build.op("conv2d", part, filters, offsets, **{**node.attrs, "padding": padding})
+        term = build.op(replace(conv, padding=padding), part, filters, offsets)
         term = _split(term.with_format(FP16), limit)
         total = term if total is None else build.add(total, term).with_format(FP16)
     assert total is not None
@@ -49,11 +52,11 @@ def _split(node: Node, limit: int) -> Node:
 
 def split_kernels(graph: Graph, chip: Chip) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
-        stored = node.args[0].format if node.op == "conv2d" else None
+        stored = node.args[0].format if node.is_a(ops.Conv2d) else None
         return _split(node, chip.kernel_limit) if stored and not stored.is_float else None
 
     return graph.rewrite(rule)
 
 
-def SplitKernels(chip: Chip) -> tvm.transform.Pass:
-    return graph_pass("SplitKernels", lambda graph: split_kernels(graph, chip))
+def SplitKernels(chip: Chip) -> GraphPass:
+    return GraphPass("SplitKernels", lambda graph: split_kernels(graph, chip))

@@ -9,14 +9,15 @@ y = recurrent(x, W, R)      becomes      p = dense(x, W)                  once, 
 from dataclasses import dataclass, replace
 
 import numpy as np
-import tvm
 
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import SIGMOID, TANH
 from tvm_vx.ir.builder import Builder, const
-from tvm_vx.ir.cells import CELL_ROLE, Step, gru_step, lstm_step, shares_one_sigmoid
+from tvm_vx.ir.cells import CELL_ROLE, Cell, Step
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.recurrent import Cell, Direction, Weights, unpack
-from tvm_vx.ir.relax.passes import graph_pass
+from tvm_vx.ir.graph import Graph, Node, items
+from tvm_vx.ir.recurrent import Direction, Weights, unpack
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.target import costs
 
 
@@ -29,6 +30,12 @@ class _Unrolled:
 
 def _sum(build: Builder, a: Node | None, b: Node | None) -> Node | None:
     return build.add(a, b) if a is not None and b is not None else a or b
+
+
+def _shares_one_sigmoid(cell: Cell, weights: Weights) -> bool:
+    plain = weights.peepholes is None and weights.norm is None and cell.gate_clip is None
+    real = all(each.is_const and each.format is None for each in (weights.input, weights.recurrent))
+    return cell.is_lstm and plain and real and cell.activations[:2] == (SIGMOID, TANH)
 
 
 def _prepare(build: Builder, cell: Cell, weights: Weights, doubled: bool) -> list[Weights]:
@@ -54,14 +61,31 @@ def _is_running(build: Builder, lengths: Node | None, time: int) -> Node | None:
     """For each sequence of the batch, whether it reaches past `time`; None if all do."""
     if lengths is None:
         return None
-    running = build.op("greater", lengths, time + 0.5)
+    running = build.op(ops.Greater(), lengths, time + 0.5)
     return None if running.is_const and running.value.all() else running
+
+
+def _lstm_step(step: Step, cell: Cell, weights: Weights, sums: Node, state: Node, doubled: bool) -> tuple[Node, Node]:
+    optional = {"peepholes": weights.peepholes, "norm": weights.norm, "bias": weights.norm and weights.bias}
+    extras = {name: operand for name, operand in optional.items() if operand is not None}
+    operator = ops.LstmCell([(state.shape, state.dtype)] * 2, cell, tuple(extras), doubled)
+    hidden, state = items(step.build.op(operator, sums, state, *extras.values()))
+    if weights.projection is not None:
+        hidden = step["projection"].dense(hidden, weights.projection, weights.projection_bias)
+        hidden = step.clip(hidden, cell.projection_clip, "projection")
+    return hidden, replace(state, origin=step[CELL_ROLE].origin, format=cell.cell_format)
+
+
+def _gru_step(step: Step, cell: Cell, parts: list[Weights], projected: Node, hidden: Node) -> Node:
+    """`parts` holds the recurrent weights whole, or split into the gates' and the candidate's."""
+    recurrent = step["recurrent"].dense(hidden, parts[0].recurrent, parts[0].recurrent_bias)
+    return step.build.op(ops.GruCell(cell), hidden, projected, recurrent, *(part.recurrent for part in parts[1:]))
 
 
 def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None) -> _Unrolled:
     cell, given = direction
     (steps, batch, _), layer = x.shape, Step(build)
-    doubled = shares_one_sigmoid(cell, given)
+    doubled = _shares_one_sigmoid(cell, given)
     parts = _prepare(build, cell, given, doubled)
     weights = parts[0]
     rows = layer["input"].reshape(x, (steps * batch, -1))
@@ -73,24 +97,23 @@ def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None)
         step = Step(Builder(replace(build.origin, step=position)))
         now, new_state = step["step input"].slice(projected, 0, time * batch, time * batch + batch), state
         if cell.gates == "zrh":
-            new = gru_step(step, cell, parts, now, hidden)
+            new = _gru_step(step, cell, parts, now, hidden)
         else:
             sums = step["sum"].add(now, step["recurrent"].dense(hidden, weights.recurrent))
             if cell.is_lstm:
-                made = lstm_step(step, cell, weights, sums, state, doubled)
-                new, new_state = made["hidden"], made["cell"]
+                new, new_state = _lstm_step(step, cell, weights, sums, state, doubled)
             else:
                 new = cell.activations[0](step["hidden"], step.clip(sums, cell.gate_clip, "sum"))
         output = new = step["hidden"].rounded(new, cell.hidden_format)
         if (running := _is_running(step["running"], lengths, time)) is not None:
-            output = step["output"].op("where", running, new, 0.0)
-            new = step["held"].op("where", running, new, hidden)
-            new_state = step[f"held {CELL_ROLE}"].op("where", running, new_state, state)
+            output = step["output"].op(ops.Where(), running, new, 0.0)
+            new = step["held"].op(ops.Where(), running, new, hidden)
+            new_state = step[f"held {CELL_ROLE}"].op(ops.Where(), running, new_state, state)
         hidden, state = new, new_state
         outputs.append(output)
     states = [hidden, state][: 1 + cell.is_lstm]
     if (started := _is_running(layer["running"], lengths, 0)) is not None:
-        states = [layer["last"].op("where", started, each, 0.0) for each in states]
+        states = [layer["last"].op(ops.Where(), started, each, 0.0) for each in states]
     return _Unrolled(outputs[:: -1 if cell.reverse else 1], states)
 
 
@@ -160,22 +183,22 @@ def _expand(layer: Node, choices: Choices | None) -> list[Node]:
     in_time = [output for outputs in zip(*(run.outputs for run in runs)) for output in outputs]
     stacks = [in_time, *zip(*(run.states for run in runs))]
     ends = [Step(build)[role] for role in ("outputs", "last hidden", f"last {CELL_ROLE}")]
-    return [end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer["results"])]
+    return [end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer.results)]
 
 
 def unroll_rnn(graph: Graph, choices: Choices | None = None) -> Graph:
     expanded: dict[Node, list[Node]] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
-        if node.op != "item" or (layer := node.args[0]).op != "recurrent":
+        if not node.is_a(ops.Item) or not (layer := node.args[0]).is_a(ops.Recurrent):
             return None
         if layer not in expanded:
             expanded[layer] = _expand(layer, choices)
-        return expanded[layer][node["index"]]
+        return expanded[layer][node.as_(ops.Item).index]
 
     return graph.rewrite(rule)
 
 
-def UnrollRNN(choices: Choices | None = None) -> tvm.transform.Pass:
+def UnrollRNN(choices: Choices | None = None) -> GraphPass:
     """With `choices`, the two directions of a small layer share each step's operations."""
-    return graph_pass("UnrollRNN", lambda graph: unroll_rnn(graph, choices))
+    return GraphPass("UnrollRNN", lambda graph: unroll_rnn(graph, choices))

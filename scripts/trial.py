@@ -18,7 +18,6 @@ from tvm_vx.codegen.worker import open_graph
 from tvm_vx.compiler import Compilation
 from tvm_vx.formats import Array, sqnr_db
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.options import Options
 from tvm_vx.packaging import fallbacks_of
 from tvm_vx.report.departures import departures
@@ -104,8 +103,7 @@ class Trial:
     def unrounded(self) -> list[Array]:
         """The fully lowered graph with no format on any tensor and no weight rounded. For models with no state."""
         compilation = self.compilation
-        module = compilation.pipeline.lower(compilation.prepared, Choices(self.fixed))
-        interpreter = Interpreter(graph_of(module["main"]), _kernels)
+        interpreter = Interpreter(compilation.pipeline.lower(compilation.real_graph, Choices(self.fixed)), _kernels)
         return [
             np.stack(column)
             for column in zip(*([each.copy() for each in interpreter.run(sample)] for sample in self._each()))
@@ -139,7 +137,7 @@ class Trial:
         """The nodes at which the simulator leaves the twin, on the first sample."""
         compilation, chip = self.compilation, self.compilation.target.chip
         assert chip is not None
-        graph = graph_of(compilation.pipeline.lower(self.quantized, Choices(self.fixed))["main"])
+        graph = compilation.pipeline.lower(self.quantized, Choices(self.fixed))
         sample = {port.name: port.start() for port in compilation.model.inputs} | self._each()[0]
         return list(departures(graph, chip, sample, self._driver(), _kernels))
 

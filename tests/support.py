@@ -9,7 +9,7 @@ import tvm
 from trial import Trial, worst_db
 from tvm import relax
 
-from tvm_vx.ir.relax.passes import graph_of
+from tvm_vx.ir.relax.reader import read_function
 
 ROOT = Path(__file__).resolve().parents[1]
 DIGITS = ROOT / "examples" / "digits"
@@ -62,7 +62,7 @@ def calls(trial):
 
 
 def ops(module):
-    return Counter(node.op for node in graph_of(module["main"]).nodes)
+    return Counter(node.op for node in read_function(module["main"]).nodes)
 
 
 def sigmoid(x):

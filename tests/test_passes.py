@@ -10,7 +10,7 @@ import tvm_vx
 from tvm_vx import relay_passes as passes
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.formats import sqnr_db
-from tvm_vx.ir.relax.passes import graph_of
+from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.relay_passes.fc_to_conv import default_kernel
 
@@ -37,7 +37,7 @@ def test_fc_to_conv_keeps_the_batch_on_the_width_between_layers(net):
     )
     converted = passes.FCToConv()(module)
     assert (ops(converted)["conv2d"], ops(converted)["dense"], ops(converted)["transpose"]) == (2, 0, 2)
-    assert [node.shape for node in graph_of(converted["main"]).nodes if node.op == "relu"] == [(1, 12, 1, 3)]
+    assert [node.shape for node in read_function(converted["main"]).nodes if node.op == "relu"] == [(1, 12, 1, 3)]
     assert sqnr_db(np.maximum(x @ first, 0) @ second, stock_run(converted, x)) > 100
 
 
@@ -126,17 +126,19 @@ def test_equalization_evens_the_channels_and_keeps_the_result(net):
     module = imported(net, net.Conv(first, net.weights(2, 4, 1, 1) / gains[:, None, None]))
     equalized = passes.Equalize()(module)
     peaks = next(
-        np.abs(node.args[1].value).max((1, 2, 3)) for node in graph_of(equalized["main"]).nodes if node.op == "conv2d"
+        np.abs(node.args[1].value).max((1, 2, 3))
+        for node in read_function(equalized["main"]).nodes
+        if node.op == "conv2d"
     )
     assert peaks.max() / peaks.min() < 5
     assert sqnr_db(stock_run(module, x), stock_run(equalized, x)) > 100
 
 
 def _read_back(trial):
-    """Passes normally reuse the graph that they wrote; reading the Relax itself has to give the same."""
-    function = trial.compilation.pipeline.lower(trial.quantized, trial.lowered.choices)["main"]
+    """The pipeline stays on graphs, but a pass that is used alone reads the Relax that the last one wrote."""
+    written = trial.compilation.pipeline.lower(trial.quantized, trial.lowered.choices)
     sample = {name: each[0] for name, each in trial.samples.items()}
-    return [Interpreter(graph, KERNELS).run(sample) for graph in (graph_of(function), read_function(function))]
+    return [Interpreter(graph, KERNELS).run(sample) for graph in (written, read_function(module_of(written)["main"]))]
 
 
 @pytest.mark.parametrize("source", [*range(6), *list(CASES)[::9]])

@@ -15,7 +15,7 @@ import tvm_vx.runtime.rpc
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.codegen.cpu import schedules
 from tvm_vx.codegen.cycles import CycleModel
-from tvm_vx.ir.relax.passes import graph_of
+from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.report.reference import source_runtime
 from tvm_vx.tuning import npu
 from tvm_vx.tuning.records import Records
@@ -82,7 +82,7 @@ def test_every_cpu_tiling_gives_the_right_answer(net, monkeypatch, dense):
         else net.Conv(x, net.weights(22, 3, 2, 3), group=2, strides=[1, 2], pads=[1, 2, 0, 0])
     )
     path, sample = saved(net, y), {"x": net.samples(1)["x"][0]}
-    graph, expected = graph_of(tvm_vx.load(path).module["main"]), source_runtime(path).run(sample)[y]
+    graph, expected = read_function(tvm_vx.load(path).module["main"]), source_runtime(path).run(sample)[y]
     for at, tiling in enumerate(
         schedules.tilings(next(node for node in graph.nodes if node.op in ("dense", "conv2d")))
     ):

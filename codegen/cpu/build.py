@@ -12,11 +12,13 @@ from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule, default_schedule
 from tvm_vx.errors import UnsupportedError, first_line
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.choices import describe
+from tvm_vx.ir.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.opaque import relax_type
-from tvm_vx.ir.relax.writer import FunctionWriter, relax_const
+from tvm_vx.ir.relax.writer import FunctionWriter
 from tvm_vx.relay_passes.lower_deconv import subpixel
 
 _WIDEST_CONCAT = 32
@@ -35,11 +37,13 @@ def _narrowed(build: Builder, parts: list[Node], axis: int) -> Node:
 
 def for_cpu(graph: Graph) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
-        if node.op == "concat" and len(node.args) > _WIDEST_CONCAT:
-            return _narrowed(Builder(node.origin), list(node.args), node["axis"]).with_format(node.format)
-        return subpixel(node) if node.op == "conv2d_transpose" else None
+        if node.is_a(ops.Concat) and len(node.args) > _WIDEST_CONCAT:
+            return _narrowed(Builder(node.origin), list(node.args), node.as_(ops.AlongAxis).axis).with_format(
+                node.format
+            )
+        return subpixel(node) if node.is_a(ops.Conv2dTranspose) else None
 
-    return graph.rewrite(rule)
+    return decomposed(graph, keep=[ops.Gelu.op]).rewrite(rule)
 
 
 @dataclass
@@ -71,7 +75,7 @@ class _Module:
             # The steps of an unrolled layer share their packed weights.
             key = (id(operand), *node.args[1:]) if node.args[1:] else node
             if key not in self.tables:
-                self.tables[key] = relax_const(operand.table(node) if operand.table else node.value)
+                self.tables[key] = ops.relax_const(operand.table(node) if operand.table else node.value)
             yield self.tables[key]
 
     def function(self, graph: Graph, is_region: bool = False) -> Any:
@@ -86,14 +90,14 @@ class _Module:
                 result = writer.bind(call, node)
                 per_channel = node.format is not None and node.format.axis is not None
                 writer.values[node] = writer.rounded(result, node) if per_channel else result
-            elif node.op == "call" and self.offloaded:
+            elif node.is_a(ops.RegionCall) and self.offloaded:
                 args = relax.Tuple([writer.value(arg) for arg in node.args])
-                call = relax.Call(_CALL_PACKED, [relax.ExternFunc(node["name"]), args], ty_args=[relax_type(node)])
+                call = relax.Call(_CALL_PACKED, [relax.ExternFunc(node.name), args], ty_args=[relax_type(node)])
                 writer.values[node] = writer.bind(call, node)
             elif node not in fused:
-                if node.op == "call" and node["name"] not in self.callees:
-                    region = self.function(node["graph"], is_region=True)
-                    self.callees[node["name"]] = self.builder.add_func(region, node["name"])
+                if node.is_a(ops.RegionCall) and node.name not in self.callees:
+                    region = self.function(node.as_(ops.RegionCall).graph, is_region=True)
+                    self.callees[node.name] = self.builder.add_func(region, node.name)
                 plain = node.with_format(None) if is_view(node) else node
                 writer.write(plain)
                 if plain is not node:
@@ -151,7 +155,7 @@ def build(
     try:
         return relax.build(module.builder.get(), machine.target, relax_pipeline=_pipeline(), tir_pipeline=TIR_PIPELINE)
     except (RuntimeError, TypeError, ValueError) as error:
-        opaque = sorted({f"'{node.origin.source}' ({node['name']})" for node in graph.nodes if node.op == "relax"})
+        opaque = sorted({f"'{node.origin.source}' ({node.name})" for node in graph.nodes if node.is_a(ops.Opaque)})
         if not opaque:
             raise
         raise UnsupportedError(f"TVM cannot compile {', '.join(opaque)} for the CPU: {first_line(error)}") from error

@@ -1,9 +1,6 @@
-"""Elementwise operators as TIR expressions. exp, sigmoid and tanh are spelled out so that they vectorize."""
+"""The primitives of the operators' formulas, in TIR. exp, sigmoid and tanh are spelled out so that they vectorize."""
 
 import math
-import operator
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -78,57 +75,6 @@ def _erf(code: Code, x: Expr) -> Expr:
     return tirx.Select(square < number(0.04), near, tirx.Select(x < number(0), number(0) - far, far))
 
 
-def _divide(_: Code, a: Expr, b: Expr) -> Expr:
-    if "float" in str(a.ty):
-        return a / b
-    return tirx.truncdiv(a, tirx.Select(tirx.EQ(b, _like(0, b)), _like(1, b), b))  # Zero would trap.
-
-
-def _astype(_: Code, x: Expr, dtype: str) -> Expr:
-    if dtype == "bool":
-        return tirx.Not(tirx.EQ(x, _like(0, x)))
-    return tirx.Select(x, number(1, dtype), number(0, dtype)) if str(x.ty) == "bool" else tirx.Cast(dtype, x)
-
-
-def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda _, *args, **attrs: function(*args, **attrs)
-
-
-_PLAIN: dict[str, Callable[..., Expr]] = {
-    **{name: getattr(tirx, name) for name in ["abs", "ceil", "cos", "floor", "log", "power", "sin", "sqrt"]},
-    "add": operator.add,
-    "clip": clip,
-    "convert": lambda x: x,
-    "equal": tirx.EQ,
-    "greater": tirx.GT,
-    "greater_equal": tirx.GE,
-    "hard_sigmoid": lambda x, alpha, beta: clip(x * number(alpha) + number(beta), 0, 1),
-    "hard_swish": lambda x: x * clip(x * number(1 / 6) + number(0.5), 0, 1),
-    "leakyrelu": lambda x, alpha: tirx.Select(x < number(0), x * number(alpha), x),
-    "less": tirx.LT,
-    "less_equal": tirx.LE,
-    "linear": lambda x, gain, offset: x * number(gain) + number(offset),
-    "logical_and": tirx.And,
-    "logical_not": tirx.Not,
-    "logical_or": tirx.Or,
-    "maximum": tirx.Max,
-    "minimum": tirx.Min,
-    "multiply": operator.mul,
-    "negative": lambda x: x * _like(-1, x),
-    "not_equal": lambda a, b: tirx.Not(tirx.EQ(a, b)),
-    "prelu": lambda x, slope: tirx.Select(x < _like(0, x), x * slope, x),
-    "relu": lambda x: clip(x, 0, math.inf),
-    "round": tirx.round,
-    "rsqrt": lambda x: number(1) / tirx.sqrt(x),
-    "sign": lambda x: tirx.Select(
-        x > _like(0, x), _like(1, x), tirx.Select(x < _like(0, x), _like(0, x) - _like(1, x), x)
-    ),
-    "square": lambda x: x * x,
-    "subtract": operator.sub,
-    "where": tirx.Select,
-}
-
-
 def steps(x: Expr, scale: Expr, low: Expr, high: Expr) -> Expr:
     """`x` as a whole number of steps from zero, ties to even, saturating."""
     return tirx.Min(tirx.Max(tirx.round(x / scale), low), high)
@@ -160,15 +106,47 @@ def flushed(x: Expr) -> Expr:
     return tirx.Select(tirx.abs(x) < number(FP16_SMALLEST), number(0), x)
 
 
-FORMULAS: dict[str, Callable[..., Any]] = {name: _plain(function) for name, function in _PLAIN.items()} | {
-    "astype": _astype,
-    "dequantize": lambda _, x, format: decode(x, format),
-    "divide": _divide,
-    "erf": _erf,
-    "exp": exp,
-    "quantize": lambda _, x, format: encode(x, format),
-    "sigmoid": _sigmoid,
-    "silu": lambda code, x: x * _sigmoid(code, x),
-    "softplus": lambda code, x: clip(x, 0, math.inf) + tirx.log(number(1) + exp(code, number(0) - tirx.abs(x))),
-    "tanh": _tanh,
-}
+class KernelMath:
+    """The `Math` of one element inside a kernel."""
+
+    abs, ceil, cos, floor, log, power, round, sin, sqrt = (
+        staticmethod(getattr(tirx, name))
+        for name in ("abs", "ceil", "cos", "floor", "log", "power", "round", "sin", "sqrt")
+    )
+    equal, logical_and, logical_not, logical_or = tirx.EQ, tirx.And, tirx.Not, tirx.Or
+    maximum, minimum, where = tirx.Max, tirx.Min, tirx.Select
+    clip, decode, encode = staticmethod(clip), staticmethod(decode), staticmethod(encode)
+
+    def __init__(self, code: Code) -> None:
+        self._code = code
+
+    def constant(self, value: float, like: Expr) -> Expr:
+        return _like(value, like)
+
+    def is_real(self, x: Expr) -> bool:
+        return "float" in str(x.ty)
+
+    def cast(self, x: Expr, dtype: str) -> Expr:
+        if dtype == "bool":
+            return tirx.Not(tirx.EQ(x, _like(0, x)))
+        return tirx.Select(x, number(1, dtype), number(0, dtype)) if str(x.ty) == "bool" else tirx.Cast(dtype, x)
+
+    def divide(self, a: Expr, b: Expr) -> Expr:
+        if self.is_real(a):
+            return a / b
+        return tirx.truncdiv(a, tirx.Select(tirx.EQ(b, _like(0, b)), _like(1, b), b))  # Zero would trap.
+
+    def erf(self, x: Expr) -> Expr:
+        return _erf(self._code, self._code.let(x))
+
+    def exp(self, x: Expr) -> Expr:
+        return exp(self._code, x)
+
+    def log1p(self, x: Expr) -> Expr:
+        return tirx.log(number(1) + x)
+
+    def sigmoid(self, x: Expr) -> Expr:
+        return _sigmoid(self._code, x)
+
+    def tanh(self, x: Expr) -> Expr:
+        return _tanh(self._code, self._code.let(x))

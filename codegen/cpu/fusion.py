@@ -3,31 +3,30 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_vx.codegen.cpu.formulas import FORMULAS
 from tvm_vx.formats import Format
-from tvm_vx.ir import operators
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
 
-ANCHORS = (*operators.WEIGHTED, *operators.POOLS, *operators.REDUCTIONS, "matmul", "softmax")
-_INDEXING = ("flip", "pad", "reshape", "slice", "take", "tile", "transpose")
+ANCHORS = (ops.Weighted, ops.Pool, ops.Reduction, ops.Matmul, ops.Softmax)
+_INDEXING = (ops.Flip, ops.Pad, ops.Reshape, ops.Slice, ops.Take, ops.Tile, ops.Transpose)
 _LARGEST_GROUP = 48
 
 
 def is_view(node: Node) -> bool:
     """A reshape that does more than add or drop unit axes. Inside a kernel it would cost divisions."""
-    return node.op == "reshape" and [e for e in node.shape if e > 1] != [e for e in node.args[0].shape if e > 1]
+    return node.is_a(ops.Reshape) and [e for e in node.shape if e > 1] != [e for e in node.args[0].shape if e > 1]
 
 
 def has_kernel(node: Node) -> bool:
-    if node.op in ("quantize", "dequantize"):
-        return node["format"].axis is None
-    return node.op in FORMULAS or node.op in (*ANCHORS, *_INDEXING, "concat", "resize2d")
+    if node.is_a(ops.Quantize, ops.Dequantize):
+        return node.as_(ops.Coding).format.axis is None
+    return node.is_a(*ANCHORS, ops.Pointwise, ops.Movement, ops.Resize2d)
 
 
 def rounding_of(node: Node) -> Format | None:
     """The format that a node's values have to be rounded to, unless they are in it already."""
-    inherited = operators.copies_values(node) and all(arg.format == node.format for arg in operators.data_args(node))
-    return None if inherited or node.op == "dequantize" else node.format
+    inherited = node.copies_values and all(arg.format == node.format for arg in node.data_args)
+    return None if inherited or node.is_a(ops.Dequantize) else node.format
 
 
 @dataclass
@@ -51,8 +50,8 @@ class Group:
         def entry(node: Node) -> tuple[Any, ...]:
             if node not in self.members:
                 return node.shape, node.dtype
-            attrs = (node["strides"],) if node.is_time_slice else tuple(node.attrs.items())
-            return node.op, node.shape, attrs, self.rounding(node), tuple(position[arg] for arg in node.args)
+            operator = node.as_(ops.Slice).strides if node.is_time_slice else node.operator
+            return operator, node.shape, self.rounding(node), tuple(position[arg] for arg in node.args)
 
         return self.as_the_npu, *map(entry, nodes)
 
@@ -62,11 +61,11 @@ class Group:
 
 def alone(node: Node) -> Group:
     """A group of one node, whose kernel does not round."""
-    return Group(node, {node}, node if node.op in ANCHORS else None, rounds=False)
+    return Group(node, {node}, node if node.is_a(*ANCHORS) else None, rounds=False)
 
 
 def _keeps_position(user: Node, node: Node) -> bool:
-    return user.size == node.size and (user.op in FORMULAS or user.op == "reshape")
+    return user.size == node.size and user.is_a(ops.Pointwise, ops.Reshape)
 
 
 def fuse(graph: Graph, as_the_npu: bool = False) -> dict[Node, Group]:
@@ -82,20 +81,20 @@ def fuse(graph: Graph, as_the_npu: bool = False) -> dict[Node, Group]:
         readers = list({id(home): home for user in users for home in homes.get(user, ())}.values())
         inside = not graph.is_output(node) and all(user in homes for user in users)
         inside = inside and not (node.format and node.format.axis is not None)
-        looped = any(user.op in ANCHORS or user.op == "resize2d" or user in feeds_loops for user in users)
+        looped = any(user.is_a(*ANCHORS, ops.Resize2d) or user in feeds_loops for user in users)
         in_place = all(user in aligned and _keeps_position(user, node) for user in users)
         single = inside and len(readers) == 1 and len(readers[0].members) < _LARGEST_GROUP
-        if node.op in ANCHORS:
+        if node.is_a(*ANCHORS):
             joins = single and in_place and readers[0].anchor is None
-        elif node.op in ("reshape", "slice"):
+        elif node.is_a(ops.Reshape, ops.Slice):
             joins = inside
-        elif node.op in _INDEXING:
+        elif node.is_a(*_INDEXING):
             joins = single and not looped
         else:
-            once = all(user.size <= node.size or user.op == "concat" for user in users)
+            once = all(user.size <= node.size or user.is_a(ops.Concat) for user in users)
             # Left outside a concat or a transpose, elementwise work can still join the layer that feeds it.
-            better_before = not in_place and any(arg.op in ANCHORS for arg in node.args)
-            joins = single and once and not looped and not better_before and node.op != "concat"
+            better_before = not in_place and any(arg.is_a(*ANCHORS) for arg in node.args)
+            joins = single and once and not looped and not better_before and not node.is_a(ops.Concat)
         if not joins:
             readers = [groups.setdefault(node, Group(node, as_the_npu=as_the_npu))]
         homes[node] = readers
@@ -105,5 +104,5 @@ def fuse(graph: Graph, as_the_npu: bool = False) -> dict[Node, Group]:
             feeds_loops.add(node)
         for group in readers:
             group.members.add(node)
-            group.anchor = node if node.op in ANCHORS else group.anchor
+            group.anchor = node if node.is_a(*ANCHORS) else group.anchor
     return groups

@@ -16,16 +16,16 @@ from tvm_vx.codegen.cpu.products import product
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.values import Operand, Values
 from tvm_vx.formats import FP16, Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import POOLS, WEIGHTED
 
 _Fold = tuple[Callable[[Expr, Expr], Expr], Callable[[str], Expr]]
-_FOLDS: dict[str, _Fold] = {
-    "max": (tirx.Max, formulas.lowest),
-    "mean": (operator.add, lambda dtype: number(0, dtype)),
-    "min": (tirx.Min, formulas.highest),
-    "prod": (operator.mul, lambda dtype: number(1, dtype)),
-    "sum": (operator.add, lambda dtype: number(0, dtype)),
+_FOLDS: dict[type[ops.Operator], _Fold] = {
+    ops.ReduceMax: (tirx.Max, formulas.lowest),
+    ops.ReduceMean: (operator.add, lambda dtype: number(0, dtype)),
+    ops.ReduceMin: (tirx.Min, formulas.highest),
+    ops.ReduceProd: (operator.mul, lambda dtype: number(1, dtype)),
+    ops.ReduceSum: (operator.add, lambda dtype: number(0, dtype)),
 }
 
 
@@ -53,14 +53,14 @@ def _elements(code: Code, shape: Shape, parallel: bool) -> Iterator[list[Expr]]:
 
 def _fold(
     values: Values,
-    op: str,
+    kind: type[ops.Operator],
     x: Node,
     index: Sequence[Expr],
     axes: Sequence[int],
     term: Callable[[Expr], Expr] = lambda x: x,
 ) -> Expr:
     """One result of a reduction, a vector at a time along the last of `axes`."""
-    code, (combine, start), extent = values.code, _FOLDS[op], x.shape[axes[-1]]
+    code, (combine, start), extent = values.code, _FOLDS[kind], x.shape[axes[-1]]
     width = code.lanes if extent >= code.lanes else 1
     partial = code.scratch([width], x.dtype)
     with code.vector(width) as lane:
@@ -86,30 +86,32 @@ def _fold(
 def _reduce(values: Values, node: Node, parallel: bool) -> None:
     (x,) = node.args
     with values.code.grid(node.shape, parallel) as index:
-        total = _fold(values, node.op, x, index, node["axes"])
+        total = _fold(values, type(node.operator), x, index, node.as_(ops.Reduction).axes)
         count = number(x.size // node.size, x.dtype)
-        values.write(index, formulas.FORMULAS["divide"](values.code, total, count) if node.op == "mean" else total)
+        values.write(
+            index, formulas.KernelMath(values.code).divide(total, count) if node.is_a(ops.ReduceMean) else total
+        )
 
 
 def _arg_extreme(values: Values, node: Node, parallel: bool) -> None:
-    code, (x,), (axis,) = values.code, node.args, node["axes"]
+    code, (x,), (axis,) = values.code, node.args, node.as_(ops.Reduction).axes
     with code.grid(node.shape, parallel) as index:
         best, where = code.scratch([1], x.dtype), code.scratch([1], "int32")
         code.store(best, [0], values.read(x, index))
         code.store(where, [0], number(0, "int32"))
         with code.loop(x.shape[axis]) as at:
             value, peak = values.read(x, _with(index, axis, at)), tirx.BufferLoad(best, [0])
-            better = code.let(value > peak if node.op == "argmax" else value < peak)
+            better = code.let(value > peak if node.is_a(ops.ArgMax) else value < peak)
             code.store(where, [0], tirx.Select(better, at, tirx.BufferLoad(where, [0])))
             code.store(best, [0], tirx.Select(better, value, peak))
         values.write(index, tirx.Cast("int64", tirx.BufferLoad(where, [0])))
 
 
 def _softmax(values: Values, node: Node, parallel: bool) -> None:
-    code, (x,), axis = values.code, node.args, node["axis"]
+    code, (x,), axis = values.code, node.args, node.as_(ops.AlongAxis).axis
     with code.grid(_with(node.shape, axis, 1), parallel) as index:
-        peak = _fold(values, "max", x, index, [axis])
-        total = _fold(values, "sum", x, index, [axis], lambda value: formulas.exp(code, code.let(value - peak)))
+        peak = _fold(values, ops.ReduceMax, x, index, [axis])
+        total = _fold(values, ops.ReduceSum, x, index, [axis], lambda value: formulas.exp(code, code.let(value - peak)))
         with code.along(node.shape[axis]) as at:
             place = _with(index, axis, at)
             values.write(place, formulas.exp(code, code.let(values.read(x, place) - peak)) / total)
@@ -141,7 +143,7 @@ def _matmul(values: Values, node: Node, parallel: bool) -> None:
 
 
 def _concat(values: Values, node: Node, parallel: bool) -> None:
-    start, axis = 0, node["axis"]
+    start, axis = 0, node.as_(ops.AlongAxis).axis
     for part in node.args:
         with _elements(values.code, part.shape, parallel) as index:
             value = values.rounded(node, values.read(part, index))
@@ -149,16 +151,21 @@ def _concat(values: Values, node: Node, parallel: bool) -> None:
         start += part.shape[axis]
 
 
-_LOOPS = {"argmax": _arg_extreme, "argmin": _arg_extreme, "matmul": _matmul, "softmax": _softmax}
+_LOOPS: dict[type[ops.Operator], Callable[[Values, Node, bool], None]] = {
+    ops.ArgMax: _arg_extreme,
+    ops.ArgMin: _arg_extreme,
+    ops.Matmul: _matmul,
+    ops.Softmax: _softmax,
+}
 
 
 def make_kernel(group: Group, schedule: Schedule, lanes: int) -> Kernel:
     values, anchor = Values(group, lanes), group.anchor
-    if anchor is not None and anchor.op in (*WEIGHTED, *POOLS):
+    if anchor is not None and anchor.is_a(ops.Weighted, ops.Pool):
         product(values, anchor, schedule)
     elif anchor is not None:
-        _LOOPS.get(anchor.op, _reduce)(values, anchor, schedule.parallel)
-    elif group.root.op == "concat":
+        _LOOPS.get(type(anchor.operator), _reduce)(values, anchor, schedule.parallel)
+    elif group.root.is_a(ops.Concat):
         _concat(values, group.root, schedule.parallel)
     else:
         with _elements(values.code, group.root.shape, schedule.parallel) as index:

@@ -16,6 +16,7 @@ from tvm_vx.codegen.cpu.loops import Buffer, Expr, block_start, blocks, least, u
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.values import Values
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
 _UNROLLED_TAPS = 9
@@ -36,12 +37,13 @@ class _Geometry:
 
     @staticmethod
     def of(node: Node) -> "_Geometry":
-        kernel = node["kernel"] if "kernel" in node.attrs else node.args[1].shape[2:]
-        dilation, before = node.attrs.get("dilation", (1, 1)), node["padding"][:2]
-        if node.op != "conv2d_transpose":
-            return _Geometry(kernel, node["strides"], dilation, before)
+        window = node.as_(ops.Windowed)
+        kernel = window.kernel if isinstance(window, ops.Pool) else node.args[1].shape[2:]
+        dilation, before = window.dilation, window.padding[:2]
+        if not node.is_a(ops.Conv2dTranspose):
+            return _Geometry(kernel, window.strides, dilation, before)
         margins = [step * (size - 1) - amount for size, step, amount in zip(kernel, dilation, before)]
-        return _Geometry(kernel, (1, 1), dilation, margins, node["strides"])
+        return _Geometry(kernel, (1, 1), dilation, margins, window.strides)
 
     def reach(self, axis: int, outputs: int) -> int:
         return (outputs - 1) * self.strides[axis] + self.dilation[axis] * (self.kernel[axis] - 1) + 1
@@ -102,9 +104,9 @@ def _reader(
 def _packed(width: int, layer: Node) -> Array:
     """[group, block, input channel and tap, channel in the block], with the bias as one more tap."""
     _, weights, bias = layer.args
-    filters = weights.value[:, :, ::-1, ::-1] if layer.op == "conv2d_transpose" else weights.value
+    filters = weights.value[:, :, ::-1, ::-1] if layer.is_a(ops.Conv2dTranspose) else weights.value
     rows = np.concatenate([filters.reshape(len(filters), -1), bias.value[:, None]], 1)
-    grouped = rows.reshape(layer.attrs.get("groups", 1), -1, rows.shape[1])
+    grouped = rows.reshape(layer.as_(ops.Windowed).groups, -1, rows.shape[1])
     count = grouped.shape[1]
     starts = np.minimum(np.arange(blocks(count, width)) * width, max(count - width, 0))
     picks = np.minimum(starts[:, None] + np.arange(width), count - 1)
@@ -156,11 +158,15 @@ def _row_vector(values: Values, node: Node, number_in_plane: Expr) -> tuple[Expr
 
 
 def _pixel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, group: Expr, parallel: bool) -> None:
-    code, lanes, stride = values.code, values.code.lanes, node["strides"][0] if node.op != "conv2d_transpose" else 1
-    pooling, (height, width) = "pool" in node.op, node.shape[2:]
-    inputs, outputs = (1, 1) if pooling else (node.args[1].shape[1], node.shape[1] // node["groups"])
+    code, lanes, stride = (
+        values.code,
+        values.code.lanes,
+        node.as_(ops.Windowed).strides[0] if not node.is_a(ops.Conv2dTranspose) else 1,
+    )
+    pooling, (height, width) = node.is_a(ops.Pool), node.shape[2:]
+    inputs, outputs = (1, 1) if pooling else (node.args[1].shape[1], node.shape[1] // node.as_(ops.Windowed).groups)
     rows, vectors = min(schedule.rows, outputs), min(schedule.vectors, height * blocks(width, lanes))
-    empty = lowest(node.dtype) if node.op == "max_pool2d" else number(0)
+    empty = lowest(node.dtype) if node.is_a(ops.MaxPool2d) else number(0)
     read = _reader(values, node, batch, group * inputs, inputs, max(width, lanes), empty, parallel)
     weights = None if pooling else values.table(node, functools.partial(_packed, rows))
 
@@ -182,7 +188,7 @@ def _pixel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, gr
                     if weights is not None:
                         total = pixel[at] * tirx.BufferLoad(weights, [group, block, number_of_tap, row]) + total
                     else:
-                        total = tirx.Max(total, pixel[at]) if node.op == "max_pool2d" else total + pixel[at]
+                        total = tirx.Max(total, pixel[at]) if node.is_a(ops.MaxPool2d) else total + pixel[at]
                     code.store(sums, [row, at, lane], total)
 
         _each_tap(values, node, inputs, tap, schedule.unroll)
@@ -191,7 +197,7 @@ def _pixel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, gr
             y, x = _row_vector(values, node, pixels * vectors + at)
             with code.loop(rows) as row, code.along(min(width, lanes)) as lane:
                 total = tirx.BufferLoad(done, [row, at * lanes + lane])
-                if node.op == "avg_pool2d":
+                if node.is_a(ops.AvgPool2d):
                     total = total / tirx.BufferLoad(values.table(node, _window_sizes), [y, x + lane])
                 values.write([batch, group * outputs + block_start(block, rows, outputs) + row, y, x + lane], total)
 
@@ -199,20 +205,15 @@ def _pixel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, gr
 
 
 def _window_sizes(pool: Node) -> Array:
-    counts = []
-    for axis, (has, made) in enumerate(zip(pool.args[0].shape[2:], pool.shape[2:])):
-        starts = np.arange(made) * pool["strides"][axis] - pool["padding"][axis]
-        ends = starts + pool["kernel"][axis]
-        counts.append(ends - starts if pool["count_pad"] else np.minimum(ends, has) - np.maximum(starts, 0))
-    return np.maximum(np.outer(*counts), 1).astype(np.float32)
+    return pool.as_(ops.AvgPool2d).window_sizes(pool.args[0].shape)
 
 
 def _channel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, group: Expr, parallel: bool) -> None:
-    code, lanes, dense = values.code, values.code.lanes, node.op == "dense"
-    inputs, outputs = node.args[1].shape[1], node.shape[1] // node.attrs.get("groups", 1)
+    code, lanes, dense = values.code, values.code.lanes, node.is_a(ops.Dense)
+    inputs, outputs = node.args[1].shape[1], node.shape[1] // node.as_(ops.Windowed).groups
     plane = (node.shape[0], 1) if dense else node.shape[2:]
     rows, vectors = min(schedule.rows, math.prod(plane)), min(schedule.vectors, blocks(outputs, lanes))
-    stride = node["strides"][0] if node.op == "conv2d" else 1
+    stride = node.as_(ops.Windowed).strides[0] if node.is_a(ops.Conv2d) else 1
     if dense:
         read: Reader = lambda channel, row, _column, _offset: values.read(node.args[0], [row, channel])  # noqa: E731
     else:
@@ -257,8 +258,8 @@ def _channel_lanes(values: Values, node: Node, schedule: Schedule, batch: Expr, 
 
 def product(values: Values, node: Node, schedule: Schedule) -> None:
     write = _channel_lanes if schedule.lanes == "channels" else _pixel_lanes
-    batches = 1 if node.op == "dense" else node.shape[0]
-    groups = node.shape[1] if "pool" in node.op else node.attrs.get("groups", 1)
+    batches = 1 if node.is_a(ops.Dense) else node.shape[0]
+    groups = node.shape[1] if node.is_a(ops.Pool) else node.as_(ops.Windowed).groups
     with values.code.loop(batches * groups, schedule.parallel) as flat:
         batch, group = (values.code.let(each) for each in unravel(flat, (batches, groups)))
         write(values, node, schedule, batch, group, schedule.parallel and batches * groups == 1)

@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from tvm_vx.codegen.cpu.loops import blocks
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import WEIGHTED, multiply_accumulates
 
 # Waking the thread pool costs about as much as this many multiply-accumulates.
 _WORTH_THREADS = 200_000
@@ -30,7 +30,7 @@ class Schedule:
 
 def _shape_of_work(node: Node, kind: str, lanes: int) -> tuple[int, int, float]:
     """The rows and the vectors to be covered, and the share of the lanes that do useful work."""
-    channels = node.shape[1] // node.attrs.get("groups", 1)
+    channels = node.shape[1] // node.as_(ops.Windowed).groups
     if kind == "channels":
         return node.size // node.shape[1], blocks(channels, lanes), channels / lanes / blocks(channels, lanes)
     height, width = node.shape[2:]
@@ -48,7 +48,7 @@ def cycles_per_product(node: Node, schedule: Schedule, lanes: int) -> float:
 
 
 def tilings(node: Node) -> list[tuple[str, int, int]]:
-    kinds = ["channels"] if node.op == "dense" else ["pixels", "channels"]
+    kinds = ["channels"] if node.is_a(ops.Dense) else ["pixels", "channels"]
     shapes = [(6, 2), (4, 3), (5, 2), (4, 2), (3, 3), (3, 4), (2, 4), (2, 5), (8, 1), (1, 4), (1, 8), (1, 10)]
     return [(kind, *shape) for kind in kinds for shape in shapes]
 
@@ -70,9 +70,9 @@ def from_choices(choices: Mapping[str, Any]) -> Schedule:
 
 
 def default_schedule(anchor: Node | None, size: int, lanes: int, threads: bool = True) -> Schedule:
-    work = 8 * size + (max(multiply_accumulates(anchor), 4 * anchor.args[0].size) if anchor else 0)
+    work = 8 * size + (max(anchor.products, 4 * anchor.args[0].size) if anchor else 0)
     parallel = threads and work > _WORTH_THREADS
-    if anchor is None or anchor.op not in WEIGHTED:
+    if anchor is None or not anchor.is_a(ops.Weighted):
         return Schedule(parallel=parallel)
     x, weights, _ = anchor.args
     outside = (weights.size > _CACHED_FLOATS and weights.size > math.prod(x.shape[1:])) or x.size <= _CACHED_FLOATS // 8

@@ -12,6 +12,7 @@ from tvm_vx.codegen.cpu.formulas import number
 from tvm_vx.codegen.cpu.fusion import Group
 from tvm_vx.codegen.cpu.loops import Buffer, Code, Expr
 from tvm_vx.formats import FP16, Array, Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
 Index = Sequence[Expr]
@@ -72,7 +73,7 @@ class Values:
     def rounded(self, node: Node, value: Expr) -> Expr:
         stored = self.group.rounding(node)
         value = self.code.let(formulas.rounded(self.code.let(value), stored) if stored else value)
-        is_half = (node.format if node.op == "dequantize" else stored) == FP16
+        is_half = (node.format if node.is_a(ops.Dequantize) else stored) == FP16
         return self.code.let(formulas.flushed(value)) if is_half and self.group.as_the_npu else value
 
     def _at(self, node: Node, index: Index) -> Expr:
@@ -91,51 +92,48 @@ class Values:
 
     def _computed(self, node: Node, index: Index) -> Expr:
         x = node.args[0]
-        match node.op:
-            case "reshape":
+        match node.operator:
+            case ops.Reshape():
                 return self._at(x, _reshaped(index, node.shape, x.shape))
-            case "transpose":
-                return self._at(x, [index[node["axes"].index(axis)] for axis in range(node.rank)])
-            case "slice":
-                begin = node["begin"]
+            case ops.Transpose(inverse=inverse):
+                return self._at(x, [index[axis] for axis in inverse])
+            case ops.Slice(begin=begin, strides=strides):
                 if node.is_time_slice:  # With the start as an operand, one kernel serves every step.
-                    starts = self.table(node, lambda each: np.array(each["begin"], np.int32))
+                    starts = self.table(node, lambda each: np.array(each.as_(ops.Slice).begin, np.int32))
                     begin = [
                         tirx.BufferLoad(starts, [axis]) if x.shape[axis] > node.shape[axis] else 0
                         for axis in range(x.rank)
                     ]
-                return self._at(x, [first + at * step for first, at, step in zip(begin, index, node["strides"])])
-            case "flip":
-                return self._at(x, _replaced(index, node["axis"], x.shape[node["axis"]] - 1 - index[node["axis"]]))
-            case "tile":
-                return self._at(
-                    x, [at % has if count > 1 else at for at, has, count in zip(index, x.shape, node["repeats"])]
-                )
-            case "take":
-                axis, picks = node["axis"], node.args[1]
+                return self._at(x, [first + at * step for first, at, step in zip(begin, index, strides)])
+            case ops.Flip(axis=axis):
+                return self._at(x, _replaced(index, axis, x.shape[axis] - 1 - index[axis]))
+            case ops.Tile(repeats=repeats):
+                return self._at(x, [at % has if count > 1 else at for at, has, count in zip(index, x.shape, repeats)])
+            case ops.Take(axis=axis):
+                picks = node.args[1]
                 picked = tirx.Cast("int32", self._at(picks, index[axis : axis + picks.rank]))
                 inside = picked if picks.is_const else tirx.floormod(picked, x.shape[axis])
                 return self._at(x, [*index[:axis], self.code.let(inside), *index[axis + picks.rank :]])
-            case "pad":
+            case ops.Pad():
                 return self._padded(node, index)
-            case "resize2d":
+            case ops.Resize2d():
                 return self._bilinear(node, index)
-        return formulas.FORMULAS[node.op](self.code, *(self._at(arg, index) for arg in node.args), **node.attrs)
+        operands = (self._at(arg, index) for arg in node.args)
+        return node.as_(ops.Pointwise).formula(formulas.KernelMath(self.code), *operands)
 
     def _padded(self, node: Node, index: Index) -> Expr:
         x, inner, inside = node.args[0], list(index), []
-        for axis, (before, has) in enumerate(zip(node["before"], x.shape)):
+        for axis, (before, has) in enumerate(zip(node.as_(ops.Pad).before, x.shape)):
             if has != node.shape[axis]:
                 at = self.code.let(index[axis] - before)
                 inner[axis] = tirx.max(tirx.min(at, has - 1), 0)
                 inside.append(tirx.EQ(at, inner[axis]))
-        return tirx.Select(tirx.all(*inside), self._at(x, inner), number(node["fill"], node.dtype))
+        return tirx.Select(tirx.all(*inside), self._at(x, inner), number(node.as_(ops.Pad).fill, node.dtype))
 
     def _bilinear(self, node: Node, index: Index) -> Expr:
         x, let, sides = node.args[0], self.code.let, []
         for at, before, after in zip(index[2:], x.shape[2:], node.shape[2:]):
-            step = (before - 1) / max(after - 1, 1) if node["coordinates"] == "align_corners" else before / after
-            shift = (step - 1) / 2 if node["coordinates"] == "half_pixel" else 0
+            step, shift = node.as_(ops.Resize2d).sampling(before, after)
             real = tirx.Cast("float32", at) if not isinstance(at, int) else number(at)
             position = let(formulas.clip(let(real * number(step) + number(shift)), 0, before - 1))
             low = let(tirx.Cast("int32", position))

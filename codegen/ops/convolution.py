@@ -16,11 +16,10 @@ from tvm_vx.codegen.lowering import (
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import transposed
 from tvm_vx.formats import FP16, FP32, Array, Format
+from tvm_vx.ir import ops
+from tvm_vx.ir.formats import weight_format
 from tvm_vx.ir.graph import Node
 from tvm_vx.relay_passes.lower_deconv import has_native_form
-from tvm_vx.relay_passes.quantize import weight_format
-
-_POINTWISE = {"padding": (0, 0, 0, 0), "strides": (1, 1), "dilation": (1, 1), "groups": 1}
 
 
 def _covering(layer: Node, x: Tensor) -> Format:
@@ -67,9 +66,9 @@ def _operands(lowering: Lowering, layer: Node, x: Tensor, stored: Format, arrang
 def _convolved(
     lowering: Lowering, layer: Node, x: Tensor, formats: tuple[Format, Format], shape: tuple[int, ...]
 ) -> Tensor:
-    window = {name: layer.attrs.get(name, default) for name, default in _POINTWISE.items()}
-    groups, weights = window.pop("groups"), layer.args[1].value
-    filters = weights.reshape(*weights.shape, 1, 1) if layer.op == "dense" else weights
+    conv, weights = layer.as_(ops.Weighted), layer.args[1].value
+    window, groups = {"padding": conv.padding, "strides": conv.strides, "dilation": conv.dilation}, conv.groups
+    filters = weights.reshape(*weights.shape, 1, 1) if layer.is_a(ops.Dense) else weights
     result = tensor_in(formats[1], shape)
     if formats[0].is_float and filters[0].size > MAX_EXTENT and lowering.chip.has_fault("long-float-product"):
         raise Refusal(f"the shader is wrong on sums of over {MAX_EXTENT:,} products", "Use uint8 or int16 for it.")
@@ -90,7 +89,7 @@ def _convolved(
     return lowering.emit("Conv2d", _operands(lowering, layer, x, formats[0], full), result, **window, multiplier=0)
 
 
-@lowers("conv2d")
+@lowers(ops.Conv2d)
 def convolution(lowering: Lowering, node: Node) -> Tensor:
     """Plain, depthwise, grouped and dilated, with constant weights. On the NN engine in uint8 and int16, and on
     the shader in floating point."""
@@ -98,7 +97,7 @@ def convolution(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(_convolved(lowering, node, x, (formats[0], formats[1]), node.shape), node)
 
 
-@lowers("dense")
+@lowers(ops.Dense)
 def dense(lowering: Lowering, node: Node) -> Tensor:
     """Always as a convolution: the TP engine's own FC reads uninitialised memory."""
     x, *formats = _formats(lowering, node)
@@ -108,7 +107,7 @@ def dense(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(transposed(lowering, lowering.reshape(result, (outputs, batch)), (1, 0)), node)
 
 
-@lowers("conv2d_transpose")
+@lowers(ops.Conv2dTranspose)
 def transposed_convolution(lowering: Lowering, node: Node) -> Tensor:
     """In uint8 with no groups or dilation. `LowerDeconv` turns every other into a convolution."""
     if not has_native_form(node):
@@ -117,8 +116,8 @@ def transposed_convolution(lowering: Lowering, node: Node) -> Tensor:
     weights = node.args[1]
     window = {
         "kernel": weights.shape[2:],
-        "strides": node["strides"],
-        "padding": node["padding"],
+        "strides": node.as_(ops.Windowed).strides,
+        "padding": node.as_(ops.Windowed).padding,
         "output_padding": (0, 0),
     }
     operands, result = _operands(lowering, node, x, stored, weights.value), tensor_in(wanted, node.shape)
@@ -127,7 +126,7 @@ def transposed_convolution(lowering: Lowering, node: Node) -> Tensor:
     )
 
 
-@lowers("matmul")
+@lowers(ops.Matmul)
 def product(lowering: Lowering, node: Node) -> Tensor:
     """Of two tensors that are both computed, on the shader. With a constant matrix it is a dense layer."""
     wanted = npu_format(node)

@@ -24,35 +24,38 @@ from tvm_vx.codegen.lowering import (
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import FP16, FP32, Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import WEIGHTED
 from tvm_vx.target import costs
 
-_UNARY = {
-    name.lower(): name
-    for name in ["Abs", "Erf", "Exp", "Linear", "Log", "Relu", "Rsqrt", "Sigmoid", "Sin", "Sqrt", "Tanh"]
-} | {
-    "hard_sigmoid": "HardSigmoid",
-    "hard_swish": "HardSwish",
-    "leakyrelu": "LeakyRelu",
-    "negative": "Neg",
-    "silu": "Swish",
-    "softplus": "SoftRelu",
+_Calls = dict[type[ops.Operator], str]
+_UNARY: _Calls = {
+    **{kind: kind.__name__ for kind in (ops.Abs, ops.Erf, ops.Exp, ops.Linear, ops.Log, ops.Relu, ops.Rsqrt, ops.Sin)},
+    **{
+        kind: kind.__name__ for kind in (ops.HardSigmoid, ops.HardSwish, ops.LeakyRelu, ops.Sigmoid, ops.Sqrt, ops.Tanh)
+    },
+    ops.Negative: "Neg",
+    ops.Silu: "Swish",
+    ops.Softplus: "SoftRelu",
 }
-_STEPS = {name.lower(): name for name in ("Ceil", "Floor", "Round", "Sign")}
-_ARITHMETIC = {"add": "Add", "divide": "Div", "multiply": "Multiply", "subtract": "Sub"}
+_STEPS: _Calls = {kind: kind.__name__ for kind in (ops.Ceil, ops.Floor, ops.Round, ops.Sign)}
+_ARITHMETIC: _Calls = {ops.Add: "Add", ops.Divide: "Div", ops.Multiply: "Multiply", ops.Subtract: "Sub"}
 # The only mixes of uint8 and int16 that the shader takes: two operands in any order, then the result.
 _MIXES = (("uint8", "uint8", "int16"), ("int16", "uint8", "uint8"))
 _SUM_MIXES = (*_MIXES, ("int16", "int16", "uint8"))
-_NATIVE_MIXES = {"add": _SUM_MIXES, "multiply": _MIXES, "subtract": _SUM_MIXES}
-_ONE_TYPE = {"maximum": "Maximum", "minimum": "Minimum", "power": "Pow"}
-_COMPARISONS = {
-    "equal": "Equal",
-    "greater": "Greater",
-    "greater_equal": "GreaterOrEqual",
-    "less": "Less",
-    "less_equal": "LessOrEqual",
-    "not_equal": "NotEqual",
+_NATIVE_MIXES: dict[type[ops.Operator], Sequence[tuple[str, str, str]]] = {
+    ops.Add: _SUM_MIXES,
+    ops.Multiply: _MIXES,
+    ops.Subtract: _SUM_MIXES,
+}
+_ONE_TYPE: _Calls = {ops.Maximum: "Maximum", ops.Minimum: "Minimum", ops.Power: "Pow"}
+_COMPARISONS: _Calls = {
+    ops.Equal: "Equal",
+    ops.Greater: "Greater",
+    ops.GreaterEqual: "GreaterOrEqual",
+    ops.Less: "Less",
+    ops.LessEqual: "LessOrEqual",
+    ops.NotEqual: "NotEqual",
 }
 _FLOATS = ("float16", "float32")
 
@@ -85,7 +88,7 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
         result = result if result.is_float else FP16
     else:
         (x,), result = lowering.mixed([x], result)
-    fuses = call == "Relu" and node.args[0].op in WEIGHTED
+    fuses = call == "Relu" and node.args[0].is_a(ops.Weighted)
     x = x if fuses else lowering.as_matrix(x)
     return lowering.finish(lowering.emit(call, [x], tensor_in(result, x.shape), **parameters), node)
 
@@ -94,19 +97,20 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
 def unary(lowering: Lowering, node: Node) -> Tensor:
     """A ReLU fuses with the convolution before it."""
     x = _real(lowering, node.args[0])
-    if node.op == "abs" and x.dtype != "uint8" and lowering.chip.has_fault("abs-table"):
+    if node.is_a(ops.Abs) and x.dtype != "uint8" and lowering.chip.has_fault("abs-table"):
         (x,), result = lowering.uniform([lowering.as_matrix(x)], npu_format(node), _FLOATS)
         mirrored = lowering.emit("Linear", [x], x.like(x.shape), gain=-1.0, offset=0.0)
         return lowering.finish(lowering.emit("Maximum", [x, mirrored], tensor_in(result, x.shape)), node)
-    return _apply(lowering, _UNARY[node.op], x, node, **node.attrs)
+    return _apply(lowering, _UNARY[type(node.operator)], x, node, **node.operator.attributes)
 
 
-@lowers("clip")
+@lowers(ops.Clip)
 def clip(lowering: Lowering, node: Node) -> Tensor:
     """Dropped where the number format already saturates at its limits."""
     x = _real(lowering, node.args[0])
     lowest, highest = (FP32 if x.dtype == "float32" else FP16 if x.format is None else x.format).limits
-    low, high = max(node["low"], min(lowest, node["high"])), min(node["high"], max(highest, node["low"]))
+    bounds = node.as_(ops.Clip)
+    low, high = max(bounds.low, min(lowest, bounds.high)), min(bounds.high, max(highest, bounds.low))
     if costs.clips_on_the_shader(lowering.chip, x.dtype, x.size):
         x = lowering.as_matrix(x)
         for call, bound in (("Maximum", low), ("Minimum", high)):
@@ -118,7 +122,7 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     return _apply(lowering, "Clip", x, node, low=low, high=high)
 
 
-@lowers("cos")
+@lowers(ops.Cos)
 def cosine(lowering: Lowering, node: Node) -> Tensor:
     """As a shifted sine, in fp32."""
     x = lowering.as_matrix(lowering.convert(_real(lowering, node.args[0]), FP32))
@@ -131,40 +135,40 @@ def step(lowering: Lowering, node: Node) -> Tensor:
     """In floating point."""
     (x,), result = lowering.uniform([_real(lowering, node.args[0])], npu_format(node), _FLOATS)
     x = lowering.as_matrix(x)
-    return lowering.finish(lowering.emit(_STEPS[node.op], [x], tensor_in(result, x.shape)), node)
+    return lowering.finish(lowering.emit(_STEPS[type(node.operator)], [x], tensor_in(result, x.shape)), node)
 
 
-@lowers("convert")
+@lowers(ops.Convert)
 def convert(lowering: Lowering, node: Node) -> Tensor:
     """Between any two number formats."""
     return lowering.finish(_real(lowering, node.args[0]), node)
 
 
-@lowers("square")
+@lowers(ops.Square)
 def square(lowering: Lowering, node: Node) -> Tensor:
     """As a product: the driver's own comes from a coarse table."""
     if not lowering.chip.has_fault("square-table"):
         return _apply(lowering, "Square", _real(lowering, node.args[0]), node)
-    return arithmetic(lowering, replace(node, op="multiply", args=node.args * 2))
+    return arithmetic(lowering, replace(node, operator=ops.Multiply(), args=node.args * 2))
 
 
 @lowers(*_ARITHMETIC, *_ONE_TYPE)
 def arithmetic(lowering: Lowering, node: Node) -> Tensor:
     """Broadcasts over at most 4 runs of axes."""
     operands, wanted = [_real(lowering, arg) for arg in node.args], npu_format(node)
-    types = (*sorted(each.dtype for each in operands), wanted.dtype)
-    floats = node.op in _NATIVE_MIXES and set(types) <= set(_FLOATS) and not lowering.chip.has_fault("mixed-floats")
-    if floats or types in _NATIVE_MIXES.get(node.op, ()):
+    kind, types = type(node.operator), (*sorted(each.dtype for each in operands), wanted.dtype)
+    floats = kind in _NATIVE_MIXES and set(types) <= set(_FLOATS) and not lowering.chip.has_fault("mixed-floats")
+    if floats or types in _NATIVE_MIXES.get(kind, ()):
         result = wanted
-    elif node.op in _NATIVE_MIXES:
+    elif kind in _NATIVE_MIXES:
         operands, result = lowering.mixed(operands, wanted)
     else:
         operands, result = lowering.uniform(operands, wanted, _FLOATS)
     operands, shape = _aligned(lowering, operands, node.shape)
-    return lowering.finish(lowering.emit((_ARITHMETIC | _ONE_TYPE)[node.op], operands, tensor_in(result, shape)), node)
+    return lowering.finish(lowering.emit((_ARITHMETIC | _ONE_TYPE)[kind], operands, tensor_in(result, shape)), node)
 
 
-@lowers("prelu")
+@lowers(ops.PRelu)
 def prelu(lowering: Lowering, node: Node) -> Tensor:
     """As `relu(x) + slope * minimum(x, 0)`, or as one maximum where no slope is above 1."""
     (x, slope), result = lowering.uniform([_real(lowering, arg) for arg in node.args], npu_format(node), _FLOATS)
@@ -191,19 +195,19 @@ def compare(lowering: Lowering, node: Node) -> Tensor:
         raise Refusal("it tests for infinity, which the NPU's formats do not keep")
     exact = FP16 if all(tensor.dtype == "float16" for tensor in operands) else FP32
     operands, shape = _aligned(lowering, [lowering.convert(tensor, exact) for tensor in operands], node.shape)
-    return lowering.finish(lowering.emit(_COMPARISONS[node.op], operands, Tensor(shape, "bool")), node)
+    return lowering.finish(lowering.emit(_COMPARISONS[type(node.operator)], operands, Tensor(shape, "bool")), node)
 
 
-@lowers("logical_and", "logical_not", "logical_or")
+@lowers(ops.LogicalAnd, ops.LogicalNot, ops.LogicalOr)
 def logic(lowering: Lowering, node: Node) -> Tensor:
     """On booleans."""
     if any(arg.dtype != "bool" for arg in node.args):
         raise Refusal("its operands are not booleans")
     operands, shape = _aligned(lowering, [lowering.tensor(arg) for arg in node.args], node.shape)
-    return lowering.finish(lowering.emit(node.op.title().replace("_", ""), operands, Tensor(shape, "bool")), node)
+    return lowering.finish(lowering.emit(type(node.operator).__name__, operands, Tensor(shape, "bool")), node)
 
 
-@lowers("where")
+@lowers(ops.Where)
 def select(lowering: Lowering, node: Node) -> Tensor:
     """Between real numbers, in floating point: the driver mixes up codes of different scales."""
     dtypes = _FLOATS if lowering.chip.has_fault("select-of-codes") else REAL_DTYPES
@@ -212,7 +216,7 @@ def select(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(lowering.emit("Select", operands, tensor_in(result, shape)), node)
 
 
-@lowers("astype")
+@lowers(ops.Cast)
 def cast(lowering: Lowering, node: Node) -> Tensor:
     """Between real numbers, booleans and int32."""
     (source,) = node.args

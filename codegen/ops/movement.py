@@ -23,10 +23,10 @@ from tvm_vx.codegen.lowering import (
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import Array, Format, Shape
+from tvm_vx.ir import ops
+from tvm_vx.ir.copies import flat_range, is_contiguous
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import FORMULAS, is_contiguous
 from tvm_vx.ir.views import permuted
-from tvm_vx.relay_passes.simplify import flat_range
 from tvm_vx.target import costs
 
 _VIEW_ALIGNMENT = 64
@@ -70,13 +70,13 @@ def _changing(shape: Shape, changed: Sequence[bool]) -> list[list[int]]:
     return merged_axes(changed, lambda kind: not kind, shape)
 
 
-@lowers("reshape")
+@lowers(ops.Reshape)
 def reshape(lowering: Lowering, node: Node) -> Tensor:
     """Free."""
     return lowering.finish(lowering.tensor(node.args[0]), node)
 
 
-def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
+def transposed(lowering: Lowering, x: Tensor, axes: Sequence[int]) -> Tensor:
     final = tuple(x.shape[axis] for axis in axes)
     if x.data is not None:
         return Tensor(final, x.dtype, x.format, np.ascontiguousarray(x.data.transpose(axes)))
@@ -97,10 +97,10 @@ def transposed(lowering: Lowering, x: Tensor, axes: Shape) -> Tensor:
     return lowering.reshape(x, final)
 
 
-@lowers("transpose")
+@lowers(ops.Transpose)
 def transpose(lowering: Lowering, node: Node) -> Tensor:
     """Of any rank, in steps of at most 4 axes. A small one is a gather on the shader."""
-    return lowering.finish(transposed(lowering, _data(lowering, node.args[0]), node["axes"]), node)
+    return lowering.finish(transposed(lowering, _data(lowering, node.args[0]), node.as_(ops.Transpose).axes), node)
 
 
 def _gathered_ranges(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
@@ -137,12 +137,15 @@ def sliced(lowering: Lowering, x: Tensor, ranges: Sequence[range]) -> Tensor:
     return lowering.reshape(result, final)
 
 
-@lowers("slice")
+@lowers(ops.Slice)
 def cut(lowering: Lowering, node: Node) -> Tensor:
     """Free where the part lies in one piece. A time step at a byte offset that is no multiple of 64 is copied,
     where the driver needs that."""
     x = _data(lowering, node.args[0])
-    piece, ranges = flat_range(node), [*map(range, node["begin"], node["end"], node["strides"])]
+    piece, ranges = (
+        flat_range(node),
+        node.as_(ops.Slice).ranges,
+    )
     if lowering.chip.has_fault("fusion-across-slice") and lowering.is_only_reader(node):
         return lowering.finish(_gathered_ranges(lowering, x, ranges), node)
     offset = piece.start * np.dtype(x.dtype).itemsize if piece else 0
@@ -187,13 +190,13 @@ def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
     )
 
 
-@lowers("concat")
+@lowers(ops.Concat)
 def concat(lowering: Lowering, node: Node) -> Tensor:
     """Free along the outermost axis."""
     parts = [_data(lowering, arg) for arg in node.args]
     if node.is_real:
         parts = [lowering.convert(part, npu_format(node)) for part in parts]
-    return _joined(lowering, parts, node["axis"])
+    return _joined(lowering, parts, node.as_(ops.AlongAxis).axis)
 
 
 def _masked_pad(lowering: Lowering, x: Tensor, widths: list[tuple[int, int]], fill: float) -> Tensor:
@@ -209,11 +212,11 @@ def _masked_pad(lowering: Lowering, x: Tensor, widths: list[tuple[int, int]], fi
     return lowering.reshape(result, inside.shape)
 
 
-@lowers("pad")
+@lowers(ops.Pad)
 def pad(lowering: Lowering, node: Node) -> Tensor:
     """With a constant. The other modes arrive as gathers."""
-    x, before, after = lowering.convert(lowering.tensor(node.args[0]), npu_format(node)), node["before"], node["after"]
-    fill = np.float32(node["fill"])
+    x, padding = lowering.convert(lowering.tensor(node.args[0]), npu_format(node)), node.as_(ops.Pad)
+    before, after, fill = padding.before, padding.after, np.float32(padding.fill)
     if _gathers(lowering, x, node.size) and not (fill and x.format):
         return _masked_pad(lowering, x, list(zip(before, after)), float(fill))
     for axis in range(node.rank):
@@ -248,19 +251,19 @@ def gathered(lowering: Lowering, x: Tensor, indices: Array, axis: int) -> Tensor
     return lowering.reshape(_joined(lowering, parts, 0) if outer > most else parts[0], final)
 
 
-@lowers("take", "flip", "tile")
+@lowers(ops.Take, ops.Flip, ops.Tile)
 def gather(lowering: Lowering, node: Node) -> Tensor:
     """With constant indices."""
     x = _data(lowering, node.args[0])
-    if node.op == "take" and not node.args[1].is_const:
+    if node.is_a(ops.Take) and not node.args[1].is_const:
         raise Refusal("its indices are known only at run time, and the NPU would not check them", "Use --freeze.")
     if _gathers(lowering, x, node.size):
-        places = FORMULAS[node.op](_places(x), *(arg.value for arg in node.args[1:]), **node.attrs)
+        places = node.operator.evaluate([_places(x), *(arg.value for arg in node.args[1:])])
         return lowering.finish(_picked(lowering, x, places), node)
-    if node.op == "take":
-        x = gathered(lowering, x, node.args[1].value.ravel(), node["axis"])
-    elif node.op == "flip":
-        x = gathered(lowering, x, np.arange(x.shape[node["axis"]])[::-1], node["axis"])
-    for axis, count in enumerate(node.attrs.get("repeats", ())):
+    if node.is_a(ops.Take):
+        x = gathered(lowering, x, node.args[1].value.ravel(), node.as_(ops.AlongAxis).axis)
+    elif node.is_a(ops.Flip):
+        x = gathered(lowering, x, np.arange(x.shape[node.as_(ops.AlongAxis).axis])[::-1], node.as_(ops.AlongAxis).axis)
+    for axis, count in enumerate(node.operator.repeats if isinstance(node.operator, ops.Tile) else ()):
         x = gathered(lowering, x, np.tile(np.arange(x.shape[axis]), count), axis) if count > 1 else x
     return lowering.finish(x, node)

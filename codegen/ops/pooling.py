@@ -5,24 +5,26 @@ import numpy as np
 from tvm_vx.codegen.lowering import REAL_DTYPES, Lowering, lowers, npu_format, tensor_in
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import gathered
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
 _NOT_INT16 = ("uint8", "float16", "float32")
 
 
 def _pooled(lowering: Lowering, node: Node, x: Tensor, result: Tensor, kind: str) -> Tensor:
-    window = {name: node[name] for name in ("padding", "kernel", "strides")}
-    flat = [axis for axis in (2, 3) if x.shape[axis] == 1 == node["kernel"][axis - 2]]
+    pool = node.as_(ops.Pool)
+    window = {"padding": pool.padding, "kernel": pool.kernel, "strides": pool.strides}
+    flat = [axis for axis in (2, 3) if x.shape[axis] == 1 == pool.kernel[axis - 2]]
     if not (flat and lowering.chip.has_fault("flat-pool")):
         return lowering.finish(lowering.emit("Pool2d", [x], result, type=kind, **window), node)
     axis = flat[0]
-    window["strides"] = [1 if each == axis else stride for each, stride in enumerate(node["strides"], 2)]
+    window["strides"] = [1 if each == axis else stride for each, stride in enumerate(pool.strides, 2)]
     doubled = result.like(tuple(2 if each == axis else extent for each, extent in enumerate(result.shape)))
     lowering.emit("Pool2d", [gathered(lowering, x, np.zeros(2), axis)], doubled, type=kind, **window)
     return lowering.finish(gathered(lowering, doubled, np.zeros(1), axis), node)
 
 
-@lowers("max_pool2d")
+@lowers(ops.MaxPool2d)
 def max_pool(lowering: Lowering, node: Node) -> Tensor:
     """Padding never wins. Dilated and 3-D windows arrive as slices and maxima."""
     npu_format(node)
@@ -30,20 +32,26 @@ def max_pool(lowering: Lowering, node: Node) -> Tensor:
     return _pooled(lowering, node, x, x.like(node.shape), "MAX")
 
 
-@lowers("avg_pool2d")
+@lowers(ops.AvgPool2d)
 def average_pool(lowering: Lowering, node: Node) -> Tensor:
     """int16 goes through fp16, because the driver's int16 average is wrong."""
     dtypes = _NOT_INT16 if lowering.chip.has_fault("int16-average-pool") else REAL_DTYPES
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), dtypes)
-    return _pooled(lowering, node, x, tensor_in(result, node.shape), "AVG" if node["count_pad"] else "AVG_ANDROID")
+    return _pooled(
+        lowering, node, x, tensor_in(result, node.shape), "AVG" if node.as_(ops.AvgPool2d).count_pad else "AVG_ANDROID"
+    )
 
 
-@lowers("resize2d")
+@lowers(ops.Resize2d)
 def bilinear(lowering: Lowering, node: Node) -> Tensor:
     """Bilinear. Nearest, cubic and antialiased resizing arrive as gathers and sums."""
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node))
-    flags = {"align_corners": node["coordinates"] == "align_corners", "half_pixel": node["coordinates"] == "half_pixel"}
-    height, width = node["size"]
+    resize = node.as_(ops.Resize2d)
+    flags = {
+        "align_corners": resize.coordinates == "align_corners",
+        "half_pixel": resize.coordinates == "half_pixel",
+    }
+    height, width = resize.size
     resized = tensor_in(result, node.shape)
     return lowering.finish(
         lowering.emit("Resize", [x], resized, type="bilinear", factor=0, height=height, width=width, **flags), node

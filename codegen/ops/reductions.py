@@ -16,6 +16,7 @@ from tvm_vx.codegen.lowering import (
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import around, sliced
 from tvm_vx.formats import FP32, Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
 
@@ -39,10 +40,16 @@ def _rows(lowering: Lowering, x: Tensor, outer: int, extent: int) -> tuple[Tenso
 
 _LONGEST_FP16_SUM = 16
 _LONGEST_SOFTMAX = 8191
-_PAIRWISE = {"max": "Maximum", "mean": "Add", "min": "Minimum", "prod": "Multiply", "sum": "Add"}
+_PAIRWISE: dict[type[ops.Operator], str] = {
+    ops.ReduceMax: "Maximum",
+    ops.ReduceMean: "Add",
+    ops.ReduceMin: "Minimum",
+    ops.ReduceProd: "Multiply",
+    ops.ReduceSum: "Add",
+}
 
 
-def _in_halves(lowering: Lowering, op: str, rows: Tensor, along: int) -> Tensor:
+def _in_halves(lowering: Lowering, kind: type[ops.Operator], rows: Tensor, along: int) -> Tensor:
     """A reduction along one axis, for a driver that refuses its own."""
 
     def part(x: Tensor, begin: int, end: int) -> Tensor:
@@ -51,7 +58,7 @@ def _in_halves(lowering: Lowering, op: str, rows: Tensor, along: int) -> Tensor:
         )
 
     def combined(a: Tensor, b: Tensor) -> Tensor:
-        return lowering.emit(_PAIRWISE[op], [a, b], a.like(a.shape))
+        return lowering.emit(_PAIRWISE[kind], [a, b], a.like(a.shape))
 
     leftovers, extent = [], rows.shape[along]
     while (count := rows.shape[along]) > 1:
@@ -60,7 +67,7 @@ def _in_halves(lowering: Lowering, op: str, rows: Tensor, along: int) -> Tensor:
     total = functools.reduce(combined, leftovers, rows)
     return (
         lowering.emit("Linear", [total], total.like(total.shape), gain=1 / extent, offset=0.0)
-        if op == "mean"
+        if kind is ops.ReduceMean
         else total
     )
 
@@ -72,17 +79,20 @@ def _averaged_planes(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type="AVG", **window), node)
 
 
-@lowers("max", "mean", "min", "prod", "sum")
+@lowers(ops.ReduceMax, ops.ReduceMean, ops.ReduceMin, ops.ReduceProd, ops.ReduceSum)
 def reduce(lowering: Lowering, node: Node) -> Tensor:
     """Over any axes. Sums and products of codes go through floating point."""
-    (source,), (whole, axes) = node.args, with_short_axes(node.args[0].shape, node["axes"], lowering.longest_row)
+    (source,), (whole, axes) = (
+        node.args,
+        with_short_axes(node.args[0].shape, node.as_(ops.Reduction).axes, lowering.longest_row),
+    )
     runs, shape = _neighbours(axes, whole, lowering.longest_row), list(whole)
     refused, wanted = lowering.chip.has_fault("reductions"), npu_format(node)
     kinds = {wanted.dtype, npu_format(source).dtype}
     if (
-        node.op == "mean"
+        node.is_a(ops.ReduceMean)
         and node.rank == 4
-        and tuple(node["axes"]) == (2, 3)
+        and tuple(node.as_(ops.Reduction).axes) == (2, 3)
         # An odd count has no ties, and the driver would make a slow convolution of a small pool.
         and (
             (kinds == {"uint8"} and (refused or source.size // node.size % 2 == 0))
@@ -91,42 +101,48 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
     ):
         return _averaged_planes(lowering, node)
     dtypes: tuple[str, ...] = ("float16", "float32")
-    long_sum = node.op == "sum" and source.size // node.size > _LONGEST_FP16_SUM and lowering.chip.has_fault("fp16-sum")
+    long_sum = (
+        node.is_a(ops.ReduceSum)
+        and source.size // node.size > _LONGEST_FP16_SUM
+        and lowering.chip.has_fault("fp16-sum")
+    )
     # In 16 bits the driver makes a convolution of it, whose rows are everything after the axis.
     long_rows = math.prod(whole[axes[-1] + 1 :]) > lowering.longest_row
-    if node.op not in ("max", "min") and (refused or len(runs) > 1 or node.op == "prod" or long_sum or long_rows):
+    if not node.is_a(ops.ReduceMax, ops.ReduceMin) and (
+        refused or len(runs) > 1 or node.is_a(ops.ReduceProd) or long_sum or long_rows
+    ):
         dtypes = ("float32",)
-    elif node.op != "sum" and not refused and len(runs) == 1:
+    elif not node.is_a(ops.ReduceSum) and not refused and len(runs) == 1:
         dtypes = ("uint8", *dtypes)
     (x,), result = lowering.uniform([lowering.tensor(source)], wanted, dtypes)
     for run in runs:
         rows, axis = _rows(lowering, x, math.prod(shape[: run[0]]), math.prod(shape[run[0] : run[-1] + 1]))
         shape[run[0] : run[-1] + 1] = [1] * len(run)
         if refused:
-            x = _in_halves(lowering, node.op, rows, axis)
+            x = _in_halves(lowering, type(node.operator), rows, axis)
         else:
             reduced = tensor_in(result, (*rows.shape[:axis], 1, *rows.shape[axis + 1 :]))
-            x = lowering.emit(f"Reduce{node.op.title()}", [rows], reduced, axes=[axis], keep_dims=True)
+            x = lowering.emit(type(node.operator).__name__, [rows], reduced, axes=[axis], keep_dims=True)
     return lowering.finish(x, node)
 
 
-@lowers("argmax", "argmin")
+@lowers(ops.ArgMax, ops.ArgMin)
 def arg_extreme(lowering: Lowering, node: Node) -> Tensor:
     """The NPU gives int32, which the host widens."""
     npu_format(node.args[0])
     x = lowering.tensor(node.args[0])
-    outer, extent, inner = around(x.shape, node["axes"][0])
+    outer, extent, inner = around(x.shape, node.as_(ops.Reduction).axes[0])
     shape = outer, extent, *within_limit(inner)
     rows = lowering.reshape(lowering.convert(x, FP32 if x.dtype == "int16" else stored_format(x)), shape)
-    call = "ArgMax" if node.op == "argmax" else "ArgMin"
+    call = "ArgMax" if node.is_a(ops.ArgMax) else "ArgMin"
     return lowering.finish(lowering.emit(call, [rows], Tensor((outer, *shape[2:]), "int32"), axis=1), node)
 
 
-@lowers("softmax")
+@lowers(ops.Softmax)
 def softmax(lowering: Lowering, node: Node) -> Tensor:
     """Along any axis. Over at most 8,191 values where the driver has the fault `long-softmax`."""
-    if lowering.chip.has_fault("long-softmax") and node.shape[node["axis"]] > _LONGEST_SOFTMAX:
+    if lowering.chip.has_fault("long-softmax") and node.shape[node.as_(ops.AlongAxis).axis] > _LONGEST_SOFTMAX:
         raise Refusal(f"this chip gets a softmax over more than {_LONGEST_SOFTMAX:,} values wrong")
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16", "float32"))
-    rows, axis = _rows(lowering, x, *around(x.shape, node["axis"])[:2])
+    rows, axis = _rows(lowering, x, *around(x.shape, node.as_(ops.AlongAxis).axis)[:2])
     return lowering.finish(lowering.emit("Softmax", [rows], tensor_in(result, rows.shape), beta=1.0, axis=axis), node)

@@ -15,7 +15,6 @@ from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.plan import Plan
-from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.options import Options
 from tvm_vx.packaging import PLAN_FILE, Packager
 from tvm_vx.report.departures import departures
@@ -113,7 +112,7 @@ def _add_layers(verification: Verification, model: PathLike, package: Package, b
     verification.layers = layer_errors(compilation.real_graph, plan or Plan(), fallback, samples, kernels)
     if verification.device == "sim" and (chip := compilation.target.chip):
         choices = Choices({(knob, layer): value for knob, layer, value in package.manifest["choices"]})
-        graph = graph_of(compilation.pipeline.lower(compilation.quantized(plan or Plan()), choices)["main"])
+        graph = compilation.pipeline.lower(compilation.quantized(plan or Plan()), choices)
         memory = 2 * sum(entry["memory"] * entry["runs"] for entry in package.manifest["regions"])
         with Driver(sdk.require(), chip.simulator_id, memory=memory) as driver:
             verification.first_departure = next(departures(graph, chip, samples[-1], driver, kernels), None)

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import tvm
-
 from tvm_vx import frontend
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.plan_file import read_plan
@@ -20,14 +18,13 @@ from tvm_vx.codegen.ports import peel_ports
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices, Decision
+from tvm_vx.ir.formats import is_integer, keeps_its_numbers
 from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.operators import WEIGHTED
 from tvm_vx.ir.plan import Plan
-from tvm_vx.ir.relax.passes import graph_of
 from tvm_vx.options import Options
 from tvm_vx.pipeline import Pipeline
-from tvm_vx.relay_passes.quantize import is_integer, keeps_its_numbers
 from tvm_vx.runtime import samples
 from tvm_vx.runtime.ports import Port
 from tvm_vx.target import Target, find_chip, parse_target
@@ -64,7 +61,7 @@ class Compilation:
         self.notes: list[str] = []
         """What the user should know about the result. Each is logged as a warning and kept in the package."""
         self.outcome: Outcome | None = None
-        nodes = graph_of(self.model.module["main"]).nodes
+        nodes = self.model.graph.nodes
         self._is_quantized = any(is_integer(node.format) for node in nodes if not node.is_const)
         in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
         self._calibrates = options.calibration is not None and not in_float
@@ -83,12 +80,8 @@ class Compilation:
         return self._calibrates or self.options.quantization is not None or self._given_plan is not None
 
     @cached_property
-    def prepared(self) -> tvm.IRModule:
-        return self.pipeline.prepare(self.model.module, calibrated=self.is_planned)
-
-    @property
     def real_graph(self) -> Graph:
-        return graph_of(self.prepared["main"])
+        return self.pipeline.prepare(self.model.graph, calibrated=self.is_planned)
 
     @cached_property
     def planner(self) -> Planner | None:
@@ -135,8 +128,8 @@ class Compilation:
         on_cpu = self.target.chip is None and self.options.precision == "auto"
         return "fp32" if on_cpu or self.options.precision == "fp32" else "fp16"
 
-    def quantized(self, plan: Plan) -> tvm.IRModule:
-        return self.pipeline.quantize(self.prepared, plan, self.fallback_precision)
+    def quantized(self, plan: Plan) -> Graph:
+        return self.pipeline.quantize(self.real_graph, plan, self.fallback_precision)
 
     def explain(self, plan: Plan) -> None:
         """Note where the plan costs accuracy or speed in a way that the user may not expect."""
@@ -148,7 +141,7 @@ class Compilation:
                 f"Numbers changed: {len(changed)} per-channel layers were requantized per tensor, such as "
                 f"'{changed[0]}'. --keep-numbers forbids this."
             )
-        unplanned = [node for node in nodes if node.op in WEIGHTED and not keeps_its_numbers(node)]
+        unplanned = [node for node in nodes if node.is_a(ops.Weighted) and not keeps_its_numbers(node)]
         if (
             self.target.chip
             and options.precision == "auto"
@@ -165,9 +158,9 @@ class Compilation:
                 f"{options.precision} applies only to the rest."
             )
 
-    def lowered(self, quantized: tvm.IRModule, fixed: Mapping[Decision, str] | None = None) -> Lowered:
+    def lowered(self, quantized: Graph, fixed: Mapping[Decision, str] | None = None) -> Lowered:
         choices, chip, model = Choices(fixed or {}), self.target.chip, self.model
-        graph = graph_of(self.pipeline.lower(quantized, choices)["main"])
+        graph = self.pipeline.lower(quantized, choices)
         if chip is None:
             return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
         graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs)

@@ -20,8 +20,8 @@ from tvm_vx.codegen.placement import working_nodes
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.formats import precision_name
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import multiply_accumulates
 from tvm_vx.ir.plan import Plan
 from tvm_vx.options import Options
 from tvm_vx.runtime.package import FORMAT_VERSION, Package
@@ -72,12 +72,12 @@ def program_of(main: Graph) -> dict[str, Any] | None:
     numbers: dict[Any, int] = {node: at for at, node in enumerate(main.inputs)}
     calls, count = [], len(numbers)
     for node in main.nodes:
-        if node.op == "call":
-            calls.append({"region": node["name"], "inputs": [numbers[arg] for arg in node.args]})
-            numbers[node], count = count, count + len(node["results"])
-        elif node.op == "item":
-            numbers[node] = numbers[node.args[0]] + node["index"]
-        elif node.op != "input":
+        if node.is_a(ops.RegionCall):
+            calls.append({"region": node.name, "inputs": [numbers[arg] for arg in node.args]})
+            numbers[node], count = count, count + len(node.results)
+        elif node.is_a(ops.Item):
+            numbers[node] = numbers[node.args[0]] + node.as_(ops.Item).index
+        elif not node.is_a(ops.Input):
             return None
     return {"calls": calls, "outputs": [numbers[node] for node in main.outputs]}
 
@@ -89,7 +89,7 @@ def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
     rows = []
     for source, nodes in by_source.items():
         devices = {"npu" if on_npu and node not in lowered.partitioned.fallbacks else "cpu" for node in nodes}
-        tensors = [each for node in nodes for each in (node, *node.args[1:2] * bool(multiply_accumulates(node)))]
+        tensors = [each for node in nodes for each in (node, *node.args[1:2] * bool(node.products))]
         formats = {precision_name(each.format, each.dtype) for each in tensors if each.dtype != "tuple"}
         steps = {node.origin.step for node in nodes} - {None}
         reads = dict.fromkeys(arg.origin.source for node in nodes for arg in node.args if not arg.is_const)
@@ -99,7 +99,7 @@ def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
                 "op": nodes[0].origin.op_type,
                 "device": "+".join(sorted(devices, reverse=True)),
                 "format": "+".join(sorted(formats, reverse=True)),
-                "macs": sum(map(multiply_accumulates, nodes)),
+                "macs": sum(node.products for node in nodes),
                 "steps": len(steps) or None,
                 "inputs": [name for name in reads if name != source],
             }
@@ -187,7 +187,7 @@ class Packager:
         }
         if compilation.is_planned:
             files[PLAN_FILE] = plan_text(plan).encode()
-        runs = Counter(node["name"] for node in lowered.partitioned.main.nodes if node.op == "call")
+        runs = Counter(node.name for node in lowered.partitioned.main.nodes if node.is_a(ops.RegionCall))
         manifest = {
             "format_version": FORMAT_VERSION,
             "producer": f"tvm-vx {metadata.version('tvm-vx')}",

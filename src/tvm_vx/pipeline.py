@@ -3,14 +3,13 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import tvm
 
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.plan import Plan
+from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.target import Chip, costs, find_chip
 
 DEFAULT_OPT_LEVEL = 2
@@ -18,7 +17,7 @@ DEFAULT_OPT_LEVEL = 2
 _REQUIRED = ("Quantize", "UnrollRNN")
 
 
-def _format_passes(plan: Plan, fallback: str, chip: Chip | None) -> list[Any]:
+def _format_passes(plan: Plan, fallback: str, chip: Chip | None) -> list[GraphPass]:
     return [
         passes.Quantize(plan, fallback),
         passes.MoveToUint8(),
@@ -51,10 +50,12 @@ class Pipeline:
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
-    def _real_passes(self, for_npu: bool, calibrated: bool) -> list[Any]:
+    def _real_passes(self, for_npu: bool, calibrated: bool) -> list[GraphPass]:
         return [
             passes.Simplify(),
             passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None),
+            # Here, so that calibration sees each part.
+            passes.Decompose(),
             # Zero initial states and unused outputs fold away here.
             passes.Simplify(),
             passes.FuseActivations(),
@@ -69,8 +70,8 @@ class Pipeline:
             *([passes.Equalize()] if calibrated else []),
         ]
 
-    def _form_passes(self, chip: Chip, choices: Choices) -> list[Any]:
-        """These change no number, so tuning tries their choices on one quantized module."""
+    def _form_passes(self, chip: Chip, choices: Choices) -> list[GraphPass]:
+        """These change no number, so tuning tries their choices on one quantized graph."""
         direct = costs.prefers_direct_layers(chip)
         return [
             passes.LowerDeconv(choices, "subpixel" if self.opt_level and not direct else "native"),
@@ -80,22 +81,22 @@ class Pipeline:
             passes.FCToConv(choices, opt_level=1, pointwise=direct),
         ]
 
-    def _run(self, module: tvm.IRModule, steps: Sequence[Any]) -> tvm.IRModule:
-        with tvm.transform.PassContext(opt_level=self.opt_level, disabled_pass=list(self.disabled)):
-            for step in steps:
-                started, name = time.perf_counter(), str(step.info.name)
-                module = tvm.transform.Sequential([step])(module)
-                self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
-        return module
+    def _run(self, graph: Graph, steps: Sequence[GraphPass]) -> Graph:
+        for step in steps:
+            started, name = time.perf_counter(), str(step.info.name)
+            if step.info.opt_level <= self.opt_level and name not in self.disabled:
+                graph = step.on_graph(graph)
+            self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
+        return graph
 
-    def prepare(self, module: tvm.IRModule, calibrated: bool = False) -> tvm.IRModule:
+    def prepare(self, graph: Graph, calibrated: bool = False) -> Graph:
         """Rewrites that keep the real-valued result."""
-        return self._run(module, self._real_passes(self.chip is not None, calibrated))
+        return self._run(graph, self._real_passes(self.chip is not None, calibrated))
 
-    def quantize(self, module: tvm.IRModule, plan: Plan, fallback: str) -> tvm.IRModule:
+    def quantize(self, graph: Graph, plan: Plan, fallback: str) -> Graph:
         """With no chip, only the formats are applied."""
-        return self._run(module, _format_passes(plan, fallback, self.chip)[: None if self.chip else 1])
+        return self._run(graph, _format_passes(plan, fallback, self.chip)[: None if self.chip else 1])
 
-    def lower(self, module: tvm.IRModule, choices: Choices) -> tvm.IRModule:
-        """Give each layer of a quantized module the form in which the chip runs it best."""
-        return self._run(module, self._form_passes(self.chip, choices)) if self.chip else module
+    def lower(self, graph: Graph, choices: Choices) -> Graph:
+        """Give each layer of a quantized graph the form in which the chip runs it best."""
+        return self._run(graph, self._form_passes(self.chip, choices)) if self.chip else graph

@@ -12,7 +12,7 @@ from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.relax.passes import graph_of, readable_functions, rewritten
+from tvm_vx.ir.relax.passes import readable_functions, rewritten
 from tvm_vx.options import Options
 from tvm_vx.runtime.ports import Port
 from tvm_vx.target import Target, parse_target
@@ -41,14 +41,14 @@ def partition_for_vx(
         options = {"precision": "fp32", **options}
     builder = relax.BlockBuilder(module.clone())
     for number, (variable, function, graph) in enumerate(readable_functions(module)):
-        inputs = [Port(node["name"], node.shape, node.dtype) for node in graph.inputs]
+        inputs = [Port(node.name, node.shape, node.dtype) for node in graph.inputs]
         outputs = [Port(f"output_{at}", node.shape, node.dtype) for at, node in enumerate(graph.outputs)]
         model = Model.of(Path(variable.name_hint), "relax", graph, inputs, outputs)
         compilation = Compilation(model, wanted, Options(**options))
         if compilation.is_planned:
             compilation.explain(compilation.plan)
         lowered = compilation.pipeline.lower(compilation.quantized(compilation.plan), Choices())
-        parts = partition(graph_of(lowered["main"]), wanted.chip, prefix=f"vx_function{number}_region_")
+        parts = partition(lowered, wanted.chip, prefix=f"vx_function{number}_region_")
         for node, refusal in {node.origin.source: refusal for node, refusal in parts.fallbacks.items()}.items():
             compilation.note(f"'{node}' runs on the CPU: {refusal}.")
         builder.update_func(variable, rewritten(function, parts.main, callees=add_regions(builder, parts, wanted.chip)))

@@ -14,9 +14,9 @@ from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel, rounding_kernel
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cpu.schedules import default_schedule
 from tvm_vx.formats import Array, Format
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import parameter
-from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.relax.opaque import items
+from tvm_vx.ir.graph import Graph, Node, items
 from tvm_vx.target import Host
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -92,7 +92,7 @@ class Kernels:
         return [self._known[key] for key in signatures]
 
     def opaque(self, node: Node) -> Any:
-        if (key := (node.op, tuple(node.attrs.items()), tuple(arg.shape for arg in node.args))) not in self._opaque:
+        if (key := (node.operator, tuple(arg.shape for arg in node.args))) not in self._opaque:
             inputs = tuple(parameter(f"x{at}", arg.shape, arg.dtype) for at, arg in enumerate(node.args))
             graph = Graph(inputs, tuple(items(node.with_args(*inputs).with_format(None))))
             self._opaque[key] = tvm.relax.VirtualMachine(build.build(graph, machine_for(Host())), tvm.cpu())["main"]
@@ -105,7 +105,7 @@ class Interpreter:
         self._storage: dict[Any, Storage] = {}
         self._tables: dict[Any, Any] = {}
         computed = [
-            node for node in graph.nodes if has_kernel(node) and node.op not in ("concat", "convert", "reshape")
+            node for node in graph.nodes if has_kernel(node) and not node.is_a(ops.Concat, ops.Convert, ops.Reshape)
         ]
         groups = [alone(node) for node in computed]
         self._bound = dict(zip(computed, zip(groups, kernels.prepare(groups))))
@@ -144,7 +144,7 @@ class Interpreter:
     def _opaque_step(self, node: Node) -> Step:
         function, inputs = self._kernels.opaque(node), [self.storage(arg).tensor for arg in node.args]
         if node.dtype == "tuple":
-            results = [self._storage.setdefault((node, at), Storage(*each)) for at, each in enumerate(node["results"])]
+            results = [self._storage.setdefault((node, at), Storage(*each)) for at, each in enumerate(node.results)]
         else:
             results = [self.storage(node)]
 
@@ -155,17 +155,23 @@ class Interpreter:
         return call, ()
 
     def _steps(self, node: Node) -> list[Step]:
-        if node.op in ("input", "const"):
+        if node.is_a(ops.Input, ops.Constant):
             return []
-        if node.op in ("reshape", "convert", "item"):
-            source = self._storage[node.args[0], node["index"]] if node.op == "item" else self.storage(node.args[0])
+        if node.is_a(ops.Reshape, ops.Convert, ops.Item):
+            source = (
+                self._storage[node.args[0], node.as_(ops.Item).index]
+                if node.is_a(ops.Item)
+                else self.storage(node.args[0])
+            )
             if node.format in (None, node.args[0].format):
                 self._storage[node] = Storage(node.shape, node.dtype, source.memory)
                 return []
             assert node.format is not None
             return [rounding_step(Storage(node.shape, node.dtype, source.memory), node.format, self.storage(node))]
-        if node.op == "concat":  # A kernel for a thousand time steps would take minutes to compile.
-            steps: list[Step] = [(np.concatenate, ([self[arg] for arg in node.args], node["axis"], self[node]))]
+        if node.is_a(ops.Concat):  # A kernel for a thousand time steps would take minutes to compile.
+            steps: list[Step] = [
+                (np.concatenate, ([self[arg] for arg in node.args], node.as_(ops.AlongAxis).axis, self[node]))
+            ]
         else:
             steps = [self.kernel_step(node) if node in self._bound else self._opaque_step(node)]
         if stored := rounding_of(node):
@@ -175,6 +181,6 @@ class Interpreter:
     def run(self, sample: Mapping[str, Array]) -> list[Array]:
         """The outputs, which the next run overwrites."""
         for node in self.graph.inputs:
-            self[node][...] = sample[node["name"]]
+            self[node][...] = sample[node.name]
         execute(self._program)
         return [self[node] for node in self.graph.outputs]

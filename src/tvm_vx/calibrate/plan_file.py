@@ -9,11 +9,11 @@ import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_text
+from tvm_vx.ir import ops
+from tvm_vx.ir.formats import keeps_its_numbers
 from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.operators import WEIGHTED
 from tvm_vx.ir.plan import FULL_LEVELS, PRECISIONS, LayerPlan, Plan, TensorPlan, names
 from tvm_vx.relay_passes.lower_per_channel import FORMS, is_per_channel
-from tvm_vx.relay_passes.quantize import keeps_its_numbers
 
 FORMAT_VERSION = 1
 _HEADER = """\
@@ -110,7 +110,7 @@ def parse_plan(text: str) -> Plan:
 
 def _check_names(plan: Plan, graph: Graph) -> None:
     named = names(graph)
-    layers = {name: node for node, name in named.items() if node.op in WEIGHTED and not keeps_its_numbers(node)}
+    layers = {name: node for node, name in named.items() if node.is_a(ops.Weighted) and not keeps_its_numbers(node)}
     tensors = {name for node, name in named.items() if node.is_real and node.format is None}
     per_channel = {name for node, name in named.items() if is_per_channel(node)}
     for section, given, known in (

@@ -10,6 +10,7 @@ from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
 from tvm_vx.calibrate.statistics import observe
 from tvm_vx.calibrate.ties import SATURATION, Ties
 from tvm_vx.formats import decibels
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import FULL_LEVELS, Plan
@@ -56,12 +57,12 @@ def _with_logits(graph: Graph) -> Graph:
     """A confident classifier hides any noise behind its softmax or sigmoid, so what goes into that is watched too."""
     logits: list[Node] = []
     for node in graph.outputs:
-        while node.op in ("convert", "quantize", "reshape", "transpose"):
+        while node.is_a(ops.Convert, ops.Quantize, ops.Reshape, ops.Transpose):
             node = node.args[0]
-        if node.op == "softmax":
+        if node.is_a(ops.Softmax):
             logits.append(node.args[0])
-        elif node.op == "sigmoid" and node.size <= _CLASSES:
-            logits.append(Builder(node.origin).role("logits").clip(node.args[0], *SATURATION["sigmoid"]))
+        elif node.is_a(ops.Sigmoid) and node.size <= _CLASSES:
+            logits.append(Builder(node.origin).role("logits").clip(node.args[0], *SATURATION[ops.Sigmoid]))
     return Graph(graph.inputs, (*graph.outputs, *logits))
 
 
@@ -82,7 +83,7 @@ class Planner:
         reference = Interpreter(self._judged, self.kernels)
         ports = [*outputs, *(Port("logits", node.shape, node.dtype) for node in self._judged.outputs[len(outputs) :])]
         self._observed = observe(reference, samples, inputs, feeds)
-        self._carried = {node: graph.outputs[feeds[node["name"]]] for node in graph.inputs if node["name"] in feeds}
+        self._carried = {node: graph.outputs[feeds[node.name]] for node in graph.inputs if node.name in feeds}
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
         carried = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
         self._judge = Judge(reference, self.kernels, ports, self._observed.fitted, self._observed.set_aside, carried)

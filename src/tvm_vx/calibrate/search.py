@@ -15,12 +15,12 @@ import numpy as np
 from tvm_vx.calibrate.sensitivity import Change, Judge
 from tvm_vx.calibrate.statistics import Observed
 from tvm_vx.calibrate.ties import Tie, Ties
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import clip_limits
+from tvm_vx.ir.formats import keeps_its_numbers, rounded_weights
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import WEIGHTED, copies_values, multiply_accumulates
 from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
-from tvm_vx.relay_passes.quantize import keeps_its_numbers, rounded_weights
-from tvm_vx.relay_passes.simplify import clip_limits
 from tvm_vx.target import Chip, costs
 
 _NARROWER_LEVELS = (208, 170, 140, 114, 93, 76, 62, 50, 41, 33, 27, 22, 18, 15)
@@ -54,7 +54,7 @@ class Space:
         self.layers: dict[str, list[Node]] = defaultdict(list)
         self._per_channel: dict[str, list[Node]] = defaultdict(list)
         for node, name in ties.names.items():
-            if node.op in WEIGHTED and not keeps_its_numbers(node):
+            if node.is_a(ops.Weighted) and not keeps_its_numbers(node):
                 self.layers[name].append(node)
             elif is_per_channel(node) and requantize:
                 self._per_channel[name].append(node)
@@ -148,20 +148,18 @@ class Space:
         graph, cycles = self._ties.graph, 0.0
         for node in unit.tie.nodes if unit.tie else ():
             if clip_limits(node):  # In uint8 it is free; otherwise only a convolution can take it in.
-                cycles += 0 if node.args[0].op in WEIGHTED else costs.wide_clip(node.size)
-            elif not copies_values(node):
+                cycles += 0 if node.args[0].is_a(ops.Weighted) else costs.wide_clip(node.size)
+            elif not node.copies_values:
                 cycles += costs.wide_result(node.size, len(graph.users[node]))
-            elif node.op != "reshape":
+            elif not node.is_a(ops.Reshape):
                 cycles += costs.wide_copy(node.size)
         for layer in self.layers.get(unit.layer or "", ()):
-            cycles += costs.wide_layer(self._chip, layer.args[1].size, multiply_accumulates(layer))
+            cycles += costs.wide_layer(self._chip, layer.args[1].size, layer.products)
             cycles += 0 if unit.tie else costs.conversion(layer.args[0].size)
         return cycles
 
     def _cycles_per_weight_bit(self, name: str) -> float:
-        return sum(
-            costs.weight_bit(self._chip, layer.args[1].size, multiply_accumulates(layer)) for layer in self.layers[name]
-        )
+        return sum(costs.weight_bit(self._chip, layer.args[1].size, layer.products) for layer in self.layers[name])
 
     def measure(self, judge: Judge, widening_weight: float) -> None:
         """Give each unit its options."""

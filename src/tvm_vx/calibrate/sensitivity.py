@@ -8,8 +8,8 @@ import numpy as np
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
 from tvm_vx.calibrate.statistics import Numbered
 from tvm_vx.formats import Array, Format
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import multiply_accumulates
 from tvm_vx.progress import progress
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
@@ -65,7 +65,7 @@ class Judge:
         """`feeds` gives, for each input that a stream carries, the position of its next value among the outputs."""
         self._reference, self._kernels, self._ports = reference, kernels, ports
         nodes = [node for node in reference.graph.nodes if not node.is_const]
-        self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + multiply_accumulates(node) for node in nodes)
+        self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + node.products for node in nodes)
         room = max(int(_CHECK_WORK / self._work), 6)
         aside = list(set_aside[: max(room // 2, 3)])
         kept = [*aside, *fitted[: room - len(aside)]]
@@ -111,7 +111,7 @@ class Judge:
                 steps[node].append(rounding_step(reference.storage(node.args[0]), stored, x))
             steps[node].append(reference.kernel_step(node, (x, *change.weights.get(node, node.args[1:]))))
         for node, stored in change.roundings.items():
-            if node.op != "reshape":
+            if not node.is_a(ops.Reshape):
                 place = reference.storage(node)
                 steps[node] = [*steps.get(node, reference.steps[node]), rounding_step(place, stored, place)]
         return steps
@@ -131,7 +131,7 @@ class Judge:
             places = sorted(position[node] for node in own)
             for at, following in zip(places, [*places[1:], len(nodes)]):
                 program += own[nodes[at]] + plain[starts[at + 1] : starts[following]]
-            programs[number] = (places[0] if places else len(nodes), program, any(node.op == "input" for node in own))
+            programs[number] = (places[0] if places else len(nodes), program, any(node.is_a(ops.Input) for node in own))
         # Going from the last change to the first, each finds what lies before it still undisturbed.
         order = sorted(programs, key=lambda number: -programs[number][0])
         errors = np.zeros((len(changes), len(self._ports)))

@@ -10,8 +10,8 @@ import numpy as np
 from tvm_vx.calibrate.interpreter import Interpreter
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import WEIGHTED
 from tvm_vx.ir.plan import names
 from tvm_vx.progress import progress
 from tvm_vx.runtime.ports import Port
@@ -129,7 +129,7 @@ def observe(
     layers = {
         name: [interpreter[node.args[0]] for node in nodes]
         for name, nodes in by_name.items()
-        if nodes[0].op in WEIGHTED
+        if nodes[0].is_a(ops.Weighted)
     }
     means, neighbours = dict.fromkeys(layers, np.zeros(())), dict.fromkeys(layers, np.zeros(3))
     observed = Observed({name: Distribution() for name in by_name}, means, neighbours, [], [])

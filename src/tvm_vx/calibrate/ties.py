@@ -9,27 +9,34 @@ import numpy as np
 
 from tvm_vx.calibrate.statistics import Distribution
 from tvm_vx.formats import FP16_PEAKS, FP16_SMALLEST
-from tvm_vx.ir import operators
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.cells import CELL_ROLE
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import TensorPlan, names
-from tvm_vx.relay_passes.simplify import STEPPED, clip_limits
 from tvm_vx.target import Chip, costs
 
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
 # Past these, the result is within half a uint8 step of its limit.
-SATURATION = {"sigmoid": (-6.25, 6.25), "tanh": (-3.15, 3.15)}
-_BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
+SATURATION: dict[type[ops.Operator], Range] = {ops.Sigmoid: (-6.25, 6.25), ops.Tanh: (-3.15, 3.15)}
+_BOUNDED: dict[type[ops.Operator], Range] = {
+    ops.Sigmoid: (0.0, 1.0),
+    ops.HardSigmoid: (0.0, 1.0),
+    ops.Softmax: (0.0, 1.0),
+    ops.Tanh: (-1.0, 1.0),
+}
 # int16 has bits to spare for data that goes past what calibration saw.
 _INT16_HEADROOM = 2.0
 _PACKED_RATIO = 8.0
-_SUMS = ("add", "multiply", "subtract")
+_SUMS = (ops.Add, ops.Multiply, ops.Subtract)
 
 
 def _epsilon(node: Node) -> float:
     """The constant that a node adds, or the least that it lets through."""
-    return float(node["offset"] if node.op == "linear" else node["low"] if node.op == "clip" else 0)
+    return float(
+        node.as_(ops.Linear).offset if node.is_a(ops.Linear) else node.as_(ops.Clip).low if node.is_a(ops.Clip) else 0
+    )
 
 
 def _hull(ranges: Collection[Range]) -> Range:
@@ -45,18 +52,18 @@ def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
     wanted: dict[Node, Range] = {}
 
     def by(user: Node) -> Range:
-        if operators.copies_values(user):
+        if user.copies_values:
             return wanted[user]
-        if user.op == "hard_sigmoid" and user["alpha"] > 0:
-            return -user["beta"] / user["alpha"], (1 - user["beta"]) / user["alpha"]
-        if user.op == "hard_swish":
+        if isinstance(ramp := user.operator, ops.HardSigmoid) and ramp.alpha > 0:
+            return -ramp.beta / ramp.alpha, (1 - ramp.beta) / ramp.alpha
+        if user.is_a(ops.HardSwish):
             return -3.0, math.inf
-        return clip_limits(user) or (SATURATION.get(user.op) if saturating else None) or _EVERYTHING
+        return clip_limits(user) or (SATURATION.get(type(user.operator)) if saturating else None) or _EVERYTHING
 
     for node in reversed(graph.nodes):
         needs = [by(user) for user in graph.users[node]]
         # Saturating an input would have the host do its first activation.
-        clipped_port = node.op == "input" and any(map(clip_limits, graph.users[node]))
+        clipped_port = node.is_a(ops.Input) and any(map(clip_limits, graph.users[node]))
         wanted[node] = _EVERYTHING if graph.is_output(node) or clipped_port or not needs else _hull(needs)
     return wanted
 
@@ -112,7 +119,7 @@ class Ties:
         for node in self._nodes:
             self._pin(node, node in carried or node in carried.values())
         for node in self._nodes:
-            if chip and node.op in SATURATION and costs.sooner_on_the_shader(chip, node.size):
+            if chip and node.is_a(*SATURATION) and costs.sooner_on_the_shader(chip, node.size):
                 self._keep_on_the_shader(node)
         self._leaders = {name: name for name in self.own}
         self._tie_copies()
@@ -128,13 +135,13 @@ class Ties:
         if not seen.is_finite:
             return Tie([name], nodes, pinned=True, exact=True)
         narrow, source = seen.range(method, saturated), nodes[0]
-        while operators.copies_values(source) and source.op != "concat":
+        while source.copies_values and not source.is_a(ops.Concat):
             source = source.args[0]
-        bounds = _BOUNDED.get(source.op) or clip_limits(source) or _EVERYTHING
+        bounds = _BOUNDED.get(type(source.operator)) or clip_limits(source) or _EVERYTHING
         roomy = np.multiply([min(seen.low, 0), max(seen.high, 0)], _INT16_HEADROOM)
         low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
         full = (float(low), float(high))
-        return Tie([name], nodes, full if source.op in _BOUNDED else narrow, full)
+        return Tie([name], nodes, full if source.is_a(*_BOUNDED) else narrow, full)
 
     def _own(self, node: Node) -> Tie | None:
         return self.own.get(self.names.get(node, ""))
@@ -144,35 +151,35 @@ class Ties:
         pieces, pending = [], [node]
         while pending:
             each = pending.pop()
-            further = self.graph.users[each] if node.op == "input" else operators.data_args(each)
-            if node.op == "input":
-                pending += [user for user in further if user.op in operators.MOVEMENT and user.op != "concat"]
-            elif each.op in operators.MOVEMENT:
+            further = self.graph.users[each] if node.is_a(ops.Input) else each.data_args
+            if node.is_a(ops.Input):
+                pending += [user for user in further if user.is_a(ops.Movement) and not user.is_a(ops.Concat)]
+            elif each.is_a(ops.Movement):
                 pending += further
             pieces.append(each)
         return pieces
 
     def _is_divisor(self, node: Node) -> bool:
-        return any(user.op == "divide" and user.args[1] is node for user in self.graph.users[node])
+        return any(user.is_a(ops.Divide) and user.args[1] is node for user in self.graph.users[node])
 
     def _pin(self, node: Node, carried: bool) -> None:
         own = self.own[self.names[node]]
-        if node.op == "input" or self.graph.is_output(node):
+        if node.is_a(ops.Input) or self.graph.is_output(node):
             peaks = [peak for piece in self._pieces(node) if (tie := self._own(piece)) and (peak := _peak(tie.narrow))]
             own.pinned |= carried or (bool(peaks) and max(peaks) > _PACKED_RATIO * min(peaks))
-        stepped = [user.op for user in self.graph.users[node] if user.op in STEPPED]
-        own.exact |= (node.op == "astype" and node.args[0].dtype != "bool") or any(
-            not op.startswith("arg") for op in stepped
+        stepped = [user for user in self.graph.users[node] if user.operator.stepped]
+        own.exact |= (node.is_a(ops.Cast) and node.args[0].dtype != "bool") or any(
+            not user.is_a(ops.ArgExtreme) for user in stepped
         )
         # A variance plus its epsilon would vanish in fp16 on a silent input, and a divisor in uint8.
         own.exact |= any(
-            user.op in ("log", "rsqrt") or (user.op == "sqrt" and self._is_divisor(user))
+            user.is_a(ops.Log, ops.Rsqrt) or (user.is_a(ops.Sqrt) and self._is_divisor(user))
             for user in self.graph.users[node]
         )
-        own.exact |= node.op == "sqrt" and self._is_divisor(node) and 0 < _epsilon(node.args[0]) < FP16_SMALLEST**2
+        own.exact |= node.is_a(ops.Sqrt) and self._is_divisor(node) and 0 < _epsilon(node.args[0]) < FP16_SMALLEST**2
         own.pinned |= self._is_divisor(node) or own.exact or bool(stepped) or CELL_ROLE in node.origin.role
         # Squaring doubles the range in bits, and the shader flushes fp16's smallest numbers to zero.
-        own.exact |= node.op == "square" or any(user.op == "sqrt" for user in self.graph.users[node])
+        own.exact |= node.is_a(ops.Square) or any(user.is_a(ops.Sqrt) for user in self.graph.users[node])
 
     def _keep_on_the_shader(self, function: Node) -> None:
         """A small sigmoid or tanh of an fp32 sum follows it on the shader, and spares starting the TP engine.
@@ -180,14 +187,14 @@ class Ties:
         The shader mixes fp32 only with fp16, so whatever meets the sum leaves uint8 too.
         """
         chain = [x := function.args[0]]
-        while x.op in ("reshape", "slice", "clip"):
+        while x.is_a(ops.Reshape, ops.Slice, ops.Clip):
             chain.append(x := x.args[0])
         readers = [user for each in chain for user in self.graph.users[each]]
-        if x.op not in _SUMS or any(user.op in operators.WEIGHTED for user in readers):
+        if not x.is_a(*_SUMS) or any(user.is_a(ops.Weighted) for user in readers):
             return
         # The shader truncates fp32 to fp16, which would drain a cell state a little at every step.
-        wide = [*chain, *(user for user in readers if user.op in _SUMS)]
-        beside = [function, *(arg for node in wide if node.op in _SUMS for arg in node.args if not arg.is_const)]
+        wide = [*chain, *(user for user in readers if user.is_a(*_SUMS))]
+        beside = [function, *(arg for node in wide if node.is_a(*_SUMS) for arg in node.args if not arg.is_const)]
         if all(map(self._own, (*wide, *beside))):
             for node in (*wide, *beside):
                 own = self.own[self.names[node]]
@@ -208,11 +215,11 @@ class Ties:
             saturates_alike = (
                 limits and limits[0] <= self._wanted[node.args[0]][0] and self._wanted[node.args[0]][1] <= limits[1]
             )
-            if saturates_alike or (operators.copies_values(node) and node.op != "concat"):
+            if saturates_alike or (node.copies_values and not node.is_a(ops.Concat)):
                 self._join(node.args[0], node)
         ties = self._merged()
         for node in self._nodes:
-            for part in {self.names.get(arg): arg for arg in node.args if node.op == "concat"}.values():
+            for part in {self.names.get(arg): arg for arg in node.args if node.is_a(ops.Concat)}.values():
                 if not self._own(part):
                     continue
                 whole, piece = ties[self.names[node]], ties[self.names[part]]

@@ -13,6 +13,7 @@ from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
 from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax.passes import module_of
+from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.ir.rounding import tidy_rounding
 from tvm_vx.runtime.ports import Port
 
@@ -29,14 +30,29 @@ class Model:
     state: Mapping[str, str] = field(default_factory=dict)
     """For each output that is the next value of an input, that input's name."""
     frozen: Mapping[str, Array] = field(default_factory=dict)
+    written: tuple[Any, Graph] | None = field(default=None, repr=False, compare=False)
+    """The function that the importer wrote, with its graph, which spares reading it back."""
 
     @staticmethod
     def of(
-        path: Path, model_format: str, graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], **more: Any
+        path: Path,
+        model_format: str,
+        graph: Graph,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        state: Mapping[str, str] | None = None,
+        frozen: Mapping[str, Array] | None = None,
     ) -> "Model":
         if not outputs:
             raise InputError("it has no outputs")
-        return Model(path, model_format, module_of(tidy_rounding(graph)), tuple(inputs), tuple(outputs), **more)
+        module = module_of(graph := tidy_rounding(graph))
+        ports = tuple(inputs), tuple(outputs)
+        return Model(path, model_format, module, *ports, state or {}, frozen or {}, (module["main"], graph))
+
+    @property
+    def graph(self) -> Graph:
+        function = self.module["main"]
+        return self.written[1] if self.written and function.same_as(self.written[0]) else read_function(function)
 
     @property
     def feeds(self) -> dict[str, int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Node
 
@@ -82,7 +83,7 @@ def _native_coordinates(x: Node, axes: Mapping[int, Taps]) -> str | None:
 def resize(build: Builder, x: Node, axes: Mapping[int, Taps]) -> Node:
     if coordinates := _native_coordinates(x, axes):
         size = [len(axes[axis].indices) if axis in axes else x.shape[axis] for axis in (2, 3)]
-        return build.op("resize2d", x, size=size, coordinates=coordinates)
+        return build.op(ops.Resize2d(size=size, coordinates=coordinates), x)
     for axis, taps in sorted(axes.items(), reverse=True):
         along = [-1 if each == axis else 1 for each in range(x.rank)]
         terms = []

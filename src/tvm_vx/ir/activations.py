@@ -1,48 +1,55 @@
-"""Activation functions by name, in terms of the graph's operators."""
+"""Activation functions, some by name, in terms of the graph's operators."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm_vx.errors import UnsupportedError, choices_hint
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Node
 
 
 def elu(build: Builder, x: Node, alpha: float) -> Node:
-    negative = build.linear(build.op("exp", build.clip(x, -math.inf, 0)), alpha, -alpha)
-    return build.add(build.op("relu", x), negative)
+    negative = build.linear(build.op(ops.Exp(), build.clip(x, -math.inf, 0)), alpha, -alpha)
+    return build.add(build.op(ops.Relu(), x), negative)
 
 
-def gelu(build: Builder, x: Node, approximate: bool) -> Node:
-    if approximate:
-        gain = math.sqrt(2 / math.pi)
-        curve = build.op("tanh", build.multiply(x, build.linear(build.op("square", x), 0.044715 * gain, gain)))
-    else:
-        curve = build.op("erf", build.linear(x, math.sqrt(0.5)))
-    return build.multiply(x, build.linear(curve, 0.5, 0.5))
+def clip_limits(node: Node) -> tuple[float, float] | None:
+    if node.is_a(ops.Relu) and node.is_real:
+        return 0.0, math.inf
+    return (node.operator.low, node.operator.high) if isinstance(node.operator, ops.Clip) else None
+
+
+def batch_norm(build: Builder, x: Node, *statistics: Node, epsilon: float) -> Node:
+    """`statistics` are the scale, the offset, the mean and the variance, shaped to broadcast."""
+    scale, offset, mean, variance = statistics
+    gain = build.divide(scale, build.op(ops.Sqrt(), build.linear(variance, 1, epsilon)))
+    return build.add(build.multiply(x, gain), build.subtract(offset, build.multiply(mean, gain)))
 
 
 def log_softmax(build: Builder, x: Node, axis: int) -> Node:
-    shifted = build.subtract(x, build.reduce("max", x, [axis]))
-    return build.subtract(shifted, build.op("log", build.reduce("sum", build.op("exp", shifted), [axis])))
+    shifted = build.subtract(x, build.reduce(ops.ReduceMax, x, [axis]))
+    return build.subtract(
+        shifted, build.op(ops.Log(), build.reduce(ops.ReduceSum, build.op(ops.Exp(), shifted), [axis]))
+    )
 
 
 _FUNCTIONS: dict[str, Callable[[Builder, Node, float, float], Node]] = {
     "affine": lambda build, x, alpha, beta: build.linear(x, alpha, beta),
     "elu": lambda build, x, alpha, _: elu(build, x, alpha),
-    "hardsigmoid": lambda build, x, alpha, beta: build.op("hard_sigmoid", x, alpha=alpha, beta=beta),
+    "hardsigmoid": lambda build, x, alpha, beta: build.op(ops.HardSigmoid(alpha=alpha, beta=beta), x),
     "identity": lambda _build, x, *_: x,
-    "leakyrelu": lambda build, x, alpha, _: build.op("leakyrelu", x, alpha=alpha),
-    "relu": lambda build, x, *_: build.op("relu", x),
+    "leakyrelu": lambda build, x, alpha, _: build.op(ops.LeakyRelu(alpha), x),
+    "relu": lambda build, x, *_: build.op(ops.Relu(), x),
     "relu1": lambda build, x, *_: build.clip(x, -1, 1),
     "relu6": lambda build, x, *_: build.clip(x, 0, 6),
-    "scaledtanh": lambda build, x, alpha, beta: build.linear(build.op("tanh", build.linear(x, beta)), alpha),
-    "sigmoid": lambda build, x, *_: build.op("sigmoid", x),
-    "softplus": lambda build, x, *_: build.op("softplus", x),
-    "softsign": lambda build, x, *_: build.divide(x, build.linear(build.op("abs", x), 1, 1)),
-    "tanh": lambda build, x, *_: build.op("tanh", x),
-    "thresholdedrelu": lambda build, x, alpha, _: build.op("where", build.op("greater", x, alpha), x, 0.0),
+    "scaledtanh": lambda build, x, alpha, beta: build.linear(build.op(ops.Tanh(), build.linear(x, beta)), alpha),
+    "sigmoid": lambda build, x, *_: build.op(ops.Sigmoid(), x),
+    "softplus": lambda build, x, *_: build.op(ops.Softplus(), x),
+    "softsign": lambda build, x, *_: build.divide(x, build.linear(build.op(ops.Abs(), x), 1, 1)),
+    "tanh": lambda build, x, *_: build.op(ops.Tanh(), x),
+    "thresholdedrelu": lambda build, x, alpha, _: build.op(ops.Where(), build.op(ops.Greater(), x, alpha), x, 0.0),
 }
 PARAMETERS = {
     "affine": (1.0, 0.0),

@@ -3,21 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tvm_vx import limits
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, Format, Shape
-from tvm_vx.ir import operators
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node, Origin
 
 Operand = Node | Array | float
+PadMode = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 
 def parameter(name: str, shape: Shape, dtype: str) -> Node:
-    return Node("input", (), {"name": name}, tuple(shape), dtype, Origin(name, "Input"))
+    return Node(ops.Input(name), (), tuple(shape), dtype, Origin(name, "Input"))
 
 
 def const(value: Any, number_format: Format | None = None, dtype: str | None = None) -> Node:
@@ -26,7 +27,7 @@ def const(value: Any, number_format: Format | None = None, dtype: str | None = N
     if array.dtype == np.float64 and dtype is None:
         with np.errstate(over="ignore"):
             array = array.astype(np.float32)
-    return Node("const", (), {}, array.shape, array.dtype.name, format=number_format, data=array)
+    return Node(ops.Constant(), (), array.shape, array.dtype.name, format=number_format, data=array)
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -35,33 +36,29 @@ def normal_axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple | range | np.ndarray):
-        return tuple(_plain(item) for item in value)
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _moved_format(op: str, args: Sequence[Node], attrs: dict[str, Any], shape: Shape) -> Format | None:
+def _moved_format(node: Node) -> Format | None:
     """The format of a constant after a move, with a per-channel axis following its data."""
-    number_format = args[0].format
-    if op == "concat" and any(arg.format != number_format for arg in args):
-        return _joined_format(args) if attrs["axis"] == 0 else None
+    move, args, shape, number_format = node.operator, node.args, node.shape, node.args[0].format
+    if isinstance(move, ops.Concat) and any(arg.format != number_format for arg in args):
+        return _joined_format(args) if move.axis == 0 else None
     if number_format is None or number_format.axis is None:
         return number_format
     axis, before = number_format.axis, args[0].shape
-    if op == "transpose":
-        return replace(number_format, axis=attrs["axes"].index(axis))
-    if op == "reshape":
-        leading = math.prod(before[:axis])
-        found = [a for a in range(len(shape)) if (math.prod(shape[:a]), shape[a]) == (leading, before[axis])]
-        return replace(number_format, axis=found[0]) if found else None
-    if op == "slice":
-        kept = slice(attrs["begin"][axis], attrs["end"][axis], attrs["strides"][axis])
-        return Format.of(number_format.dtype, number_format.scales[kept], number_format.zero_points[kept], axis)
-    if op == "concat" and attrs["axis"] == 0 == axis:
-        return _joined_format(args)
-    untouched = len(shape) == len(before) and shape[axis] == before[axis] and attrs.get("axis") != axis
-    return number_format if untouched else None
+    match move:
+        case ops.Transpose():
+            return replace(number_format, axis=move.axes.index(axis))
+        case ops.Reshape():
+            leading = math.prod(before[:axis])
+            found = [a for a in range(len(shape)) if (math.prod(shape[:a]), shape[a]) == (leading, before[axis])]
+            return replace(number_format, axis=found[0]) if found else None
+        case ops.Slice():
+            kept = slice(move.begin[axis], move.end[axis], move.strides[axis])
+            return Format.of(number_format.dtype, number_format.scales[kept], number_format.zero_points[kept], axis)
+        case ops.Concat(axis=0) if axis == 0:
+            return _joined_format(args)
+        case ops.AlongAxis() if move.axis == axis:
+            return None
+    return number_format if len(shape) == len(before) and shape[axis] == before[axis] else None
 
 
 def _joined_format(parts: Sequence[Node]) -> Format | None:
@@ -80,82 +77,80 @@ class Builder:
     def role(self, role: str) -> "Builder":
         return Builder(replace(self.origin, role=role))
 
-    def op(self, op: str, *operands: Operand, **attributes: Any) -> Node:
-        attrs = {name: _plain(value) for name, value in attributes.items()}
-        args = self._operands(op, operands)
-        shape = operators.result_shape(op, [arg.shape for arg in args], attrs)
-        dtype = operators.result_dtype(op, [arg.dtype for arg in args], attrs)
+    def op(self, operator: ops.Operator, *operands: Operand) -> Node:
+        args = self._operands(operator, operands)
+        shape = operator.result_shape([arg.shape for arg in args])
+        dtype = operator.result_dtype([arg.dtype for arg in args])
         limits.check_shape(shape, "its result")
         if 0 in shape:
             return const(np.zeros(shape, dtype))
-        node = Node(op, args, attrs, shape, dtype, self.origin)
-        if op == "dequantize":
-            node = replace(node, format=attrs["format"])
-        if op in operators.FORMULAS and all(arg.is_const for arg in args):
-            value = operators.evaluate(op, [arg.value for arg in args], attrs, dtype)
-            moved = operators.copies_values(node)
-            return const(value, _moved_format(op, args, attrs, shape) if moved else node.format, dtype)
-        if operators.copies_values(node):
-            formats = {arg.format for arg in operators.data_args(node)}
+        decoded = operator.format if isinstance(operator, ops.Dequantize) else None
+        node = Node(operator, args, shape, dtype, self.origin, decoded)
+        if operator.folds and all(arg.is_const for arg in args):
+            with np.errstate(all="ignore"):
+                value = operator.evaluate([arg.value for arg in args]).astype(dtype, copy=False)
+            return const(value, _moved_format(node) if node.copies_values else decoded, dtype)
+        if node.copies_values:
+            formats = {arg.format for arg in node.data_args}
             if len(formats) == 1 and (shared := formats.pop()) and shared.axis is None:
                 return replace(node, format=shared)
         return node
 
-    def _operands(self, op: str, operands: Sequence[Operand]) -> tuple[Node, ...]:
-        if op not in operators.BROADCASTING:
+    def _operands(self, operator: ops.Operator, operands: Sequence[Operand]) -> tuple[Node, ...]:
+        if not isinstance(operator, ops.Broadcasting):
             return tuple(item if isinstance(item, Node) else const(item) for item in operands)
-        typed = operands[1:] if op == "where" else operands
-        dtype = next((item.dtype for item in typed if isinstance(item, Node)), None)
+        conditions = int(isinstance(operator, ops.Where))
+        dtype = next((item.dtype for item in operands[conditions:] if isinstance(item, Node)), None)
         args = [
-            item if isinstance(item, Node) else const(item, dtype="bool" if op == "where" and not at else dtype)
+            item if isinstance(item, Node) else const(item, dtype="bool" if at < conditions else dtype)
             for at, item in enumerate(operands)
         ]
         rank = max(arg.rank for arg in args)
         return tuple(self.reshape(arg, (1,) * (rank - arg.rank) + arg.shape) for arg in args)
 
-    def like(self, node: Node, *operands: Operand, **changes: Any) -> Node:
-        """`node`'s operator and format on other operands, with some attributes changed."""
-        return self.rounded(self.op(node.op, *operands, **{**node.attrs, **changes}), node.format, fresh=True)
+    def like(self, node: Node, *operands: Operand, operator: ops.Operator | None = None) -> Node:
+        """`node`'s format, and its operator unless another is given, on other operands."""
+        return self.rounded(self.op(operator or node.operator, *operands), node.format, fresh=True)
 
     def rounded(self, x: Node, number_format: Format | None, fresh: bool = False) -> Node:
         """`x` in a format. A `fresh` node has no other user, so it can take the format itself."""
         if number_format is None or x.format == number_format:
             return x
-        if x.is_const or (fresh and x.format is None and x.op != "input" and not operators.copies_values(x)):
+        if x.is_const or (fresh and x.format is None and not x.is_a(ops.Input) and not x.copies_values):
             return x.with_format(number_format)
-        return self.op("convert", x).with_format(number_format)
+        return self.op(ops.Convert(), x).with_format(number_format)
 
     def add(self, a: Operand, b: Operand) -> Node:
-        return self.op("add", a, b)
+        return self.op(ops.Add(), a, b)
 
     def subtract(self, a: Operand, b: Operand) -> Node:
-        return self.op("subtract", a, b)
+        return self.op(ops.Subtract(), a, b)
 
     def multiply(self, a: Operand, b: Operand) -> Node:
-        return self.op("multiply", a, b)
+        return self.op(ops.Multiply(), a, b)
 
     def divide(self, a: Operand, b: Operand) -> Node:
-        return self.op("divide", a, b)
+        return self.op(ops.Divide(), a, b)
 
     def linear(self, x: Node, gain: float, offset: float = 0.0) -> Node:
-        return x if (gain, offset) == (1, 0) else self.op("linear", x, gain=float(gain), offset=float(offset))
+        return x if (gain, offset) == (1, 0) else self.op(ops.Linear(gain=float(gain), offset=float(offset)), x)
 
     def clip(self, x: Node, low: float, high: float) -> Node:
         if not x.is_real:
-            x = self.op("maximum", x, low) if low > -math.inf else x
-            return self.op("minimum", x, high) if high < math.inf else x
+            x = self.op(ops.Maximum(), x, low) if low > -math.inf else x
+            return self.op(ops.Minimum(), x, high) if high < math.inf else x
         if (low, high) == (0, math.inf):
-            return self.op("relu", x)
-        return self.op("clip", x, low=float(min(low, high)), high=float(high))
+            return self.op(ops.Relu(), x)
+        return self.op(ops.Clip(low=float(min(low, high)), high=float(high)), x)
 
     def astype(self, x: Node, dtype: str) -> Node:
-        return x if x.dtype == dtype else self.op("astype", x, dtype=dtype)
+        return x if x.dtype == dtype else self.op(ops.Cast(dtype), x)
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         sizes = [int(extent) for extent in shape]
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
             sizes[sizes.index(-1)] = x.size // known
-        return x if tuple(sizes) == x.shape else self.op("reshape", x, shape=sizes)
+        return x if tuple(sizes) == x.shape else self.op(ops.Reshape(sizes), x)
 
     def unsqueeze(self, x: Node, axis: int) -> Node:
         axis = normal_axis(axis, x.rank + 1)
@@ -166,7 +161,7 @@ class Builder:
         return self.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
 
     def transpose(self, x: Node, axes: Sequence[int]) -> Node:
-        return x if list(axes) == [*range(x.rank)] else self.op("transpose", x, axes=axes)
+        return x if list(axes) == [*range(x.rank)] else self.op(ops.Transpose(axes), x)
 
     def move_axis(self, x: Node, source: int, destination: int) -> Node:
         axes = [*range(x.rank)]
@@ -178,15 +173,16 @@ class Builder:
         forward = [each if each.step > 0 else each[::-1] for each in ranges]
         if any(len(each) != extent for each, extent in zip(forward, x.shape)):
             x = self.op(
-                "slice",
+                ops.Slice(
+                    begin=[each[0] if each else 0 for each in forward],
+                    end=[each[-1] + 1 if each else 0 for each in forward],
+                    strides=[each.step if len(each) > 1 else 1 for each in forward],
+                ),
                 x,
-                begin=[each[0] if each else 0 for each in forward],
-                end=[each[-1] + 1 if each else 0 for each in forward],
-                strides=[each.step if len(each) > 1 else 1 for each in forward],
             )
         for axis, each in enumerate(ranges):
             if each.step < 0 and len(each) > 1:
-                x = self.op("flip", x, axis=axis)
+                x = self.op(ops.Flip(axis), x)
         return x
 
     def slice(self, x: Node, axis: int, begin: int | None, end: int | None, stride: int = 1) -> Node:
@@ -204,7 +200,7 @@ class Builder:
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         kept = [part for part in parts if part.size] or parts[:1]
-        return kept[0] if len(kept) == 1 else self.op("concat", *kept, axis=normal_axis(axis, kept[0].rank))
+        return kept[0] if len(kept) == 1 else self.op(ops.Concat(normal_axis(axis, kept[0].rank)), *kept)
 
     def stack(self, parts: Sequence[Node], axis: int = 0) -> Node:
         return self.concat([self.unsqueeze(part, axis) for part in parts], axis)
@@ -214,7 +210,7 @@ class Builder:
         axis = normal_axis(axis, x.rank)
         extent = x.shape[axis]
         if isinstance(indices, Node) and not indices.is_const:
-            return self.op("take", x, indices, axis=axis)
+            return self.op(ops.Take(axis), x, indices)
         wanted = np.asarray(indices.value if isinstance(indices, Node) else indices, np.int64)
         if wanted.size and not -extent <= wanted.min() <= wanted.max() < extent:
             raise InputError(f"the indices reach from {wanted.min()} to {wanted.max()} in an axis of {extent}")
@@ -223,16 +219,16 @@ class Builder:
         if flat.size and len(steps) == 1 and (step := steps.pop()) > 0:
             picked = self.slice(x, axis, int(flat[0]), int(flat[-1]) + 1, step)
         else:
-            picked = self.op("take", x, flat.astype(np.int32), axis=axis)
+            picked = self.op(ops.Take(axis), x, flat.astype(np.int32))
         return self.reshape(picked, (*x.shape[:axis], *wanted.shape, *x.shape[axis + 1 :]))
 
     def broadcast(self, x: Node, shape: Sequence[int]) -> Node:
-        full = operators.result_shape("add", [x.shape, tuple(map(int, shape))], {})
+        full = ops.broadcast_shape(x.shape, tuple(map(int, shape)))
         x = self.reshape(x, (1,) * (len(full) - x.rank) + x.shape)
-        return x if x.shape == full else self.op("tile", x, repeats=[a // b for a, b in zip(full, x.shape)])
+        return x if x.shape == full else self.op(ops.Tile([a // b for a, b in zip(full, x.shape)]), x)
 
     def pad(
-        self, x: Node, before: Sequence[int], after: Sequence[int], mode: str = "constant", fill: float = 0.0
+        self, x: Node, before: Sequence[int], after: Sequence[int], mode: PadMode = "constant", fill: float = 0.0
     ) -> Node:
         """Negative amounts crop. The modes are NumPy's."""
         limits.check_shape([size + max(a, 0) + max(b, 0) for size, a, b in zip(x.shape, before, after, strict=True)])
@@ -243,19 +239,19 @@ class Builder:
         after = [max(b + min(size + a, 0), 0) for size, a, b in sides]
         if mode == "constant":
             padded = any(before) or any(after)
-            return self.op("pad", x, before=before, after=after, mode=mode, fill=fill) if padded else x
+            return self.op(ops.Pad(before, after, fill), x) if padded else x
         for axis, amounts in enumerate(zip(before, after)):
             if any(amounts):
-                positions = operators.MOVEMENT["pad"](np.arange(x.shape[axis]), amounts[:1], amounts[1:], mode, 0)
+                positions = np.pad(np.arange(x.shape[axis]), amounts, mode)
                 x = self.take(x, positions, axis)
         return x
 
-    def reduce(self, op: str, x: Node, axes: Sequence[int], keep: bool = True) -> Node:
+    def reduce(self, kind: type[ops.Reduction], x: Node, axes: Sequence[int], keep: bool = True) -> Node:
         wanted = sorted({normal_axis(axis, x.rank) for axis in axes})
         if x.size == 0:
             raise InputError("it reduces an empty tensor")
-        moving = wanted if op.startswith("arg") else [axis for axis in wanted if x.shape[axis] > 1]
-        result = self.op(op, x, axes=moving) if moving else x
+        moving = wanted if issubclass(kind, ops.ArgExtreme) else [axis for axis in wanted if x.shape[axis] > 1]
+        result = self.op(kind(moving), x) if moving else x
         return result if keep else self.squeeze(result, wanted)
 
     def dense(self, x: Node, weights: Operand, bias: Operand | None = None) -> Node:
@@ -267,7 +263,7 @@ class Builder:
         if isinstance(bias, Node) and not bias.is_const:
             return self.add(self.dense(x, weights), bias)
         offsets = np.zeros(weights.shape[0], np.float32) if bias is None else bias
-        rows = self.op("dense", self.reshape(x, (-1, x.shape[-1])), weights, offsets)
+        rows = self.op(ops.Dense(), self.reshape(x, (-1, x.shape[-1])), weights, offsets)
         return self.reshape(rows, (*x.shape[:-1], weights.shape[0]))
 
     def matmul(self, a: Node, b: Node) -> Node:
@@ -277,22 +273,18 @@ class Builder:
             return self.squeeze(product, [-2 if b.rank > 1 else -1])
         if b.rank == 1:
             return self.squeeze(self.matmul(a, self.unsqueeze(b, 1)), [-1])
-        shape = operators.result_shape("matmul", [a.shape, b.shape], {})
+        shape = ops.Matmul().result_shape([a.shape, b.shape])
         if a.is_real and b.is_const and b.size == math.prod(b.shape[-2:]):
             return self.reshape(self.dense(a, self.transpose(self.reshape(b, b.shape[-2:]), (1, 0))), shape)
         if a.is_real and a.is_const and a.size == math.prod(a.shape[-2:]):
             turned = self.dense(self.move_axis(b, -1, -2), self.reshape(a, a.shape[-2:]))
             return self.reshape(self.move_axis(turned, -1, -2), shape)
         a, b = (self.broadcast(x, (*shape[:-2], *x.shape[-2:])) for x in (a, b))
-        return self.reshape(self.op("matmul", *(self.reshape(x, (-1, *x.shape[-2:])) for x in (a, b))), shape)
-
-    def conv2d(self, x: Node, weights: Operand, bias: Operand, **attrs: Any) -> Node:
-        plain = {"strides": (1, 1), "padding": (0, 0, 0, 0), "dilation": (1, 1), "groups": 1}
-        return self.op("conv2d", x, weights, bias, **(plain | attrs))
+        return self.reshape(self.op(ops.Matmul(), *(self.reshape(x, (-1, *x.shape[-2:])) for x in (a, b))), shape)
 
     def normalize(self, x: Node, axes: Sequence[int], epsilon: float, centre: bool = True) -> Node:
         """Zero mean and unit variance over `axes`."""
         if centre:
-            x = self.subtract(x, self.reduce("mean", x, axes))
-        variance = self.reduce("mean", self.op("square", x), axes)
-        return self.divide(x, self.op("sqrt", self.linear(variance, 1, epsilon)))
+            x = self.subtract(x, self.reduce(ops.ReduceMean, x, axes))
+        variance = self.reduce(ops.ReduceMean, self.op(ops.Square(), x), axes)
+        return self.divide(x, self.op(ops.Sqrt(), self.linear(variance, 1, epsilon)))

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.operators import multiply_accumulates
 
 Decision = tuple[str, str]
 """What is decided, and the description of the layers it is decided for."""
@@ -13,7 +12,7 @@ Decision = tuple[str, str]
 def describe(node: Node) -> str:
     """Equal for layers that cost the same, in any model."""
     operands = " ".join(f"{arg.format.dtype if arg.format else arg.dtype}{list(arg.shape)}" for arg in node.args)
-    attrs = " ".join(f"{name}={value}" for name, value in sorted(node.attrs.items()))
+    attrs = " ".join(f"{name}={value}" for name, value in sorted(node.operator.attributes.items()))
     return f"{node.op} {operands} {attrs}".strip()
 
 
@@ -37,5 +36,5 @@ class Choices:
         wanted = self.fixed.get(decision)
         chosen = wanted if wanted is not None and wanted in options else default
         offer = self.offers.setdefault(decision, Offer(options, chosen, node))
-        offer.weight += multiply_accumulates(node) // 256 + node.size + sum(arg.size for arg in node.args)
+        offer.weight += node.products // 256 + node.size + sum(arg.size for arg in node.args)
         return chosen

@@ -2,6 +2,7 @@
 
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, Format
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Node
 
@@ -20,6 +21,6 @@ def convert_filter(
     values: Array, source: str, destination: str, number_format: Format | None = None
 ) -> tuple[Array, Format | None]:
     """The filter in another layout, and its format with the per-channel axis moved to match."""
-    node = Node("const", (), {}, values.shape, values.dtype.name, format=number_format, data=values)
+    node = Node(ops.Constant(), (), values.shape, values.dtype.name, format=number_format, data=values)
     moved = relayout(Builder(), node, source, destination)
     return moved.value, moved.format

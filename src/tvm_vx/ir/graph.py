@@ -1,13 +1,14 @@
-"""A Relax function as passes see it: immutable nodes, with each quantize/dequantize pair as a format."""
+"""A model as passes see it: immutable nodes, with each quantize/dequantize pair as a format."""
 
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm_vx.formats import Array, Format, Shape
+from tvm_vx.ir import ops
 
 
 @dataclass(frozen=True)
@@ -22,17 +23,36 @@ class Origin:
     """The position in the order of execution, inside an unrolled layer."""
 
 
+Kind = TypeVar("Kind", bound=ops.Operator)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    op: str
+    operator: ops.Operator
     args: tuple["Node", ...]
-    attrs: Mapping[str, Any]
     shape: Shape
     dtype: str
     origin: Origin = Origin()
     format: Format | None = None
-    """The result is rounded to this. Values stay real numbers; only `quantize` gives codes."""
+    """The result is rounded to this. Values stay real numbers; only `Quantize` gives codes."""
     data: Array | None = field(default=None)
+
+    def is_a(self, *kinds: type[ops.Operator]) -> bool:
+        return isinstance(self.operator, kinds)
+
+    def as_(self, kind: type[Kind]) -> Kind:
+        """The operator, for a caller that knows its kind."""
+        assert isinstance(self.operator, kind), f"{self} is no {kind.__name__}"
+        return self.operator
+
+    @property
+    def op(self) -> str:
+        return self.operator.op
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """For users' own lowerings, which may read attributes by name, as `node["call"]`."""
+        return self.operator.attributes
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attrs[attribute]
@@ -59,7 +79,30 @@ class Node:
     @property
     def is_time_slice(self) -> bool:
         """Whether this is one step's part of a tensor that holds all steps."""
-        return self.op == "slice" and self.origin.step is not None and self.args[0].origin.step is None
+        return self.is_a(ops.Slice) and self.origin.step is not None and self.args[0].origin.step is None
+
+    @property
+    def name(self) -> str:
+        """Of an input, a called region or an opaque Relax operator. Any other node gives its operator's."""
+        named = self.operator
+        return named.name if isinstance(named, ops.Input | ops.RegionCall | ops.Opaque) else named.op
+
+    @property
+    def results(self) -> Sequence[ops.Result]:
+        return self.as_(ops.Several).results
+
+    @property
+    def copies_values(self) -> bool:
+        return self.operator.copies_values
+
+    @property
+    def data_args(self) -> tuple["Node", ...]:
+        """The operands whose values a movement operator copies."""
+        return self.args[:1] if self.is_a(ops.Take) else self.args
+
+    @property
+    def products(self) -> int:
+        return self.operator.products([arg.shape for arg in self.args], self.shape)
 
     @property
     def value(self) -> Array:
@@ -75,6 +118,17 @@ class Node:
             return self
         rounded = number_format.round(self.value) if number_format and self.is_const else self.data
         return replace(self, format=number_format, data=rounded)
+
+
+def tuple_node(operator: ops.Several, args: Sequence[Node], origin: Origin) -> Node:
+    return Node(operator, tuple(args), (), "tuple", origin)
+
+
+def items(node: Node) -> list[Node]:
+    """Each result of a node."""
+    if node.dtype != "tuple":
+        return [node]
+    return [Node(ops.Item(at), (node,), *result, node.origin) for at, result in enumerate(node.results)]
 
 
 def in_order(outputs: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
@@ -130,7 +184,7 @@ class Graph:
         for old in self.nodes:
             node = old.with_args(*(new[arg] for arg in old.args))
             result = rule(node, old) or node
-            assert result.shape == old.shape or old.op == "input", f"{old} became {result}"
+            assert result.shape == old.shape or old.is_a(ops.Input), f"{old} became {result}"
             new[old] = result
         outputs = tuple(new[node] for node in self.outputs)
         return self if outputs == self.outputs else Graph(self.inputs, outputs)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Node
 
@@ -47,4 +48,6 @@ def unit_stride_conv(
         x = build.pad(x, [0, 0, *np.maximum(before, 0)], [0, 0, *np.maximum(after, 0)])
         before, after = np.minimum(before, 0).tolist(), np.minimum(after, 0).tolist()
     cropped = build.pad(x, [0, 0, *np.minimum(before, 0)], [0, 0, *np.minimum(after, 0)])
-    return build.conv2d(cropped, weights, bias, padding=np.maximum([*before, *after], 0), groups=groups)
+    return build.op(
+        ops.Conv2d(padding=np.maximum([*before, *after], 0).tolist(), groups=groups), cropped, weights, bias
+    )

@@ -1,38 +1,15 @@
-"""A recurrent layer as one operator, which every importer and builder makes and `UnrollRNN` expands."""
+"""Making the one operator of a recurrent layer from its weights, and taking it apart again."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 
 from tvm_vx import limits
 from tvm_vx.errors import InputError
-from tvm_vx.formats import Format, Shape
-from tvm_vx.ir.activations import Activation
+from tvm_vx.formats import Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
-from tvm_vx.ir.graph import Node
-from tvm_vx.ir.relax.opaque import items, tuple_node
-
-
-@dataclass(frozen=True)
-class Cell:
-    """What one direction computes at each step."""
-
-    gates: str
-    """One letter for each block of weight rows. "ifoc" is an LSTM; "ioc" and "foc" couple the missing gate
-    to the other one; "zrh" is a GRU, and "h" a plain RNN."""
-    activations: tuple[Activation, ...]
-    """For an LSTM: of the gates, the candidate and the cell. For a GRU: of the gates and the candidate."""
-    reverse: bool = False
-    gate_clip: float | None = None
-    cell_clip: float | None = None
-    projection_clip: float | None = None
-    linear_before_reset: bool = False
-    hidden_format: Format | None = None
-    cell_format: Format | None = None
-
-    @property
-    def is_lstm(self) -> bool:
-        return "c" in self.gates
+from tvm_vx.ir.cells import Cell
+from tvm_vx.ir.graph import Node, items, tuple_node
 
 
 @dataclass(frozen=True)
@@ -109,21 +86,15 @@ def recurrent_layer(
     shapes = [(steps, count, batch, outputs), (count, batch, outputs), (count, batch, cells)]
     limits.check_shape(shapes[0], "its result")
     results = [(shape, "float32") for shape in shapes[: 2 + directions[0][0].is_lstm]]
-    described = [json.dumps(asdict(cell)) for cell, _ in directions]
-    attrs = {"operands": tuple(given), "cells": tuple(described)}
-    return items(tuple_node("recurrent", [*given.values()], results, build.origin, **attrs))
+    operator = ops.Recurrent(results, tuple(given), [cell for cell, _ in directions])
+    return items(tuple_node(operator, [*given.values()], build.origin))
 
 
 def unpack(layer: Node) -> tuple[Node, list[Direction], Node | None]:
     """The arguments that `recurrent_layer` was given."""
-    operands = dict(zip(layer["operands"], layer.args))
-    directions = []
-    for index, text in enumerate(layer["cells"]):
-        described = json.loads(text)
-        described["activations"] = tuple(Activation(**each) for each in described["activations"])
-        for name in ("hidden_format", "cell_format"):
-            if stored := described[name]:
-                described[name] = Format.of(stored["dtype"], stored["scales"], stored["zero_points"])
+    recurrent = layer.as_(ops.Recurrent)
+    operands, directions = dict(zip(recurrent.operands, layer.args)), []
+    for index, cell in enumerate(recurrent.cells):
         own = {name.split(".")[0]: node for name, node in operands.items() if name.endswith(f".{index}")}
-        directions.append((Cell(**described), Weights(**own)))
+        directions.append((cell, Weights(**own)))
     return operands["x"], directions, operands.get("lengths")

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.ir import ops
 from tvm_vx.ir.activations import SIGMOID, TANH, Activation
 from tvm_vx.ir.builder import Builder
-from tvm_vx.ir.cells import Step, lstm_step
+from tvm_vx.ir.cells import Cell, Step
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.recurrent import Cell, Weights, recurrent_layer, reorder_gates
+from tvm_vx.ir.recurrent import Weights, recurrent_layer, reorder_gates
 
 _ONNX_GATES = {"lstm": "iofc", "gru": "zrh", "rnn": "h"}
 _ACTIVATIONS = {"lstm": (SIGMOID, TANH, TANH), "gru": (SIGMOID, TANH), "rnn": (TANH,)}
@@ -115,8 +116,8 @@ def block_cell(
     bias = build.add(reorder_gates(build, b, "icfo", "ifoc"), np.repeat([0, forget_bias, 0, 0], size))
     sums = build.dense(build.concat([x, h], 1), rows, bias)
     cell = Cell("ifoc", _ACTIVATIONS["lstm"], cell_clip=cell_clip if cell_clip > 0 else None)
-    weights = Weights(rows, rows, peepholes=build.concat(peepholes, 0) if use_peephole else None)
-    made = lstm_step(Step(build), cell, weights, sums, c)
+    extras = {"peepholes": build.concat(peepholes, 0)} if use_peephole else {}
+    made = ops.LstmCell((), cell, tuple(extras)).parts(Step(build), [sums, c, *extras.values()])
     return [made[name] for name in ("i", "cell", "f", "o", "c", "squashed", "hidden")]
 
 

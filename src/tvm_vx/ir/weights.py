@@ -3,6 +3,7 @@
 import numpy as np
 
 from tvm_vx.formats import Array, Format
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const
 from tvm_vx.ir.graph import Node
 
@@ -13,7 +14,7 @@ def along_outputs(values: Array, weights: Node) -> Array:
 
 def along_inputs(values: Array, layer: Node) -> Array:
     """One value for each input channel, shaped to broadcast over the layer's weights."""
-    weights, groups = layer.args[1], layer.attrs.get("groups", 1)
+    weights, groups = layer.args[1], layer.as_(ops.Windowed).groups
     by_output = np.repeat(np.reshape(values, (groups, -1)), weights.shape[0] // groups, axis=0)
     return by_output.reshape(*weights.shape[:2], *[1] * (weights.rank - 2))
 
@@ -21,7 +22,7 @@ def along_inputs(values: Array, layer: Node) -> Array:
 def response(weights: Array, inputs: Array, layer: Node) -> Array:
     """What weights in the layer's shape add to each output channel, on average, for constant input channels."""
     total = (weights * along_inputs(inputs, layer)).reshape(len(weights), -1).sum(1, dtype=np.float64)
-    return np.asarray(total / np.prod(layer["strides"]) if layer.op == "conv2d_transpose" else total)
+    return np.asarray(total / np.prod(layer.as_(ops.Windowed).strides) if layer.is_a(ops.Conv2dTranspose) else total)
 
 
 def with_weights(layer: Node, weights: Array, bias: Array) -> Node:

@@ -11,6 +11,7 @@ from tvm import relax
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Shape
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.opaque import relax_op
@@ -48,14 +49,15 @@ class Window:
         reach = [(math.ceil(size / stride) - 1) * stride for size, stride in zip(sizes, self.strides)]
         return self.padded([max(r + span - size, 0) for r, span, size in zip(reach, self.spans, sizes)], extra_first)
 
-    def attrs(self) -> dict[str, Sequence[int]]:
-        """As attributes of a 2-D operator, where a 1-D window runs along the width."""
-        one, zero = ([1], [0]) if len(self.kernel) == 1 else ([], [])
-        return {
-            "strides": [*one, *self.strides],
-            "dilation": [*one, *self.dilation],
-            "padding": [*zero, *self.before, *zero, *self.after],
-        }
+    def in_two_axes(self) -> "Window":
+        """A 1-D window runs along the width."""
+        if len(self.kernel) > 1:
+            return self
+        return Window([1, *self.kernel], [1, *self.strides], [1, *self.dilation], [0, *self.before], [0, *self.after])
+
+    @property
+    def padding(self) -> list[int]:
+        return [*self.before, *self.after]
 
 
 def _check_rank(x: Node, window: Window) -> int:
@@ -68,11 +70,14 @@ def per_channel(build: Builder, values: Node, rank: int) -> Node:
     return build.reshape(values, (1, values.size, *[1] * (rank - 2)))
 
 
-def _weighted(build: Builder, op: str, x: Node, weights: Node, bias: Node | None, window: Window, groups: int) -> Node:
+def _weighted(
+    build: Builder, kind: type[ops.Convolution], x: Node, weights: Node, bias: Node | None, window: Window, groups: int
+) -> Node:
     flat = x.rank == 3
     fixed = bias if bias is not None and bias.is_const else const(np.zeros(weights.shape[0], np.float32))
     x, weights = (build.unsqueeze(each, 2) if flat else each for each in (x, weights))
-    result = build.op(op, x, weights, fixed, groups=groups, **window.attrs())
+    planar = window.in_two_axes()
+    result = build.op(kind(planar.strides, planar.padding, planar.dilation, groups), x, weights, fixed)
     return _biased(build, build.squeeze(result, [2]) if flat else result, None if bias is fixed else bias)
 
 
@@ -85,8 +90,8 @@ def convolution(build: Builder, x: Node, weights: Node, bias: Node | None, windo
     if groups < 1 or min(*window.before, *window.after) < 0:
         raise InputError("its group count must be positive and its pads not negative")
     if rank < 3 and weights.is_const and x.is_real:
-        return _weighted(build, "conv2d", x, weights, bias, window, groups)
-    options = {"strides": window.strides, "padding": [*window.before, *window.after], "dilation": window.dilation}
+        return _weighted(build, ops.Conv2d, x, weights, bias, window, groups)
+    options = {"strides": window.strides, "padding": window.padding, "dilation": window.dilation}
     make = getattr(relax.op.nn, f"conv{rank}d")
     return _biased(build, relax_op(build.origin, make, x, weights, groups=groups, **options), bias)
 
@@ -113,9 +118,9 @@ def transposed_convolution(
     inner = Window(window.kernel, window.strides, window.dilation, before, after)
     extra = [[0, 0, *np.subtract(*pair)] for pair in ((before, window.before), (after, window.after))]
     if native and not np.any(extra):
-        return _weighted(build, "conv2d_transpose", x, weights, bias, inner, groups)
+        return _weighted(build, ops.Conv2dTranspose, x, weights, bias, inner, groups)
     if native:
-        result = _weighted(build, "conv2d_transpose", x, weights, None, inner, groups)
+        result = _weighted(build, ops.Conv2dTranspose, x, weights, None, inner, groups)
     elif max(window.dilation) > 1 or groups > 1:
         raise UnsupportedError("dilation and groups need constant weights and at most two spatial axes")
     else:
@@ -135,14 +140,14 @@ def ceil_padding(sizes: Shape, window: Window) -> list[int]:
     return extra
 
 
-def _sliding(build: Builder, op: str, x: Node, window: Window, fill: float) -> Node:
+def _sliding(build: Builder, combine: ops.Operator, x: Node, window: Window, fill: float) -> Node:
     """Combine each window's elements one axis at a time."""
     x = build.pad(x, [0, 0, *window.before], [0, 0, *window.after], fill=fill)
     for axis, (span, stride, step) in enumerate(zip(window.spans, window.strides, window.dilation), 2):
         if (starts := x.shape[axis] - span + 1) < 1:
             raise InputError(f"a window of {span} does not fit an input of {x.shape[axis]}")
         taps = [build.slice(x, axis, offset, offset + starts, stride) for offset in range(0, span, step)]
-        x = functools.reduce(functools.partial(build.op, op), taps)
+        x = functools.reduce(functools.partial(build.op, combine), taps)
     return x
 
 
@@ -158,19 +163,16 @@ def pool(build: Builder, kind: str, x: Node, window: Window, ceil: bool = False,
         before, after, count_pad = [0] * rank, extra, False
     window = Window(window.kernel, window.strides, window.dilation, before, after)
     if list(window.kernel) == list(x.shape[2:]) and not any((*before, *after)) and max(window.dilation) == 1:
-        return build.reduce("max" if kind == "max" else "mean", x, range(2, x.rank))
+        return build.reduce(ops.ReduceMax if kind == "max" else ops.ReduceMean, x, range(2, x.rank))
     if max(window.kernel) == 1 and not any((*before, *after)):
         return build.index(x, [range(0, extent, step) for extent, step in zip(x.shape, (1, 1, *window.strides))])
     if rank < 3 and max(window.dilation) == 1:
         planes = build.unsqueeze(x, 2) if rank == 1 else x
-        attrs = window.attrs()
-        counting = {"count_pad": count_pad or not any(attrs["padding"])} if kind == "avg" else {}
-        kernel = (1, *window.kernel)[-2:]
-        pooled = build.op(
-            f"{kind}_pool2d", planes, kernel=kernel, strides=attrs["strides"], padding=attrs["padding"], **counting
-        )
+        planar = window.in_two_axes()
+        geometry, counted = (planar.kernel, planar.strides, planar.padding), count_pad or not any(planar.padding)
+        pooled = build.op(ops.MaxPool2d(*geometry) if kind == "max" else ops.AvgPool2d(*geometry, counted), planes)
         return build.squeeze(pooled, [2]) if rank == 1 else pooled
     if kind == "max":
-        return _sliding(build, "maximum", x, window, -math.inf if x.is_real else np.iinfo(x.dtype).min)
-    counts = _sliding(build, "add", const(np.ones((1, 1, *x.shape[2:]), np.float32)), window, 0)
-    return build.divide(_sliding(build, "add", x, window, 0), counts)
+        return _sliding(build, ops.Maximum(), x, window, -math.inf if x.is_real else np.iinfo(x.dtype).min)
+    counts = _sliding(build, ops.Add(), const(np.ones((1, 1, *x.shape[2:]), np.float32)), window, 0)
+    return build.divide(_sliding(build, ops.Add(), x, window, 0), counts)

@@ -10,6 +10,7 @@ from tvm_vx.codegen.partition import outline
 from tvm_vx.codegen.placement import place
 from tvm_vx.codegen.worker import run_graph
 from tvm_vx.formats import Array, precision_name
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.report.verification import Departure
 from tvm_vx.runtime.driver import Driver
@@ -21,16 +22,16 @@ TOLERANCE = {"uint8": 1.0, "int16": 3.0, "fp16": 4.0, "fp32": 4.0}
 _FLOAT_STEP = 2.0**-11
 # On the way to an int16 result the driver uses tables and fp16 for all but these.
 _EXACT_IN_INT16 = (
-    "add",
-    "concat",
-    "conv2d",
-    "convert",
-    "dense",
-    "linear",
-    "max_pool2d",
-    "multiply",
-    "relu",
-    "subtract",
+    ops.Add,
+    ops.Concat,
+    ops.Conv2d,
+    ops.Convert,
+    ops.Dense,
+    ops.Linear,
+    ops.MaxPool2d,
+    ops.Multiply,
+    ops.Relu,
+    ops.Subtract,
 )
 
 
@@ -43,7 +44,7 @@ def steps_apart(node: Node, twin: Array, simulated: Array) -> float:
     relative = np.abs(twin[finite]).max(initial=2.0**-10) * _FLOAT_STEP
     if node.format is None or node.format.is_float:
         return float(gap / relative)
-    coarse = precision == "int16" and node.op not in _EXACT_IN_INT16
+    coarse = precision == "int16" and not node.is_a(*_EXACT_IN_INT16)
     return round(float(gap / max(node.format.scale, relative if coarse else 0)), 2)
 
 
@@ -53,7 +54,7 @@ def departures(graph: Graph, chip: Chip, sample: Sample, driver: Driver, kernels
     twin.run(sample)
     simulated: dict[Node, Array] = {}
     for group in place(graph, chip, {})[0]:
-        if not (watched := [node for node in group if node.op != "reshape"]):
+        if not (watched := [node for node in group if not node.is_a(ops.Reshape)]):
             continue
         entering, region = outline(group, watched)
         inputs = [node.format.as_uint8().encode(twin[node]) if node.format else twin[node] for node in entering]

@@ -8,6 +8,7 @@ import numpy as np
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, execute
 from tvm_vx.calibrate.ties import wanted_ranges
 from tvm_vx.formats import decibels
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, Rule
 from tvm_vx.ir.plan import Plan, names
 from tvm_vx.relay_passes.lower_per_channel import requantized
@@ -32,7 +33,7 @@ def layer_errors(
         return requantized(node) if plan.per_channel.get(named.get(old, "")) == "requantize" else node
 
     exact_graph, exact = _traced(
-        graph, lambda node, _: node if node.is_const or node.op == "dequantize" else node.with_format(None)
+        graph, lambda node, _: node if node.is_const or node.is_a(ops.Dequantize) else node.with_format(None)
     )
     rough_graph, rough = _traced(graph, quantized)
     reference, twin = Interpreter(exact_graph, kernels), Interpreter(rough_graph, kernels)
@@ -43,7 +44,7 @@ def layer_errors(
         for node in graph.nodes
         if node.is_real
         and not node.is_const
-        and rough[node].op != "input"
+        and not rough[node].is_a(ops.Input)
         and (graph.is_output(node) or any(user.origin.source != node.origin.source for user in graph.users[node]))
     }
     sums: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros(3))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tvm_vx.codegen import ops  # noqa: F401  Importing it fills the table.
+import tvm_vx.codegen.ops  # noqa: F401  Importing it fills the table.
 from tvm_vx.codegen.lowering import OPS
 from tvm_vx.frontend.onnx.importer import CONVERTERS as ONNX
 from tvm_vx.frontend.tflite.importer import CONVERTERS as TFLITE

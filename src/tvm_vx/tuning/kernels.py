@@ -19,8 +19,8 @@ from tvm_vx.codegen.cpu.kernels import make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.errors import SdkError
+from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.operators import WEIGHTED, multiply_accumulates
 from tvm_vx.progress import progress
 from tvm_vx.runtime.rpc import Tracker
 from tvm_vx.runtime.toolchain import link_library
@@ -47,9 +47,9 @@ def tasks_of(graph: Graph, machine: Machine) -> list[Task]:
     layers: dict[str, Node] = {}
     work: Counter[str] = Counter()
     for node in for_cpu(graph).nodes:
-        if node.op in WEIGHTED:
+        if node.is_a(ops.Weighted):
             layers.setdefault(name := layer_name(node), node)
-            work[name] += multiply_accumulates(node) + 4 * node.args[1].size
+            work[name] += node.products + 4 * node.args[1].size
     return [
         Task(name, layers[name], total, schedules.default_schedule(layers[name], layers[name].size, machine.lanes))
         for name, total in work.most_common()

@@ -13,6 +13,7 @@ from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import SdkError
 from tvm_vx.files import digest
 from tvm_vx.formats import sqnr_db
+from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Decision
 from tvm_vx.ir.plan import Plan
 from tvm_vx.packaging import Packager
@@ -125,7 +126,7 @@ class NpuTuner:
     def _cost(self, candidate: Candidate) -> Cost:
         if (key := json.dumps(candidate.named())) not in self._costs:
             lowered = self._lowered(candidate)
-            runs = Counter(node["name"] for node in lowered.partitioned.main.nodes if node.op == "call")
+            runs = Counter(node.name for node in lowered.partitioned.main.nodes if node.is_a(ops.RegionCall))
             try:
                 blocks = [
                     block

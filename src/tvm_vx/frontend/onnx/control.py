@@ -6,6 +6,7 @@ from dataclasses import replace
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Node
 
@@ -32,7 +33,7 @@ def _if(site: Site) -> list[Node]:
     pairs = list(zip(*(site.run_body(branch, [], None) for branch in branches), strict=True))
     if any((no.shape, no.dtype) != (yes.shape, yes.dtype) for no, yes in pairs):
         raise UnsupportedError("its condition is known only at run time and its branches differ in shape; use --freeze")
-    return [site.build.op("where", site.build.reshape(site[0], ()), yes, no) for no, yes in pairs]
+    return [site.build.op(ops.Where(), site.build.reshape(site[0], ()), yes, no) for no, yes in pairs]
 
 
 @converts("Loop")

@@ -11,27 +11,26 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir.activations import PARAMETERS, Activation, elu, gelu
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import PARAMETERS, Activation, elu
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.opaque import relax_op
 
-_DIRECT = {
-    **{
-        name: name.lower()
-        for name in ["Abs", "Add", "Ceil", "Cos", "Equal", "Erf", "Exp", "Floor", "Greater", "Less", "Log"]
-    },
-    **{name: name.lower() for name in ["Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus", "Sqrt", "Tanh", "Where"]},
-    "And": "logical_and",
-    "GreaterOrEqual": "greater_equal",
-    "HardSwish": "hard_swish",
-    "LessOrEqual": "less_equal",
-    "Mul": "multiply",
-    "Neg": "negative",
-    "Not": "logical_not",
-    "Or": "logical_or",
-    "PRelu": "prelu",
-    "Sub": "subtract",
+_SAME_NAME = """
+    Abs Add Ceil Cos Equal Erf Exp Floor Greater HardSwish Less Log PRelu Relu Round Sigmoid Sign Sin Softplus Sqrt
+    Tanh Where
+"""
+_DIRECT: dict[str, ops.Operator] = {
+    **{name: getattr(ops, name)() for name in _SAME_NAME.split()},
+    "And": ops.LogicalAnd(),
+    "GreaterOrEqual": ops.GreaterEqual(),
+    "LessOrEqual": ops.LessEqual(),
+    "Mul": ops.Multiply(),
+    "Neg": ops.Negative(),
+    "Not": ops.LogicalNot(),
+    "Or": ops.LogicalOr(),
+    "Sub": ops.Subtract(),
 }
 _ON_THE_CPU = {
     **{name: name.lower() for name in ["Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "IsNaN"]},
@@ -39,17 +38,19 @@ _ON_THE_CPU = {
 }
 
 
-def _exponentials(build: Builder, x: Node, combine: str) -> Node:
-    return build.linear(build.op(combine, build.op("exp", x), build.op("exp", build.op("negative", x))), 0.5)
+def _exponentials(build: Builder, x: Node, combine: ops.Operator) -> Node:
+    return build.linear(
+        build.op(combine, build.op(ops.Exp(), x), build.op(ops.Exp(), build.op(ops.Negative(), x))), 0.5
+    )
 
 
 _FORMULAS: dict[str, Callable[[Builder, Node], Node]] = {
-    "Cosh": lambda build, x: _exponentials(build, x, "add"),
+    "Cosh": lambda build, x: _exponentials(build, x, ops.Add()),
     "Identity": lambda _, x: x,
-    "Mish": lambda build, x: build.multiply(x, build.op("tanh", build.op("softplus", x))),
+    "Mish": lambda build, x: build.multiply(x, build.op(ops.Tanh(), build.op(ops.Softplus(), x))),
     "Reciprocal": lambda build, x: build.divide(1.0, x),
-    "Sinh": lambda build, x: _exponentials(build, x, "subtract"),
-    "Tan": lambda build, x: build.divide(build.op("sin", x), build.op("cos", x)),
+    "Sinh": lambda build, x: _exponentials(build, x, ops.Subtract()),
+    "Tan": lambda build, x: build.divide(build.op(ops.Sin(), x), build.op(ops.Cos(), x)),
 }
 
 converts(*_DIRECT)(lambda site: site.build.op(_DIRECT[site.op_type], *site.operands))
@@ -75,26 +76,27 @@ def _selu(site: Site) -> Node:
 @converts("Celu")
 def _celu(site: Site) -> Node:
     build, alpha = site.build, site.attr("alpha", 1.0)
-    negative = build.op("exp", build.linear(build.clip(site[0], -math.inf, 0), 1 / alpha))
-    return build.add(build.op("relu", site[0]), build.linear(negative, alpha, -alpha))
+    negative = build.op(ops.Exp(), build.linear(build.clip(site[0], -math.inf, 0), 1 / alpha))
+    return build.add(build.op(ops.Relu(), site[0]), build.linear(negative, alpha, -alpha))
 
 
 @converts("Gelu", "com.microsoft.Gelu")
 def _gelu(site: Site) -> Node:
-    return gelu(site.build, site[0], site.one_of("approximate", "none", "tanh") == "tanh")
+    return site.build.op(ops.Gelu(site.one_of("approximate", "none", "tanh") == "tanh"), site[0])
 
 
 @converts("Swish")
 def _swish(site: Site) -> Node:
-    return site.build.multiply(site[0], site.build.op("sigmoid", site.build.linear(site[0], site.attr("alpha", 1.0))))
+    build, x, alpha = site.build, site[0], site.attr("alpha", 1.0)
+    return build.op(ops.Silu(), x) if alpha == 1 else build.multiply(x, build.op(ops.Sigmoid(), build.linear(x, alpha)))
 
 
 @converts("Shrink")
 def _shrink(site: Site) -> Node:
     build, x = site.build, site.real(0)
-    moved = build.subtract(x, build.linear(build.op("sign", x), site.attr("bias", 0.0)))
-    outside = build.op("greater", build.op("abs", x), site.attr("lambd", 0.5))
-    return build.astype(build.op("where", outside, moved, 0.0), site[0].dtype)
+    moved = build.subtract(x, build.linear(build.op(ops.Sign(), x), site.attr("bias", 0.0)))
+    outside = build.op(ops.Greater(), build.op(ops.Abs(), x), site.attr("lambd", 0.5))
+    return build.astype(build.op(ops.Where(), outside, moved, 0.0), site[0].dtype)
 
 
 @converts("Clip")
@@ -103,7 +105,7 @@ def _clip(site: Site) -> Node:
     if x.is_real and all(bound is None or bound.is_const for bound in bounds):
         low, high = np.ravel(site.setting("min", 1, -math.inf))[0], np.ravel(site.setting("max", 2, math.inf))[0]
         return site.build.clip(x, low, high)
-    for op, bound in zip(("maximum", "minimum"), bounds):
+    for op, bound in zip((ops.Maximum(), ops.Minimum()), bounds):
         x = x if bound is None else site.build.op(op, x, bound)
     return x
 
@@ -134,16 +136,16 @@ def _power(site: Site) -> Node:
     if exponent.is_const and exponent.size == 1 and x.is_real:
         shortcuts: dict[float, Callable[[], Node]] = {
             -1: lambda: build.divide(1.0, x),
-            -0.5: lambda: build.op("rsqrt", x),
-            0.5: lambda: build.op("sqrt", x),
+            -0.5: lambda: build.op(ops.Rsqrt(), x),
+            0.5: lambda: build.op(ops.Sqrt(), x),
             1: lambda: x,
-            2: lambda: build.op("square", x),
-            3: lambda: build.multiply(x, build.op("square", x)),
+            2: lambda: build.op(ops.Square(), x),
+            3: lambda: build.multiply(x, build.op(ops.Square(), x)),
         }
         if shortcut := shortcuts.get(exponent.value.item()):
             return build.reshape(shortcut(), shape)
     if x.is_real:
-        return build.op("power", x, site.real(1))
+        return build.op(ops.Power(), x, site.real(1))
     wide = relax_op(build.origin, relax.op.power, *(_as_float64(build, each) for each in (x, exponent)))
     return build.astype(wide, x.dtype)
 
@@ -154,7 +156,7 @@ def _as_float64(build: Builder, x: Node) -> Node:
 
 @converts("Max", "Min", "Sum", "Mean")
 def _variadic(site: Site) -> Node:
-    op = {"Max": "maximum", "Min": "minimum"}.get(site.op_type, "add")
+    op = {"Max": ops.Maximum(), "Min": ops.Minimum()}.get(site.op_type, ops.Add())
     total = functools.reduce(functools.partial(site.build.op, op), site.operands)
     return site.build.linear(total, 1 / len(site.inputs)) if site.op_type == "Mean" else total
 
@@ -162,15 +164,17 @@ def _variadic(site: Site) -> Node:
 @converts("Xor")
 def _exclusive_or(site: Site) -> Node:
     build, (a, b) = site.build, site.operands
-    return build.op("logical_and", build.op("logical_or", a, b), build.op("logical_not", build.op("logical_and", a, b)))
+    return build.op(
+        ops.LogicalAnd(), build.op(ops.LogicalOr(), a, b), build.op(ops.LogicalNot(), build.op(ops.LogicalAnd(), a, b))
+    )
 
 
 @converts("IsInf")
 def _is_infinite(site: Site) -> Node:
     signs = {"detect_negative": -math.inf, "detect_positive": math.inf}
     wanted = [value if site.attr(name, 1) else math.nan for name, value in signs.items()]
-    tests = [site.build.op("equal", site[0], value) for value in wanted]
-    return site.build.op("logical_or", *tests)
+    tests = [site.build.op(ops.Equal(), site[0], value) for value in wanted]
+    return site.build.op(ops.LogicalOr(), *tests)
 
 
 @converts("Cast", "CastLike")

@@ -27,6 +27,7 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
     resize,
 )
 from tvm_vx.frontend.onnx.site import CONVERTERS, Site
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const, parameter
 from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
@@ -213,7 +214,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     scope: Scope = {name: const(reading.working_array(value)) for name, value in frozen.items()}
     for each in parameters:
         given = each if each.size else const(np.zeros(each.shape, each.dtype))
-        scope[each["name"]] = Builder(each.origin).astype(given, reading.working_dtype(each.dtype))
+        scope[each.name] = Builder(each.origin).astype(given, reading.working_dtype(each.dtype))
     results = []
     with contextlib.suppress(_AlreadyRefused):
         results = importer.graph(model.graph, scope)
@@ -227,11 +228,11 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     graph = Graph(tuple(parameters), tuple(outputs))
 
     def input_port(node: Node) -> Port:
-        formats = {user["format"] if user.op == "dequantize" else None for user in graph.users[node]}
-        return Port(node["name"], node.shape, node.dtype, formats.pop() if len(formats) == 1 else None)
+        formats = {user.as_(ops.Coding).format if user.is_a(ops.Dequantize) else None for user in graph.users[node]}
+        return Port(node.name, node.shape, node.dtype, formats.pop() if len(formats) == 1 else None)
 
     output_ports = [
-        Port(str(value.name), node.shape, node.dtype, node["format"] if node.op == "quantize" else None)
+        Port(str(value.name), node.shape, node.dtype, node.as_(ops.Coding).format if node.is_a(ops.Quantize) else None)
         for value, node in zip(model.graph.output, outputs)
     ]
     return Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)

@@ -7,9 +7,10 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions, rearrange
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const, normal_axis
-from tvm_vx.ir.graph import Node
-from tvm_vx.ir.relax.opaque import items, relax_op
+from tvm_vx.ir.graph import Node, items
+from tvm_vx.ir.relax.opaque import relax_op
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
@@ -85,9 +86,11 @@ def _one_hot(site: Site) -> Node:
     axis = normal_axis(site.attr("axis", -1), site[0].rank + 1)
     indices = build.unsqueeze(build.astype(site[0], "int64"), axis)
     classes = positions(build.broadcast(const(0), [depth])).reshape(-1, *[1] * (site[0].rank - axis))
-    hot = build.op("logical_or", build.op("equal", indices, classes), build.op("equal", indices, classes - depth))
+    hot = build.op(
+        ops.LogicalOr(), build.op(ops.Equal(), indices, classes), build.op(ops.Equal(), indices, classes - depth)
+    )
     off, on = build.split(site[2], 0, 2)
-    return build.reshape(build.op("where", hot, on, off), hot.shape)
+    return build.reshape(build.op(ops.Where(), hot, on, off), hot.shape)
 
 
 @converts("TopK")

@@ -9,7 +9,7 @@ from tvm import relax
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions
-from tvm_vx.ir import windows
+from tvm_vx.ir import ops, windows
 from tvm_vx.ir.builder import const
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.opaque import relax_op
@@ -116,14 +116,16 @@ def _peak_places(site: Site, x: Node, peaks: Node, window: Window, places: np.nd
         at = [index * stride + offset * step - before for index, stride, offset, step, before in steps]
         clipped = [np.clip(each, 0, extent - 1) for each, extent in zip(at, x.shape[2:])]
         inside = np.all(np.broadcast_arrays(*map(np.equal, at, clipped)), 0)
-        equal = build.op("equal", build.take(flat, positions(x)[(*grid[:2], *clipped)], 0), peaks)
-        found = build.op("where", build.op("logical_and", equal, inside), places[(*grid[:2], *clipped)], found)
+        equal = build.op(ops.Equal(), build.take(flat, positions(x)[(*grid[:2], *clipped)], 0), peaks)
+        found = build.op(ops.Where(), build.op(ops.LogicalAnd(), equal, inside), places[(*grid[:2], *clipped)], found)
     return found
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(site: Site) -> Node:
-    return site.build.reduce("mean" if "Average" in site.op_type else "max", site[0], range(2, site[0].rank))
+    return site.build.reduce(
+        ops.ReduceMean if "Average" in site.op_type else ops.ReduceMax, site[0], range(2, site[0].rank)
+    )
 
 
 @converts("LpPool", "GlobalLpPool")
@@ -132,6 +134,6 @@ def _lp_pool(site: Site) -> Node:
     window = _sliding_window(site, x, site.attr("kernel_shape", x.shape[2:]))
     if site.attr("ceil_mode", 0):
         raise UnsupportedError("ceil_mode=1 is not supported")
-    raised = build.op("square", x) if power == 2 else build.op("power", build.op("abs", x), power)
+    raised = build.op(ops.Square(), x) if power == 2 else build.op(ops.Power(), build.op(ops.Abs(), x), power)
     total = build.linear(windows.pool(build, "avg", raised, window, count_pad=True), math.prod(window.kernel))
-    return build.op("sqrt", total) if power == 2 else build.op("power", total, 1 / power)
+    return build.op(ops.Sqrt(), total) if power == 2 else build.op(ops.Power(), total, 1 / power)

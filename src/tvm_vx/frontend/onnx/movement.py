@@ -9,6 +9,7 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend import rearranging
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const, normal_axis
 from tvm_vx.ir.graph import Node
 
@@ -124,7 +125,7 @@ def _pad(site: Site) -> Node:
 
 @converts("Tile")
 def _tile(site: Site) -> Node:
-    return site.build.op("tile", site[0], repeats=site.value(1, "repeat count"))
+    return site.build.op(ops.Tile(site.value(1, "repeat count").tolist()), site[0])
 
 
 @converts("Expand")
@@ -142,4 +143,4 @@ def _depth_and_space(site: Site) -> Node:
 def _triangle(site: Site) -> Node:
     x, diagonal = site[0], np.ravel(site.setting("k", 1, 0))[0]
     kept = (np.triu if site.attr("upper", 1) else np.tril)(np.ones(x.shape[-2:], bool), diagonal)
-    return site.build.op("where", kept, x, 0)
+    return site.build.op(ops.Where(), kept, x, 0)

@@ -10,6 +10,7 @@ from tvm_vx.frontend.onnx.layers import average_pool, convolve, general_product
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.reductions import softmax
 from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const, normal_axis
 from tvm_vx.ir.graph import Node
 
@@ -42,7 +43,7 @@ def dequantize(site: Site, first: int, axis: int = 0, block: int = 0) -> Node:
     """The real values of the codes, scale and zero point that start at input `first`."""
     build, x, scale, zero = site.build, site[first], site[first + 1], site.optional(first + 2)
     if number_format := _format(x.dtype, x, scale, zero, axis, block):
-        return build.op("dequantize", x, format=number_format)
+        return build.op(ops.Dequantize(number_format), x)
     centred = build.subtract(build.astype(x, "float32"), _spread(site, zero, x, axis, block))
     return build.multiply(centred, _spread(site, scale, x, axis, block))
 
@@ -50,8 +51,8 @@ def dequantize(site: Site, first: int, axis: int = 0, block: int = 0) -> Node:
 def _quantize(site: Site, x: Node, scale: Node, zero: Node | None, dtype: str, axis: int = 0, block: int = 0) -> Node:
     build, dtype = site.build, zero.dtype if zero else dtype
     if number_format := _format(dtype, x, scale, zero, axis, block):
-        return build.op("quantize", x, format=number_format)
-    steps = build.op("round", build.divide(x, _spread(site, scale, x, axis, block)))
+        return build.op(ops.Quantize(number_format), x)
+    steps = build.op(ops.Round(), build.divide(x, _spread(site, scale, x, axis, block)))
     codes = build.add(steps, _spread(site, zero, x, axis, block))
     return build.astype(build.clip(codes, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
@@ -65,7 +66,7 @@ def _quantize_linear(site: Site) -> Node:
     site.attr("saturate", 1)  # It concerns only the 8-bit float types.
     site.one_of("precision", 0, 1)
     dtype, zero = declared_dtype(site.attr("output_dtype", 0) or 2), site.optional(2)
-    if zero is not None and zero.attrs.get("narrow"):
+    if zero is not None and zero.operator == ops.Constant(narrow=True):
         raise UnsupportedError("codes of fewer than 8 bits are supported only for constants")
     return _quantize(site, site.real(0), site[1], zero, dtype, site.attr("axis", 1), site.attr("block_size", 0))
 
@@ -80,11 +81,13 @@ def _dequantize_linear(site: Site) -> Node:
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize(site: Site) -> list[Node]:
     build, x = site.build, site[0]
-    low = build.op("minimum", build.reduce("min", x, range(x.rank), keep=False), 0.0)
-    high = build.op("maximum", build.reduce("max", x, range(x.rank), keep=False), 0.0)
+    low = build.op(ops.Minimum(), build.reduce(ops.ReduceMin, x, range(x.rank), keep=False), 0.0)
+    high = build.op(ops.Maximum(), build.reduce(ops.ReduceMax, x, range(x.rank), keep=False), 0.0)
     width = build.subtract(high, low)
-    scale = build.op("where", build.op("greater", width, 0.0), build.divide(width, 255.0), 1.0)
-    zero = build.astype(build.op("round", build.clip(build.divide(build.op("negative", low), scale), 0, 255)), "uint8")
+    scale = build.op(ops.Where(), build.op(ops.Greater(), width, 0.0), build.divide(width, 255.0), 1.0)
+    zero = build.astype(
+        build.op(ops.Round(), build.clip(build.divide(build.op(ops.Negative(), low), scale), 0, 255)), "uint8"
+    )
     return [_quantize(site, x, scale, zero, "uint8"), scale, zero]
 
 
@@ -127,7 +130,7 @@ converts("MatMulInteger")(lambda site: site.build.matmul(_centred(site, 0, -2), 
 
 @converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def _binary(site: Site) -> Node:
-    op = "add" if site.op_type == "QLinearAdd" else "multiply"
+    op = ops.Add() if site.op_type == "QLinearAdd" else ops.Multiply()
     return _requantize(site, site.build.op(op, dequantize(site, 0), dequantize(site, 3)), 6, site[0].dtype)
 
 
@@ -140,10 +143,10 @@ def _channels_first(site: Site, x: Node, apply: Callable[[Node], Node]) -> Node:
 _UNARY: dict[str, Callable[[Site, Node], Node]] = {
     "QLinearAveragePool": lambda site, x: _channels_first(site, x, lambda x: average_pool(site, x)),
     "QLinearGlobalAveragePool": lambda site, x: _channels_first(
-        site, x, lambda x: site.build.reduce("mean", x, range(2, x.rank))
+        site, x, lambda x: site.build.reduce(ops.ReduceMean, x, range(2, x.rank))
     ),
-    "QLinearLeakyRelu": lambda site, x: site.build.op("leakyrelu", x, alpha=site.attr("alpha", 0.01)),
-    "QLinearSigmoid": lambda site, x: site.build.op("sigmoid", x),
+    "QLinearLeakyRelu": lambda site, x: site.build.op(ops.LeakyRelu(site.attr("alpha", 0.01)), x),
+    "QLinearSigmoid": lambda site, x: site.build.op(ops.Sigmoid(), x),
     "QLinearSoftmax": lambda site, x: softmax(site, x, site.attr("opset")),
 }
 
@@ -162,5 +165,5 @@ def _concat(site: Site) -> Node:
 @converts("com.microsoft.QLinearWhere")
 def _where(site: Site) -> Node:
     return _requantize(
-        site, site.build.op("where", site[0], dequantize(site, 1), dequantize(site, 4)), 7, site[1].dtype
+        site, site.build.op(ops.Where(), site[0], dequantize(site, 1), dequantize(site, 4)), 7, site[1].dtype
     )

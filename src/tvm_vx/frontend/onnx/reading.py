@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, first_line
 from tvm_vx.formats import Array
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const
 from tvm_vx.ir.graph import Node
 
@@ -65,7 +66,7 @@ def constant(tensor: onnx.TensorProto, folder: Path) -> Node:
         content = _external_bytes(tensor, folder)
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
     array = onnx.numpy_helper.to_array(tensor)
-    return replace(const(working_array(array)), attrs={"narrow": True} if array.dtype.name in _NARROW else {})
+    return replace(const(working_array(array)), operator=ops.Constant(narrow=array.dtype.name in _NARROW))
 
 
 def parse(content: bytes) -> onnx.ModelProto:

@@ -8,24 +8,24 @@ import numpy as np
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir.activations import log_softmax
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import batch_norm, log_softmax
 from tvm_vx.ir.builder import Builder, const, normal_axis
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.relax.reader import batch_norm
 from tvm_vx.ir.windows import per_channel
 
 # The operator before the reduction, the reduction, and the operator after it.
-_REDUCE = {
-    "ReduceL1": ("abs", "sum", None),
-    "ReduceL2": ("square", "sum", "sqrt"),
-    "ReduceLogSum": (None, "sum", "log"),
-    "ReduceLogSumExp": ("exp", "sum", "log"),
-    "ReduceMax": (None, "max", None),
-    "ReduceMean": (None, "mean", None),
-    "ReduceMin": (None, "min", None),
-    "ReduceProd": (None, "prod", None),
-    "ReduceSum": (None, "sum", None),
-    "ReduceSumSquare": ("square", "sum", None),
+_REDUCE: dict[str, tuple[type[ops.Unary] | None, type[ops.Reduction], type[ops.Unary] | None]] = {
+    "ReduceL1": (ops.Abs, ops.ReduceSum, None),
+    "ReduceL2": (ops.Square, ops.ReduceSum, ops.Sqrt),
+    "ReduceLogSum": (None, ops.ReduceSum, ops.Log),
+    "ReduceLogSumExp": (ops.Exp, ops.ReduceSum, ops.Log),
+    "ReduceMax": (None, ops.ReduceMax, None),
+    "ReduceMean": (None, ops.ReduceMean, None),
+    "ReduceMin": (None, ops.ReduceMin, None),
+    "ReduceProd": (None, ops.ReduceProd, None),
+    "ReduceSum": (None, ops.ReduceSum, None),
+    "ReduceSumSquare": (ops.Square, ops.ReduceSum, None),
 }
 
 
@@ -37,10 +37,10 @@ def _reduce(site: Site) -> Node:
         raise UnsupportedError("it reduces an empty tensor")
     nothing = site.attr("noop_with_empty_axes", 0)
     axes = site.setting("axes", 1, None) or ([] if nothing else range(x.rank))
-    peak = build.reduce("max", x, axes) if before == "exp" else None
+    peak = build.reduce(ops.ReduceMax, x, axes) if before is ops.Exp else None
     x = build.subtract(x, peak) if peak else x
-    x = build.reduce(op, build.op(before, x) if before else x, axes)
-    x = build.op(after, x) if after else x
+    x = build.reduce(op, build.op(before(), x) if before else x, axes)
+    x = build.op(after(), x) if after else x
     x = build.astype(build.add(x, peak) if peak else x, site[0].dtype)
     return x if site.attr("keepdims", 1) else build.squeeze(x, axes)
 
@@ -49,7 +49,7 @@ def _reduce(site: Site) -> Node:
 def _arg_extreme(site: Site) -> Node:
     build, axis, last = site.build, site.attr("axis", 0), site.attr("select_last_index", 0)
     x = build.slice(site[0], axis, None, None, -1) if last else site[0]
-    index = build.reduce(site.op_type.lower(), x, [axis], site.attr("keepdims", 1))
+    index = build.reduce(ops.ArgMax if site.op_type == "ArgMax" else ops.ArgMin, x, [axis], site.attr("keepdims", 1))
     return build.subtract(x.shape[axis] - 1, index) if last else index
 
 
@@ -72,14 +72,14 @@ def _cumulative_sum(site: Site) -> Node:
 
 def _hardmax(build: Builder, x: Node, axis: int) -> Node:
     classes = np.arange(x.shape[axis], dtype=np.float32).reshape(-1, *[1] * (x.rank - 1 - axis))
-    winner = build.astype(build.reduce("argmax", x, [axis]), "float32")
-    return build.astype(build.op("equal", winner, classes), "float32")
+    winner = build.astype(build.reduce(ops.ArgMax, x, [axis]), "float32")
+    return build.astype(build.op(ops.Equal(), winner, classes), "float32")
 
 
 _SOFTMAXES: dict[str, Callable[[Builder, Node, int], Node]] = {
     "Hardmax": _hardmax,
     "LogSoftmax": log_softmax,
-    "Softmax": lambda build, x, axis: build.op("softmax", x, axis=axis),
+    "Softmax": lambda build, x, axis: build.op(ops.Softmax(axis), x),
 }
 
 
@@ -103,8 +103,8 @@ def _batch_norm(site: Site) -> list[Node]:
     if not site.attr("training_mode", 0):
         return [batch_norm(build, x, scale, offset, mean, variance, epsilon=epsilon)]
     axes = [0, *range(2, x.rank)]
-    seen_mean = build.reduce("mean", x, axes)
-    seen_variance = build.reduce("mean", build.op("square", build.subtract(x, seen_mean)), axes)
+    seen_mean = build.reduce(ops.ReduceMean, x, axes)
+    seen_variance = build.reduce(ops.ReduceMean, build.op(ops.Square(), build.subtract(x, seen_mean)), axes)
     running = [
         build.reshape(build.add(build.linear(old, momentum), build.linear(seen, 1 - momentum)), (-1,))
         for old, seen in ((mean, seen_mean), (variance, seen_variance))
@@ -128,11 +128,13 @@ def _layer_norm(site: Site) -> list[Node]:
     build, x, epsilon = site.build, site[0], site.attr("epsilon", 1e-5)
     site.one_of("stash_type", 1)
     axes = range(normal_axis(site.attr("axis", -1), x.rank), x.rank)
-    y = build.multiply(build.normalize(x, axes, epsilon, centre=site.op_type == "LayerNormalization"), site[1])
-    mean = build.reduce("mean", x, axes)
-    variance = build.reduce("mean", build.op("square", build.subtract(x, mean)), axes)
-    inverse_deviation = build.op("rsqrt", build.linear(variance, 1, epsilon))
-    return [y if site.optional(2) is None else build.add(y, site[2]), mean, inverse_deviation]
+    y = build.op(
+        ops.LayerNorm(axes, epsilon, site.op_type == "LayerNormalization"), x, site[1], *filter(None, site.inputs[2:3])
+    )
+    mean = build.reduce(ops.ReduceMean, x, axes)
+    variance = build.reduce(ops.ReduceMean, build.op(ops.Square(), build.subtract(x, mean)), axes)
+    inverse_deviation = build.op(ops.Rsqrt(), build.linear(variance, 1, epsilon))
+    return [y, mean, inverse_deviation]
 
 
 @converts("MeanVarianceNormalization")
@@ -143,16 +145,18 @@ def _mean_variance_norm(site: Site) -> Node:
 @converts("LpNormalization")
 def _lp_norm(site: Site) -> Node:
     build, x, squares = site.build, site[0], site.one_of("p", 2, 1) == 2
-    total = build.reduce("sum", build.op("square" if squares else "abs", x), [site.attr("axis", -1)])
-    norm = build.op("sqrt", total) if squares else total
-    return build.divide(x, build.op("where", build.op("greater", norm, 0.0), norm, const(1.0)))
+    total = build.reduce(ops.ReduceSum, build.op(ops.Square() if squares else ops.Abs(), x), [site.attr("axis", -1)])
+    norm = build.op(ops.Sqrt(), total) if squares else total
+    return build.divide(x, build.op(ops.Where(), build.op(ops.Greater(), norm, 0.0), norm, const(1.0)))
 
 
 @converts("LRN")
 def _local_response_norm(site: Site) -> Node:
     build, x, size = site.build, site[0], site.attr("size")
     channel = np.eye(x.rank, dtype=int)[1]
-    padded = build.pad(build.op("square", x), (channel * ((size - 1) // 2)).tolist(), (channel * (size // 2)).tolist())
+    padded = build.pad(
+        build.op(ops.Square(), x), (channel * ((size - 1) // 2)).tolist(), (channel * (size // 2)).tolist()
+    )
     total = functools.reduce(build.add, [build.slice(padded, 1, at, at + x.shape[1]) for at in range(size)])
     base = build.linear(total, site.attr("alpha", 1e-4) / size, site.attr("bias", 1.0))
-    return build.multiply(x, build.op("exp", build.linear(build.op("log", base), -site.attr("beta", 0.75))))
+    return build.multiply(x, build.op(ops.Exp(), build.linear(build.op(ops.Log(), base), -site.attr("beta", 0.75))))

@@ -15,6 +15,7 @@ from tvm_vx.frontend.model import InputOptions, Model, Refusals
 from tvm_vx.frontend.tflite import elementwise, layers, movement, recurrent  # noqa: F401  They register converters.
 from tvm_vx.frontend.tflite.site import CONVERTERS, Site, TensorInfo, enum_names
 from tvm_vx.frontend.tflite.sparse import densified
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const, parameter
 from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.runtime.ports import Port
@@ -70,13 +71,13 @@ def _real(node: Node, info: TensorInfo) -> Node:
     build = Builder(node.origin)
     if info.format is None:
         return build.astype(node, "float32") if info.dtype.startswith("float") else node
-    real = build.op("dequantize", node, format=info.format)
+    real = build.op(ops.Dequantize(info.format), node)
     return real.with_format(None) if info.dtype in ("int32", "int64") else real
 
 
 def _stored(node: Node, info: TensorInfo) -> Node:
     build = Builder(node.origin)
-    return build.op("quantize", node, format=info.format) if info.format else build.astype(node, info.dtype)
+    return build.op(ops.Quantize(info.format), node) if info.format else build.astype(node, info.dtype)
 
 
 class _Importer:
@@ -258,10 +259,10 @@ def import_tflite(path: Path, content: bytes, options: InputOptions) -> Model:
         following = importer.assigned.get(name, present)
         if (following.shape, following.dtype) != (port.shape, port.dtype):
             raise InputError(f"the variable '{name}' is {list(port.shape)} but is assigned {list(following.shape)}")
-        written = following["format"] if following.op == "quantize" else port.format
+        written = following.as_(ops.Coding).format if following.is_a(ops.Quantize) else port.format
         inputs.append((port, present))
         outputs.append((replace(port, name=f"next {port.name}", format=written, initial=()), following))
         state[f"next {port.name}"] = port.name
     graph = Graph(tuple(node for _, node in inputs), tuple(node for _, node in outputs))
     ports = [[port for port, _ in pairs] for pairs in (inputs, outputs)]
-    return Model.of(path, "tflite", graph, *ports, state=state, frozen=frozen)
+    return Model.of(path, "tflite", graph, ports[0], ports[1], state, frozen)

@@ -8,6 +8,7 @@ from tvm_vx import limits
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend import rearranging, resizing
 from tvm_vx.frontend.tflite.site import Site, converts
+from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const
 from tvm_vx.ir.filter_layout import relayout
 from tvm_vx.ir.graph import Node
@@ -24,7 +25,7 @@ converts("FILL")(lambda site: site.build.broadcast(site[1], site.ints(0, "shape"
 converts("PACK")(lambda site: site.build.stack(site.operands, site.option("Axis")))
 converts("SHAPE")(lambda site: const(site[0].shape, dtype=site.outputs[0].dtype))
 converts("SPLIT")(lambda site: site.build.split(site[1], site.ints(0, "axis")[0], len(site.outputs)))
-converts("TILE")(lambda site: site.build.op("tile", site[0], repeats=site.ints(1, "repeat count")))
+converts("TILE")(lambda site: site.build.op(ops.Tile(site.ints(1, "repeat count")), site[0]))
 converts("TRANSPOSE")(lambda site: site.build.transpose(site[0], np.mod(site.ints(1, "order"), site[0].rank).tolist()))
 converts("ZEROS_LIKE")(lambda site: const(np.zeros(site[0].shape, site[0].dtype)))
 

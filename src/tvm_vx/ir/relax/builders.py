@@ -3,16 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
 from tvm import relax
 
 from tvm_vx.errors import InputError
 from tvm_vx.ir import recurrent_builders
 from tvm_vx.ir.activations import Activation
-from tvm_vx.ir.builder import Builder, const, parameter
-from tvm_vx.ir.graph import Graph, Node, Origin
-from tvm_vx.ir.relax.opaque import static_result
-from tvm_vx.ir.relax.writer import FunctionWriter
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.writer import emit_nodes
 
 Expr = Any
 
@@ -20,34 +17,18 @@ Expr = Any
 def _emit(kind: str, operands: Sequence[Expr | None], make: Callable[..., Sequence[Node]]) -> list[Expr]:
     if (builder := relax.BlockBuilder.current()) is None:
         raise InputError(f"{kind}() builds into the current function. Call it inside `with builder.function(...)`.")
-    given: dict[Node, Expr] = {}
-
-    def node(operand: Expr) -> Node:
-        if isinstance(operand, tvm.ir.GenericConst):
-            return const(operand.value.numpy())
-        variable = operand if isinstance(operand, relax.Var) else builder.emit(operand)
-        given[made := parameter("x", *static_result(variable.ty, f"an operand of {kind}"))] = variable
-        return made
-
-    build = Builder(Origin(str(builder.get_unique_name(kind)), kind))
     try:
-        results = make(build, *(None if operand is None else node(operand) for operand in operands))
+        return emit_nodes(builder, kind, operands, make)
     except InputError as error:
         raise InputError(f"{kind}: {error}.") from None
-    graph = Graph(tuple(given), tuple(results))
-    writer = FunctionWriter(graph, builder=builder)
-    writer.values |= given
-    for each in graph.nodes:
-        writer.write(each)
-    return [writer.value(result) for result in results]
 
 
-def _layer(
-    kind: str, operands: Sequence[Expr | None], activations: Sequence[str | Activation] | None, **options: Any
-) -> list[Expr]:
-    functions = [Activation(each.lower()) if isinstance(each, str) else each for each in activations or ()]
-    chosen = recurrent_builders.Options(activations=functions, **options)
-    return _emit(kind, operands, lambda build, *nodes: recurrent_builders.onnx_layer(build, kind, chosen, *nodes))
+def _functions(activations: Sequence[str | Activation] | None) -> list[Activation]:
+    return [Activation(each.lower()) if isinstance(each, str) else each for each in activations or ()]
+
+
+def _layer(kind: str, operands: Sequence[Expr | None], options: recurrent_builders.Options) -> list[Expr]:
+    return _emit(kind, operands, lambda build, *nodes: recurrent_builders.onnx_layer(build, kind, options, *nodes))
 
 
 def lstm(
@@ -61,10 +42,17 @@ def lstm(
     p: Expr | None = None,
     *,
     activations: Sequence[str | Activation] | None = None,
-    **options: Any,
+    direction: str = "forward",
+    batch_first: bool = False,
+    clip: float | None = None,
+    input_forget: bool = False,
+    linear_before_reset: bool = False,
 ) -> list[Expr]:
-    """Y, Y_h and Y_c, as ONNX defines them. The options are `direction`, `batch_first`, `clip` and `input_forget`."""
-    return _layer("lstm", (x, w, r, b, sequence_lens, initial_h, initial_c, p), activations, **options)
+    """Y, Y_h and Y_c, as ONNX defines them. `linear_before_reset` concerns only a GRU."""
+    options = recurrent_builders.Options(
+        direction, batch_first, _functions(activations), clip, input_forget, linear_before_reset
+    )
+    return _layer("lstm", (x, w, r, b, sequence_lens, initial_h, initial_c, p), options)
 
 
 def gru(
@@ -76,10 +64,17 @@ def gru(
     initial_h: Expr | None = None,
     *,
     activations: Sequence[str | Activation] | None = None,
-    **options: Any,
+    direction: str = "forward",
+    batch_first: bool = False,
+    clip: float | None = None,
+    input_forget: bool = False,
+    linear_before_reset: bool = False,
 ) -> list[Expr]:
-    """Y and Y_h, as ONNX defines them. The options are `direction`, `batch_first`, `clip` and `linear_before_reset`."""
-    return _layer("gru", (x, w, r, b, sequence_lens, initial_h), activations, **options)
+    """Y and Y_h, as ONNX defines them. `input_forget` concerns only an LSTM."""
+    options = recurrent_builders.Options(
+        direction, batch_first, _functions(activations), clip, input_forget, linear_before_reset
+    )
+    return _layer("gru", (x, w, r, b, sequence_lens, initial_h), options)
 
 
 def rnn(
@@ -91,10 +86,17 @@ def rnn(
     initial_h: Expr | None = None,
     *,
     activations: Sequence[str | Activation] | None = None,
-    **options: Any,
+    direction: str = "forward",
+    batch_first: bool = False,
+    clip: float | None = None,
+    input_forget: bool = False,
+    linear_before_reset: bool = False,
 ) -> list[Expr]:
-    """Y and Y_h, as ONNX defines them. The options are `direction`, `batch_first` and `clip`."""
-    return _layer("rnn", (x, w, r, b, sequence_lens, initial_h), activations, **options)
+    """Y and Y_h, as ONNX defines them. The last two options concern only an LSTM and a GRU."""
+    options = recurrent_builders.Options(
+        direction, batch_first, _functions(activations), clip, input_forget, linear_before_reset
+    )
+    return _layer("rnn", (x, w, r, b, sequence_lens, initial_h), options)
 
 
 def lstm_block_cell(

@@ -1,8 +1,7 @@
-"""Making a TVM module pass out of a function on graphs."""
+"""Between TVM's modules and graphs: reading and writing functions, and passes that work on both."""
 
 import logging
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
@@ -15,29 +14,10 @@ from tvm_vx.ir.relax.writer import write_function
 
 log = logging.getLogger(__name__)
 
-# The graphs of the functions written last, so that a chain of passes does not read each one back.
-_RECENT_LIMIT = 4
-_recent: OrderedDict[Any, Graph] = OrderedDict()
-
-
-def _remember(function: Any, graph: Graph) -> Any:
-    _recent[function] = graph
-    while len(_recent) > _RECENT_LIMIT:
-        _recent.popitem(last=False)
-    return function
-
-
-def graph_of(function: Any) -> Graph:
-    if function not in _recent:
-        _remember(function, read_function(function))
-    _recent.move_to_end(function)
-    return _recent[function]
-
 
 def module_of(graph: Graph) -> tvm.IRModule:
     """A module whose `main` returns a tuple of the graph's outputs."""
-    function = write_function(graph, as_tuple=True).with_attr("global_symbol", "main")
-    return tvm.IRModule({"main": _remember(function, graph)})
+    return tvm.IRModule({"main": write_function(graph, as_tuple=True).with_attr("global_symbol", "main")})
 
 
 def readable_functions(module: tvm.IRModule) -> list[tuple[Any, Any, Graph]]:
@@ -46,24 +26,31 @@ def readable_functions(module: tvm.IRModule) -> list[tuple[Any, Any, Graph]]:
     for variable, function in module.functions_items():
         if isinstance(function, relax.Function) and not (function.attrs and "Codegen" in function.attrs):
             try:
-                found.append((variable, function, graph_of(function)))
+                found.append((variable, function, read_function(function)))
             except UnsupportedError as error:
                 log.warning("The function '%s' is left as it is: %s.", variable.name_hint, error)
     return found
 
 
-def rewritten(function: Any, graph: Graph, **options: Any) -> Any:
+def rewritten(function: Any, graph: Graph, callees: Mapping[str, Any] | None = None) -> Any:
     """`function` with the body of `graph`, keeping its attributes and the form of its result."""
-    result = write_function(graph, isinstance(function.ret_ty, relax.TupleType), **options)
+    result = write_function(graph, isinstance(function.ret_ty, relax.TupleType), callees)
     return result.with_attrs(dict(function.attrs.items())) if function.attrs else result
 
 
-def graph_pass(name: str, transform: Callable[[Graph], Graph], opt_level: int = 0) -> tvm.transform.Pass:
-    def apply(module: tvm.IRModule, _: Any) -> tvm.IRModule:
-        result = module.clone()
-        for variable, function, graph in readable_functions(module):
-            if (changed := transform(graph)) is not graph:
-                result[variable] = _remember(rewritten(function, changed), changed)
-        return result
+class GraphPass(tvm.transform.ModulePass):
+    """A TVM module pass. A chain of them can call `on_graph` instead, and skip writing Relax between each two."""
 
-    return tvm.transform.module_pass(apply, opt_level=opt_level, name=name)
+    __slots__ = ("on_graph",)
+
+    def __init__(self, name: str, on_graph: Callable[[Graph], Graph], opt_level: int = 0) -> None:
+        def apply(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+            result = module.clone()
+            for variable, function, graph in readable_functions(module):
+                if (changed := on_graph(graph)) is not graph:
+                    result[variable] = rewritten(function, changed)
+            return result
+
+        info = tvm.transform.PassInfo(opt_level, name, [])
+        self.__init_handle_by_constructor__(tvm.get_global_func("transform.MakeModulePass"), apply, info)
+        self.on_graph = on_graph

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,25 @@ from tvm import relax
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16, Format, Shape
-from tvm_vx.ir import operators, windows
-from tvm_vx.ir.builder import Builder, const, normal_axis, parameter
+from tvm_vx.ir import ops, windows
+from tvm_vx.ir.activations import batch_norm
+from tvm_vx.ir.builder import Builder, PadMode, const, normal_axis, parameter
 from tvm_vx.ir.filter_layout import relayout
-from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.ir.graph import Graph, Node, Origin, items
 from tvm_vx.ir.relax import opaque, own_ops
 from tvm_vx.ir.rounding import tidy_rounding
 
 Value = Node | list[Node]
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "batch_flatten")
-_PLAIN = {*operators.ELEMENTWISE} - {"astype", "clip", "leakyrelu", "prelu", "softplus"}
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_PAD_MODES: dict[str, PadMode] = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
+_BY_NAME = {kind.relax_name.removeprefix("nn."): kind for kind in ops.OPERATORS.values()}
+_REDUCTIONS = {name: kind for name, kind in _BY_NAME.items() if issubclass(kind, ops.Reduction)}
+# Relax's softplus has attributes that ours lacks.
+_PLAIN = {
+    name: kind
+    for name, kind in _BY_NAME.items()
+    if issubclass(kind, ops.Elementwise) and not fields(kind) and kind is not ops.Softplus
+}
 
 
 def _ints(values: Any) -> list[int]:
@@ -69,7 +78,10 @@ def _rounding(build: Builder, name: str, attrs: Any, x: Node, scale: Node, zero_
     if not (scale.is_const and zero_point.is_const and real == "float32" and "int" in dtype):
         return None
     axis = normal_axis(attrs.axis, x.rank) if max(scale.size, zero_point.size) > 1 else None
-    return build.op(name, x, format=Format.of(dtype, scale.value, zero_point.value, axis))
+    return build.op(
+        (ops.Quantize if name == "quantize" else ops.Dequantize)(Format.of(dtype, scale.value, zero_point.value, axis)),
+        x,
+    )
 
 
 def _slice(build: Builder, call: Any, x: Node) -> Node:
@@ -100,14 +112,14 @@ def _movement(build: Builder, name: str, call: Any, args: list[Node], result_typ
         case "strided_slice":
             return _slice(build, call, x)
         case "flip":
-            return build.op("flip", x, axis=normal_axis(int(attrs.axis), x.rank))
+            return build.op(ops.Flip(normal_axis(int(attrs.axis), x.rank)), x)
         case "tile" if len(attrs.repeats) == x.rank:
-            return build.op("tile", x, repeats=_ints(attrs.repeats))
+            return build.op(ops.Tile(_ints(attrs.repeats)), x)
         case "take" if attrs.axis is not None and attrs.mode in ("fast", "wrap") and len(args) == 2:
             axis = int(attrs.axis)
             return build.take(x, args[1].value % x.shape[axis] if args[1].is_const else args[1], axis)
-        case "pad" if attrs.pad_mode in ("constant", "reflect", "replicate"):
-            widths, mode = _ints(attrs.pad_width), str(attrs.pad_mode).replace("replicate", "edge")
+        case "pad" if attrs.pad_mode in _PAD_MODES:
+            widths, mode = _ints(attrs.pad_width), _PAD_MODES[str(attrs.pad_mode)]
             return build.pad(x, widths[::2], widths[1::2], mode, float(attrs.pad_value))
     return None
 
@@ -116,37 +128,39 @@ def _arithmetic(build: Builder, name: str, call: Any, args: list[Node]) -> Node 
     attrs, x = call.attrs, args[0]
     match name:
         case _ if name in _PLAIN and len(args) == len(call.args):
-            return build.op(name, *args)
+            return build.op(_PLAIN[name](), *args)
         case "astype" if (x.dtype, str(attrs.dtype)) == ("float32", "float16"):
-            return build.op("quantize", x, format=FP16)
+            return build.op(ops.Quantize(FP16), x)
         case "astype" if (x.dtype, str(attrs.dtype)) == ("float16", "float32"):
-            return build.op("dequantize", x, format=FP16)
+            return build.op(ops.Dequantize(FP16), x)
         case "astype":
             return build.astype(x, str(attrs.dtype))
         case "quantize" | "dequantize":
             return _rounding(build, name, attrs, *args)
-        case _ if name in operators.REDUCTIONS and (attrs.axis is not None or not name.startswith("arg")):
+        case _ if name in _REDUCTIONS and (attrs.axis is not None or not name.startswith("arg")):
             axes = range(x.rank) if attrs.axis is None else np.ravel(attrs.axis).tolist()
-            return build.reduce(name, x, axes, bool(attrs.keepdims))
+            return build.reduce(_REDUCTIONS[name], x, axes, bool(attrs.keepdims))
     if not x.is_real:
         return None
     match name:
         case "clip":
             bounds = [float(arg.value) for arg in call.args[1:]]
-            return build.clip(x, *(bound * math.inf if abs(bound) >= _FLOAT32_MAX else bound for bound in bounds))
+            return build.clip(x, *(bound * math.inf if abs(bound) >= ops.FLOAT32_MAX else bound for bound in bounds))
         case "relu6":
             return build.clip(x, 0, 6)
         case "leakyrelu":
-            return build.op(name, x, alpha=float(attrs.alpha))
+            return build.op(ops.LeakyRelu(float(attrs.alpha)), x)
         case "prelu":
             slope = [-1 if axis == normal_axis(attrs.axis, x.rank) else 1 for axis in range(x.rank)]
-            return build.op(name, x, build.reshape(args[1], slope))
+            return build.op(ops.PRelu(), x, build.reshape(args[1], slope))
         case "softplus" if attrs.beta == 1 and attrs.threshold >= 20:
-            return build.op(name, x)
+            return build.op(ops.Softplus(), x)
+        case "gelu" | "gelu_tanh":
+            return build.op(ops.Gelu(name == "gelu_tanh"), x)
         case "softmax":
-            return build.op(name, x, axis=normal_axis(attrs.axis, x.rank))
+            return build.op(ops.Softmax(normal_axis(attrs.axis, x.rank)), x)
         case "layer_norm" if attrs.center and attrs.scale and _ints(attrs.axes) in ([-1], [x.rank - 1]):
-            return build.add(build.multiply(build.normalize(x, [-1], attrs.epsilon), args[1]), args[2])
+            return build.op(ops.LayerNorm([x.rank - 1], attrs.epsilon), *args)
     return None
 
 
@@ -161,11 +175,11 @@ def _layer(build: Builder, name: str, call: Any, args: list[Node], shape: Shape)
             options = (_window(attrs, attrs.pool_size), bool(attrs.ceil_mode), bool(attrs.count_include_pad))
             return _in_channel_order(build, x, attrs.layout, lambda x: windows.pool(build, name[:3], x, *options))
         case "adaptive_avg_pool2d" if attrs.layout == "NCHW" and shape[2:] == (1, 1):
-            return build.reduce("mean", x, (2, 3))
+            return build.reduce(ops.ReduceMean, x, (2, 3))
         case "resize2d" if (attrs.layout, attrs.method) == ("NCHW", "linear"):
             coordinates = str(attrs.coordinate_transformation_mode)
             if coordinates in ("half_pixel", "align_corners", "asymmetric"):
-                return build.op("resize2d", x, size=shape[2:], coordinates=coordinates)
+                return build.op(ops.Resize2d(size=shape[2:], coordinates=coordinates), x)
     return None
 
 
@@ -176,19 +190,18 @@ class _Reader:
             for each in function.params
         )
         self._values: dict[Any, Value] = dict(zip(function.params, self.inputs))
-        self._names: dict[str, int] = {}
 
     def value(self, expr: Any) -> Value:
         if isinstance(expr, relax.Tuple):
             return [self.tensor(field) for field in expr.fields]
         if isinstance(expr, relax.TupleGetItem):
             whole = self.value(expr.tuple_value)
-            return (whole if isinstance(whole, list) else opaque.items(whole))[expr.index]
+            return (whole if isinstance(whole, list) else items(whole))[expr.index]
         if expr not in self._values:
             if not isinstance(expr, tvm.ir.GenericConst):
                 raise UnsupportedError(f"it holds a {type(expr).__name__}, and only tensor operations are read")
             array = expr.value.numpy()
-            self._values[expr] = Node("const", (), {}, array.shape, array.dtype.name, data=array)
+            self._values[expr] = Node(ops.Constant(), (), array.shape, array.dtype.name, data=array)
         return self._values[expr]
 
     def tensor(self, expr: Any) -> Node:
@@ -222,11 +235,9 @@ class _Reader:
     def _known(build: Builder, call: Any, args: list[Node], result_type: Any) -> Value | None:
         full_name = str(call.op.name)
         name = full_name.split(".")[-1]
-        if full_name.startswith(own_ops.PREFIX):
-            attrs = own_ops.attributes(call)
-            if name == "recurrent":
-                return opaque.tuple_node(name, args, attrs.pop("results"), build.origin, **attrs)
-            return build.op(name, *args, **attrs)
+        if full_name in own_ops.KINDS:
+            operator = own_ops.operator_of(call)
+            return build.op(operator, *args)
         if full_name.removesuffix(name) not in ("relax.", "relax.nn.", "relax.image."):
             return None
         if name == "batch_norm" and not call.attrs.training and call.attrs.center and call.attrs.scale:
@@ -243,16 +254,9 @@ class _Reader:
         return layer if layer and (layer.shape, layer.dtype) == (shape, dtype) else None
 
 
-def batch_norm(build: Builder, x: Node, *statistics: Node, epsilon: float) -> Node:
-    """`statistics` are the scale, the offset, the mean and the variance, shaped to broadcast."""
-    scale, offset, mean, variance = statistics
-    gain = build.divide(scale, build.op("sqrt", build.linear(variance, 1, epsilon)))
-    return build.add(build.multiply(x, gain), build.subtract(offset, build.multiply(mean, gain)))
-
-
 def _join_biases(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Node | None:
-        if node.op != "add" or (layer := node.args[0]).op not in operators.WEIGHTED or not node.args[1].is_const:
+        if not node.is_a(ops.Add) or not (layer := node.args[0]).is_a(ops.Weighted) or not node.args[1].is_const:
             return None
         offsets = node.args[1]
         if offsets.shape != (1, layer.shape[1], *[1] * (layer.rank - 2)) or not graph.used_once(old.args[0]):
@@ -270,5 +274,5 @@ def read_function(function: Any) -> Graph:
         for binding in block.bindings:
             reader.bind(binding)
     returned = reader.value(function.body.body)
-    outputs = returned if isinstance(returned, list) else opaque.items(returned)
+    outputs = returned if isinstance(returned, list) else items(returned)
     return tidy_rounding(_join_biases(Graph(reader.inputs, tuple(outputs))))

@@ -1,0 +1,54 @@
+"""The formats of a layer's operands. `Format` itself is in `tvm_vx.formats`, since a board needs it too."""
+
+import numpy as np
+
+from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
+from tvm_vx.ir import ops
+from tvm_vx.ir.builder import const
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.plan import LayerPlan
+from tvm_vx.ir.shaped_rounding import shaped_rounding
+from tvm_vx.ir.weights import response
+
+# Half of what an int32 bias holds, which leaves room for its correction.
+_LARGEST_BIAS = 2**30
+
+
+def is_integer(number_format: Format | None) -> bool:
+    return number_format is not None and not number_format.is_float
+
+
+def weight_format(weights: Array, bias: Array, x: Format, levels: int) -> Format:
+    """Coarse enough that the bias fits, whose step is the product of the input's and the weights'."""
+    least_step = float(np.abs(bias).max()) / x.scale / _LARGEST_BIAS
+    low, high = float(weights.min()), float(weights.max())
+    if x.dtype == "int16":
+        return Format.int16(low, max(high, least_step * 2**15))
+    stretch = max(least_step * levels / max(max(high, 0) - min(low, 0), 1e-30), 1)
+    return Format.uint8(low * stretch, max(high * stretch, low * stretch + least_step * levels), levels)
+
+
+def in_fp16(values: Array) -> Node:
+    return const(np.where(np.abs(values) < FP16_SMALLEST, 0, values), dtype="float32").with_format(FP16)
+
+
+def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Node, Node]:
+    """The layer's weights and bias, for an input in the format `x`."""
+    _, weights, bias = layer.args
+    if x is None:
+        return const(weights.value), const(bias.value)
+    if x.is_float:
+        return in_fp16(weights.value), const(x.round(bias.value))
+    stored = weight_format(weights.value, bias.value, x, plan.levels)
+    rounded, offsets = const(weights.value).with_format(stored), bias.value.astype(np.float64)
+    if layer.is_a(ops.Conv2d) and any(plan.correlation):
+        rounded = const(shaped_rounding(weights.value, stored, plan.correlation), stored)
+    if len(plan.input_means) == layer.args[0].shape[1]:
+        offsets = offsets - response(rounded.value - weights.value, np.array(plan.input_means), layer)
+    step = x.scale * stored.scale
+    return rounded, const(np.rint(offsets / step) * step)
+
+
+def keeps_its_numbers(layer: Node) -> bool:
+    """Whether the source model quantized this layer itself."""
+    return is_integer(layer.args[0].format) and is_integer(layer.args[1].format)
