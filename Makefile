@@ -5,7 +5,7 @@ DIGITS := examples/digits
 # The vendor's simulator exists only for x86-64 Linux.
 HAS_SIMULATOR := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 
-.PHONY: demo test lint corpus fuzz sdk
+.PHONY: demo test lint corpus fuzz survey sdk
 
 demo: sdk
 	$(BIN)/vxc compile $(DIGITS)/model.onnx --target imx8mp --calibration $(DIGITS)/calibration.npz -o build/digits.tar
@@ -34,6 +34,10 @@ fuzz: sdk
 	$(BIN)/python scripts/differential.py --graphs 300 --simulator
 	$(BIN)/python scripts/differential.py --graphs 100 --simulator --large
 	$(BIN)/python scripts/mutations.py --inputs 10000
+
+# For example: make survey SURVEY="--chips a733 flat-pool"
+survey: sdk
+	$(BIN)/python scripts/survey_faults.py $(SURVEY)
 
 sdk: $(VENV)/installed
 	$(if $(HAS_SIMULATOR),$(BIN)/vxc sdk install)

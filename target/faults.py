@@ -16,6 +16,8 @@ class Fault:
     rule: str
     but: Sequence[str] = ()
     kept_by: str | None = None
+    seen_on: Sequence[str] = ()
+    no_reproducer: str | None = None
 
     def affects(self, chip: str) -> bool:
         return chip not in self.but if self.chips == "all" else chip in self.chips

@@ -1,0 +1,238 @@
+"""The reproducers of the faults in `target/faults.toml`, which `survey_faults.py` runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from onnx_graphs import Net
+
+from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
+from tvm_vx.formats import FP16, FP16_SMALLEST, FP32, Array, Format, Shape
+
+_UINT8, _INT16 = Format.uint8(-2, 2), Format.int16(-2, 2)
+
+
+def _tensor(number_format: Format, shape: Shape) -> Tensor:
+    return Tensor(shape, number_format.dtype, None if number_format.is_float else number_format)
+
+
+def _constant(number_format: Format, values: Array) -> Tensor:
+    return replace(_tensor(number_format, values.shape), data=number_format.encode(values))
+
+
+class RawGraph:
+    """An NPU graph written call by call, with random inputs and the real values that its outputs should have."""
+
+    def __init__(self) -> None:
+        self.graph, self._random = NpuGraph(), np.random.default_rng(0)
+        self.inputs: list[Array] = []
+        self.expected: list[Array] = []
+
+    def input(self, number_format: Format, *shape: int, peak: float = 1) -> tuple[Tensor, Array]:
+        self.graph.inputs.append(tensor := _tensor(number_format, shape))
+        self.inputs.append(number_format.encode(self._random.uniform(-peak, peak, shape)))
+        return tensor, number_format.decode(self.inputs[-1])
+
+    def call(self, name: str, *inputs: Tensor, result: Shape | None = None, **parameters: Any) -> Tensor:
+        """Its result has the first input's format, and by default its shape."""
+        output = inputs[0].like(result or inputs[0].shape)
+        self.graph.operations.append(Operation(name, list(inputs), [output], parameters))
+        return output
+
+    def rows(self, x: Tensor, start: int, count: int) -> Tensor:
+        shape, rank = (count, *x.shape[1:]), len(x.shape)
+        return self.call("Slice", x, result=shape, rank=rank, start=[start] + [0] * (rank - 1), length=shape)
+
+    def pointwise(self, x: Tensor, values: Array, channels: int) -> tuple[Tensor, Array]:
+        """A 1x1 convolution of codes with random weights, and its result for these values of `x`."""
+        assert x.format is not None
+        weights = x.format.round(self._random.uniform(-1, 1, (channels, x.shape[1])) / np.sqrt(x.shape[1]))
+        bias_format = Format.of("int32" if x.dtype == "uint8" else "int64", x.format.scale**2)
+        constants = _constant(x.format, weights[..., None, None]), _constant(bias_format, np.zeros(channels))
+        window: dict[str, Any] = {"padding": (0, 0, 0, 0), "strides": (1, 1), "dilation": (1, 1), "multiplier": 0}
+        result = self.call("Conv2d", x, *constants, result=(x.shape[0], channels, *x.shape[2:]), **window)
+        return result, np.einsum("oi,nihw->nohw", weights, values.reshape(x.shape))
+
+    def output(self, tensor: Tensor, expected: Array) -> None:
+        self.graph.outputs.append(tensor)
+        self.expected.append(expected)
+
+
+@dataclass(frozen=True)
+class ModelCase:
+    """An ONNX model, compared with onnxruntime. For a rule that a lowering asks for by name."""
+
+    make: Callable[[Net], str | Sequence[str]]
+    precision: str = "uint8"
+    floor_db: float = 25
+    """A result under this is wrong."""
+    hidden_by: Sequence[str] = ()
+    """Other faults whose rules also keep this one away, and so are left out of both runs."""
+
+
+@dataclass(frozen=True)
+class GraphCase:
+    """Raw calls, compared with a formula. For a rule that is kept before the lowerings, with no way round it."""
+
+    make: Callable[[RawGraph, bool], None]
+    """Told whether to follow the rule."""
+    floor_db: float = 25
+
+
+@dataclass(frozen=True)
+class SettingCase:
+    """Raw calls, compared with a formula. For a setting that generated code forces on the driver."""
+
+    make: Callable[[RawGraph], None]
+    header_edit: tuple[str, str]
+    """A piece of `vx_region.h`, and the text that leaves the driver's default in its place."""
+    floor_db: float = 25
+    repeats: int = 1
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+Case = ModelCase | GraphCase | SettingCase
+
+
+def _without_flag(flag: str) -> tuple[str, str]:
+    return "size_t found =", f'if (option == "{flag}:") continue;\nsize_t found ='
+
+
+def _layer_on_each_row(raw: RawGraph) -> None:
+    x, values = raw.input(_UINT8, 3, 64)
+    positive, image = raw.call("Relu", x), (1, 64, 1, 1)
+    for row in range(3):
+        part = raw.call("Reshape", raw.rows(positive, row, 1), result=image, shape=image)
+        raw.output(*raw.pointwise(part, np.maximum(values[row], 0), 8))
+
+
+def _layer_on_one_pixel(raw: RawGraph) -> None:
+    raw.output(*raw.pointwise(*raw.input(_INT16, 1, 64, 1, 1), 40))
+
+
+def _transpose_read_by_two_more(raw: RawGraph) -> None:
+    x, values = raw.input(_UINT8, 8, 4)
+    turned = raw.call("Transpose", x, result=(4, 8), axes=(1, 0))
+    for _ in range(2):
+        back = raw.call("Transpose", turned, result=(8, 4), axes=(1, 0))
+        raw.output(raw.call("Linear", back, gain=1.0, offset=0.0), values)
+
+
+def _maximum(raw: RawGraph) -> None:
+    """Unlike `Add` or `Linear`, it takes up another kernel each time it is built."""
+    (x, first), (y, second) = raw.input(FP16, 4, 8), raw.input(FP16, 4, 8)
+    raw.output(raw.call("Maximum", x, y), np.maximum(first, second))
+
+
+def _unit_pool_with_two_readers(raw: RawGraph, with_rule: bool) -> None:
+    x, values = raw.input(_UINT8, 1, 2, 4, 5)
+    window: dict[str, Any] = {"type": "AVG", "padding": (0, 0, 0, 0), "kernel": (1, 1), "strides": (1, 1)}
+    pooled = x if with_rule else raw.call("Pool2d", x, **window)
+    raw.output(*raw.pointwise(pooled, values, 3))
+    raw.output(raw.call("Relu", pooled), np.maximum(values, 0))
+
+
+def _sum_with_a_zero_gain(raw: RawGraph, with_rule: bool) -> None:
+    x, values = raw.input(FP16, 4, 8)
+    half = _constant(FP16, np.full(x.shape, 0.5)) if with_rule else raw.call("Linear", x, gain=0.0, offset=0.5)
+    raw.output(raw.call("Add", half, x), values + 0.5)
+
+
+def _tiny_values_scaled_up(raw: RawGraph, with_rule: bool) -> None:
+    x, values = raw.input(FP32 if with_rule else FP16, 4, 8, peak=FP16_SMALLEST / 2)
+    raw.output(raw.call("Linear", x, gain=1024.0, offset=0.0), values * 1024)
+
+
+def _uint8(net: Net, x: str, scale: float, zero_point: int = 128) -> Any:
+    return net.DequantizeLinear(net.QuantizeLinear(x, scale, np.uint8(zero_point)), scale, np.uint8(zero_point))
+
+
+def _int16(net: Net, x: str, scale: float = 2.0**-12) -> Any:
+    return net.DequantizeLinear(net.QuantizeLinear(x, scale, np.int16(0)), scale, np.int16(0))
+
+
+def _select_between_scales(net: Net) -> Any:
+    choices = _uint8(net, net.input(4, 8), 1 / 32), _uint8(net, net.input(4, 8), 1 / 16, 100)
+    return _uint8(net, net.Where(net.Greater(net.input(4, 8), 0.0), *choices), 1 / 20, 90)
+
+
+def _output_between_two_conversions(net: Net) -> list[str]:
+    """A cosine is computed in fp32, so each one stands between two conversions."""
+    y = net.Cos(net.input(4, 8))
+    return [net.Reshape(y, [2, 16]), net.Cos(y)]
+
+
+def _output_read_by_a_convolution(net: Net) -> list[str]:
+    """Large enough that the slice is no gather."""
+    cut = net.Slice(net.Tanh(net.input(2, 1, 40, 40)), [0], [39], [2])
+    return [cut, net.Conv(cut, net.weights(3, 1, 2, 2))]
+
+
+CASES: dict[str, list[Case]] = {
+    "software-pipelining": [SettingCase(_layer_on_each_row, _without_flag("-swPipeline"))],
+    "fc-on-tp": [
+        # Fresh heap memory is often zero, which hides the fault. This has glibc fill it.
+        SettingCase(_layer_on_one_pixel, _without_flag("-conv2fc"), environment={"MALLOC_PERTURB_": "85"})
+    ],
+    "merged-transposes": [SettingCase(_transpose_read_by_two_more, _without_flag("-mergeTranspose"))],
+    "kernel-count": [SettingCase(_maximum, ('setenv("VIV_VX_DYNAMIC_KERNEL_COUNT"', "//"), repeats=1100)],
+    "mixed-types": [
+        ModelCase(
+            lambda net: _uint8(net, net.Add(_uint8(net, net.input(4, 8), 1 / 32), net.input(4, 8)), 0.04), "fp32"
+        ),
+        ModelCase(
+            lambda net: _uint8(net, net.Mul(_int16(net, net.input(4, 8)), _int16(net, net.input(4, 8))), 1 / 16), "fp32"
+        ),
+    ],
+    "chained-conversions": [ModelCase(_output_between_two_conversions, hidden_by=["unwritten-output"])],
+    "select-of-codes": [ModelCase(_select_between_scales, "fp32", floor_db=38)],
+    "int16-average-pool": [
+        ModelCase(
+            lambda net: net.AveragePool(net.input(1, 2, 10, 10), kernel_shape=[3, 3], count_include_pad=1),
+            "int16",
+            floor_db=62,
+        )
+    ],
+    "grouped-batch": [ModelCase(lambda net: net.Conv(net.input(2, 4, 5, 5), net.weights(6, 2, 3, 3), group=2), "fp32")],
+    "strided-slice": [ModelCase(lambda net: net.Slice(net.input(6, 10), [1], [10], [1], [3]))],
+    "fusion-across-slice": [
+        ModelCase(lambda net: net.Relu(net.Slice(net.Add(net.input(7, 2, 7), net.input(7, 2, 7)), [6], [7])), "fp16")
+    ],
+    "unwritten-output": [
+        ModelCase(lambda net: [y := net.Conv(net.input(1, 2, 4, 5), net.weights(3, 2, 4, 5)), net.HardSwish(y)]),
+        ModelCase(_output_read_by_a_convolution),
+    ],
+    "one-axis-maximum": [ModelCase(lambda net: net.Max(net.input(40), net.input(40)))],
+    "reductions": [ModelCase(lambda net: net.ReduceMax(net.input(1, 2, 4, 5), [3]))],
+    "abs-table": [ModelCase(lambda net: net.Abs(net.Mul(net.input(1, 64), 0.05)), "fp16", floor_db=50)],
+    "unit-average-pool": [GraphCase(_unit_pool_with_two_readers)],
+    "zero-gain": [GraphCase(_sum_with_a_zero_gain)],
+    "flat-pool": [
+        ModelCase(lambda net: net.MaxPool(net.input(1, 4, 10, 1), kernel_shape=[3, 1], pads=[1, 0, 0, 0]), floor_db=35)
+    ],
+    "narrow-concat-part": [
+        ModelCase(lambda net: net.Sin(net.Concat(net.Abs(net.input(600, 4)), net.Neg(net.input(600, 1)), axis=1)))
+    ],
+    "square-table": [ModelCase(lambda net: net.Pow(_int16(net, net.input(8, 8), 2.0**-13), 2.0), "int16", floor_db=74)],
+    "fp16-subnormals": [GraphCase(_tiny_values_scaled_up)],
+    "truncating-activations": [
+        ModelCase(
+            lambda net: _uint8(net, net.Sigmoid(net.input(8, 32)), 1 / 16, 0),
+            "fp32",
+            floor_db=30,
+            hidden_by=["mixed-types"],
+        )
+    ],
+    "fp16-sum": [ModelCase(lambda net: net.ReduceSum(net.input(1, 300, 8), [1]), "fp16", floor_db=55)],
+    "long-gather": [ModelCase(lambda net: net.Gather(net.input(1, 96, 26, 28), [27, 0, 5], axis=3))],
+    "long-16-bit-rows": [
+        ModelCase(lambda net: net.Mul(net.input(2, 40_000), net.input(2, 1)), "int16", hidden_by=["long-32-bit-rows"]),
+    ],
+    "long-32-bit-rows": [ModelCase(lambda net: net.Mul(net.input(2, 20_000), net.input(2, 1)), "fp32")],
+    "long-window-rows": [ModelCase(lambda net: net.Conv(net.input(1, 1, 33_000), net.weights(1, 1, 3)), "int16")],
+    "long-float-product": [
+        ModelCase(lambda net: net.MatMul(net.input(1, 70_000), net.weights(70_000, 2, scale=0.01)), "fp16")
+    ],
+    "long-softmax": [ModelCase(lambda net: net.Softmax(net.input(1, 8192)), "fp32")],
+}
