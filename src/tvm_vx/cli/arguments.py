@@ -174,7 +174,9 @@ def parser() -> argparse.ArgumentParser:
     add("--from", dest="source", metavar="PATH", help="install from this wheel, or use this SDK folder")
     add("--target", default="imx8mp", help="the chip for status and env (default: %(default)s)")
 
-    command("targets", "list the chips")
+    command("targets", "list the chips").add_argument(
+        "--faults", action="store_true", help="print the manual's page on the driver's faults"
+    )
     command("ops", "list the supported operators").add_argument(
         "--markdown", action="store_true", help="print the manual's page"
     )

@@ -201,7 +201,12 @@ def sdk_command(arguments: Namespace) -> None:
         print(f"A tiny graph ran correctly on the simulated {chip.name}.")
 
 
-def targets_command(_: Namespace) -> None:
+def targets_command(arguments: Namespace) -> None:
+    if arguments.faults:
+        from tvm_vx.report import faults
+
+        print(faults.faults_page(), end="")
+        return
     rows = [[chip.name, chip.product, chip.simulator_id] for chip in chips().values()]
     tables.print_table(["target", "chip", "simulator id"], [*rows, ["llvm", "the CPU alone", None]])
     print("For a chip that is not listed, give its simulator id as the target.")
