@@ -16,10 +16,10 @@ from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.worker import open_graph
 from tvm_vx.compiler import Compilation
+from tvm_vx.export.packaging import fallbacks_of
 from tvm_vx.formats import Array, sqnr_db
 from tvm_vx.ir.choices import Choices
 from tvm_vx.options import Options
-from tvm_vx.packaging import fallbacks_of
 from tvm_vx.report.departures import departures
 from tvm_vx.report.reference import source_runtime
 from tvm_vx.report.verification import Departure

@@ -4,19 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvm_vx import export
 from tvm_vx.calibrate.interpreter import Kernels
 from tvm_vx.calibrate.plan_file import parse_plan, plan_text
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError
+from tvm_vx.export import dumps, outputs
+from tvm_vx.export.packaging import PLAN_FILE, Packager
 from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.plan import Plan
 from tvm_vx.options import Options
-from tvm_vx.packaging import PLAN_FILE, Packager
 from tvm_vx.report.departures import departures
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import layer_errors
@@ -50,7 +50,7 @@ def compile(
 
     `pass_times` is filled with the seconds that each pass took.
     """
-    export.check_request(output, output_format, dump_code)
+    outputs.check_request(output, output_format, dump_code)
     records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
     if save_quantization is not None and not compilation.is_planned:
@@ -78,8 +78,8 @@ def compile(
         for layer in package.manifest["layers"]:
             layer["sqnr_db"] = accuracy.get(layer["name"])
     if output is not None:
-        export.write(packager, package, output, output_format)
-        export.dump(packager, lowered, compilation.target, output, dump_code)
+        outputs.write(packager, package, output, output_format)
+        dumps.write(packager, lowered, compilation.target, output, dump_code)
     if save_quantization is not None:
         write_text(save_quantization, plan_text(plan))
     if pass_times is not None:

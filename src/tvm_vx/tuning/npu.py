@@ -11,12 +11,12 @@ from tvm_vx.calibrate.plan_file import parse_plan, plan_text
 from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import SdkError
+from tvm_vx.export.packaging import Packager
 from tvm_vx.files import digest
 from tvm_vx.formats import sqnr_db
 from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Decision
 from tvm_vx.ir.plan import Plan
-from tvm_vx.packaging import Packager
 from tvm_vx.progress import progress
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.runner import Runner

@@ -7,10 +7,10 @@ from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError
+from tvm_vx.export.packaging import cross_flags
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
 from tvm_vx.options import Options
-from tvm_vx.packaging import cross_flags
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.rpc import tracker_of
 from tvm_vx.runtime.toolchain import default_compiler
