@@ -7,6 +7,8 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 
+_RELAX_CONVOLUTIONS = {f"relax.nn.conv{axes}d{kind}" for axes in (1, 2, 3) for kind in ("", "_transpose")}
+
 
 def _lower_node(lowering: Lowering, node: Node) -> None:
     if (name := node.name) not in OPS:
@@ -14,7 +16,7 @@ def _lower_node(lowering: Lowering, node: Node) -> None:
             raise Refusal("the model computes on quantized codes as plain integers")
         if node.is_a(ops.Recurrent):
             raise Refusal("it was not unrolled", "Do not disable the pass UnrollRNN.")
-        if "conv" in name:
+        if name in _RELAX_CONVOLUTIONS:
             raise Refusal("the NPU's convolutions have 1 or 2 spatial axes and constant real weights", "Use --freeze.")
         raise Refusal(f"the NPU has no operator for {name}")
     lowering.source = node.origin.source

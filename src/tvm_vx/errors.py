@@ -18,6 +18,10 @@ class UnsupportedError(InputError):
     """The model is valid but needs something that is not implemented."""
 
 
+class UnreadableFileError(InputError):
+    """The system would not give a file's content. The message already names the file."""
+
+
 class SdkError(VxError, RuntimeError):
     """The vendor's SDK is missing, or its driver failed."""
 

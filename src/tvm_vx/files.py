@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from tvm_vx.errors import InputError
+from tvm_vx.errors import InputError, UnreadableFileError
 
 PathLike = str | os.PathLike[str]
 
@@ -50,7 +50,7 @@ def read_bytes(path: PathLike, what: str) -> bytes:
     try:
         return Path(path).read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read the {what} '{path}': {error.strerror}. Check the path.") from error
+        raise UnreadableFileError(f"Cannot read the {what} '{path}': {error.strerror}. Check the path.") from error
 
 
 def read_text(path: PathLike, what: str) -> str:

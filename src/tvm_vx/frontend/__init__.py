@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_vx import limits
-from tvm_vx.errors import InputError, choices_hint, first_line
+from tvm_vx.errors import InputError, UnreadableFileError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.frontend.model import InputOptions, Model
 
@@ -51,9 +51,9 @@ def load(
         raise InputError(f"--model-format '{model_format}' is unknown. {choices_hint(str(model_format), FORMATS)}")
     try:
         model = _import(Path(path), model_format, InputOptions(input_shapes or {}, freeze or {}))
+    except UnreadableFileError:
+        raise
     except InputError as error:
-        if str(error).startswith("Cannot read"):
-            raise
         raise type(error)(f"Cannot import '{path}': {str(error).rstrip('.')}.") from error
     except _MALFORMED as error:
         raise InputError(

@@ -31,6 +31,10 @@ _REQUIRED = {
 }
 
 
+class _OtherVersionError(InputError):
+    """The package may be sound, and a newer tvm-vx may read it."""
+
+
 def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
 
@@ -106,9 +110,7 @@ class Package:
             raise InputError(f"it has no {MANIFEST}, so it is not a tvm-vx package")
         manifest = json.loads(files[MANIFEST])
         if (version := manifest["format_version"]) != FORMAT_VERSION:
-            raise InputError(
-                f"it has format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}. Upgrade tvm-vx, or"
-            )
+            raise _OtherVersionError(f"it has format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}")
         recorded = json.loads(files.pop(_CHECKSUMS, b"{}"))
         found = _checksums(files)
         if damaged := sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name)):
@@ -127,8 +129,11 @@ class Package:
         if isinstance(source, Package):
             return source
         content = read_bytes(source, "package")
+        remedy = "Compile"
         try:
             return Package.from_bytes(content)
+        except _OtherVersionError as error:
+            cause, remedy = str(error), "Upgrade tvm-vx, or compile"
         except InputError as error:
             cause = str(error)
         except (
@@ -143,5 +148,4 @@ class Package:
             ValueError,
         ) as error:
             cause = f"it is damaged, or is not a package ({first_line(error)})"
-        remedy = " compile" if cause.endswith(", or") else ". Compile"
-        raise InputError(f"Cannot open the package '{source}': {cause}{remedy} the model again with `vxc compile`.")
+        raise InputError(f"Cannot open the package '{source}': {cause}. {remedy} the model again with `vxc compile`.")

@@ -27,10 +27,13 @@ _DAMAGE = (
     SyntaxError,
     TokenError,
     TypeError,
-    ValueError,
     zipfile.BadZipFile,
     zlib.error,
 )
+
+
+def _unreadable(path: PathLike, cause: str) -> InputError:
+    return InputError(f"Cannot read '{path}': {cause}. Give an .npz or .npy file saved by NumPy.")
 
 
 def read_arrays(path: PathLike) -> Sample:
@@ -40,13 +43,15 @@ def read_arrays(path: PathLike) -> Sample:
         if isinstance(loaded, np.ndarray):
             return {UNNAMED: loaded}
         with loaded:
-            if sum(member.file_size for member in loaded.zip.infolist()) > limits.DATA_BYTES:
-                raise ValueError(f"it unpacks to more than {limits.DATA_BYTES >> 30} GiB; use a folder of files")
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
+            if sum(member.file_size for member in loaded.zip.infolist()) <= limits.DATA_BYTES:
+                return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except ValueError as error:
+        # NumPy's own words would advise the user to unpickle the file.
+        raise _unreadable(path, "it is truncated, or is not a NumPy file of plain numbers") from error
     except _DAMAGE as error:
         cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
-        cause = "it is not a NumPy file of plain numbers" if "pickle" in cause else cause.rstrip(".")
-        raise InputError(f"Cannot read '{path}': {cause}. Give an .npz or .npy file saved by NumPy.") from error
+        raise _unreadable(path, cause.rstrip(".")) from error
+    raise _unreadable(path, f"it unpacks to more than {limits.DATA_BYTES >> 30} GiB; use a folder of files")
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:

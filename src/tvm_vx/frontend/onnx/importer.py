@@ -40,6 +40,10 @@ class _AlreadyRefused(Exception):
     pass
 
 
+class _InvalidNodeError(InputError):
+    """Names the innermost node at fault, so the nodes whose bodies hold it add nothing."""
+
+
 def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, operands first, with unused outputs unnamed."""
 
@@ -139,10 +143,10 @@ class _Importer:
             pass
         except UnsupportedError as error:
             self.refusals.add(op_type, origin.source, str(error))
+        except _InvalidNodeError:
+            raise
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            if str(error).startswith("the node '"):
-                raise
-            raise InputError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
+            raise _InvalidNodeError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
         for at, name in enumerate(node.output):
             if name and results and (at >= len(results) or results[at] is None):
                 self.refusals.add(op_type, origin.source, f"its output {at} is not supported")
