@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from tvm_vx.calibrate.interpreter import Kernels
 from tvm_vx.calibrate.plan_file import parse_plan, plan_text
@@ -16,7 +16,7 @@ from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.plan import Plan
-from tvm_vx.options import Options
+from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.report.departures import departures
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import layer_errors
@@ -44,7 +44,7 @@ def compile(
     save_quantization: PathLike | None = None,
     dump_code: Sequence[str] = (),
     pass_times: dict[str, float] | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Package:
     """Compile a model, and write the result if `output` is given. `options` are the fields of `Options`.
 
@@ -128,11 +128,16 @@ def verify(
     per_layer: bool = False,
     min_sqnr: float = 20.0,
     reset_state: bool = False,
-    **runner_options: Any,
+    threads: int | None = None,
+    driver_log: PathLike | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
 ) -> Verification:
-    """Compare a package with its source model in onnxruntime or LiteRT. `runner_options` go to `Runner`."""
+    """Compare a package with its source model in onnxruntime or LiteRT. The last four keywords are `Runner`'s."""
     path = model.path if isinstance(model, Model) else model
-    with Runner(package, device, **runner_options) as runner:
+    with Runner(
+        package, device, threads=threads, driver_log=driver_log, rpc_tracker=rpc_tracker, rpc_key=rpc_key
+    ) as runner:
         batch = runner.batch(inputs)
         verification = compare(path, runner, batch, device, labels, min_sqnr, reset_state)
     if per_layer:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.files import PathLike
@@ -45,3 +45,23 @@ class Options:
             raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 30.")
         if self.quantization is not None and (self.calibration is not None or self.precision != "auto"):
             raise InputError("--quantization sets every precision and range. Leave out --calibration and --precision.")
+
+
+class OptionKeywords(TypedDict, total=False):
+    """The fields of `Options` as keywords, for editors and type checkers. A test keeps the two alike."""
+
+    input_shapes: Mapping[str, Sequence[int]] | None
+    freeze: Mapping[str, Any] | None
+    state: Mapping[str, str] | None
+    model_format: str | None
+    calibration: Data | None
+    calibration_method: str
+    precision: str
+    min_sqnr: float
+    keep_numbers: bool
+    quantization: PathLike | None
+    opt_level: int
+    disabled_pass: Sequence[str]
+    cross_compiler: str | None
+    cross_compiler_options: str
+    sysroot: PathLike | None

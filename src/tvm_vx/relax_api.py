@@ -1,7 +1,7 @@
 """Offloading parts of a TVM user's own Relax module."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import tvm
 from tvm import relax
@@ -13,7 +13,7 @@ from tvm_vx.errors import InputError
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.relax.passes import readable_functions, rewritten
-from tvm_vx.options import Options
+from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.runtime.ports import Port
 from tvm_vx.target import Target, parse_target
 
@@ -27,7 +27,7 @@ def _target(given: Any) -> Target:
 
 
 def partition_for_vx(
-    module: tvm.IRModule, target: Any = "imx8mp", *, run_codegen: bool = True, **options: Any
+    module: tvm.IRModule, target: Any = "imx8mp", *, run_codegen: bool = True, **options: Unpack[OptionKeywords]
 ) -> tvm.IRModule:
     """Run the NPU's passes on each function and offload what the chip supports, ready for `tvm.compile`.
 
@@ -38,7 +38,7 @@ def partition_for_vx(
     wanted = _target(target)
     assert wanted.chip is not None
     if "calibration" not in options and "quantization" not in options:
-        options = {"precision": "fp32", **options}
+        options.setdefault("precision", "fp32")
     builder = relax.BlockBuilder(module.clone())
     for number, (variable, function, graph) in enumerate(readable_functions(module)):
         inputs = [Port(node.name, node.shape, node.dtype) for node in graph.inputs]

@@ -163,8 +163,13 @@ def run(
     device: str = "cpu",
     fill_mode: str = "random",
     reset_state: bool = False,
-    **runner_options: Any,
+    threads: int | None = None,
+    driver_log: PathLike | None = None,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
 ) -> Sample:
-    """Run a package once. With no inputs, `fill_mode` makes some. `runner_options` go to `Runner`."""
-    with Runner(package, device, **runner_options) as runner:
+    """Run a package once. With no inputs, `fill_mode` makes some. The last four keywords are `Runner`'s."""
+    with Runner(
+        package, device, threads=threads, driver_log=driver_log, rpc_tracker=rpc_tracker, rpc_key=rpc_key
+    ) as runner:
         return runner.run(runner.filled(fill_mode) if inputs is None else inputs, reset_state=reset_state)

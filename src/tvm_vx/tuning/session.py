@@ -1,7 +1,7 @@
 """`tvm_vx.tune`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
@@ -10,7 +10,7 @@ from tvm_vx.errors import InputError
 from tvm_vx.export.packaging import cross_flags
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
-from tvm_vx.options import Options
+from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.rpc import tracker_of
 from tvm_vx.runtime.toolchain import default_compiler
@@ -37,7 +37,7 @@ def tune(
     threads: int | None = None,
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
-    **options: Any,
+    **options: Unpack[OptionKeywords],
 ) -> Tuning:
     """Tune into the records at `output`, going on from what they hold. `options` are the fields of `Options`.
 
