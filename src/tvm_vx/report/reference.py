@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,17 @@ import numpy as np
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.formats import Array
+from tvm_vx.report.model_operators import onnx_operators, tflite_custom_operators
 from tvm_vx.runtime.samples import Sample
+
+_INTEGER_PRODUCTS = {
+    "QLinearConv",
+    "QLinearConvTranspose",
+    "QLinearMatMul",
+    "QGemm",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+}
 
 
 def _imported(module: str) -> Any:
@@ -38,7 +47,7 @@ class OnnxRuntime:
             # Its 8-bit kernels saturate on AVX2. The setting that cures this is itself an optimization, so
             # those stay on for a model with integer operators; for any other they would bring such kernels in.
             options.add_session_config_entry("session.x64quantprecision", "1")
-        if exact and not re.search(rb"QLinear(Conv|MatMul)|QGemm|MatMulInteger", read_bytes(path, "model")):
+        if exact and not _INTEGER_PRODUCTS & onnx_operators(read_bytes(path, "model")):
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = runtime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
         self.inputs = [each.name for each in self._session.get_inputs()]
@@ -71,7 +80,7 @@ class LiteRt:
     def __init__(self, path: PathLike, threads: int, exact: bool = True) -> None:
         self._content, self._threads = read_bytes(path, "model"), threads
         # Only the default delegate knows MediaPipe's operator.
-        self._delegate = not exact or b"Convolution2DTransposeBias" in self._content
+        self._delegate = not exact or "Convolution2DTransposeBias" in tflite_custom_operators(self._content)
         self._module = _imported("ai_edge_litert.interpreter")
         self.reset()
         self.inputs = [each["name"] for each in self._interpreter.get_input_details()]
