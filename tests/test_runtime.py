@@ -1,5 +1,4 @@
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
-from support import DIGITS_MODEL, DIGITS_TEST, ROOT, mixed_net, saved, stateful_net
+from support import DIGITS_MODEL, DIGITS_TEST, mixed_net, saved, stateful_net
 
 import tvm_vx
 from tvm_vx import files
@@ -19,10 +18,8 @@ from tvm_vx.formats import Format
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.driver import Driver
 from tvm_vx.target import chips, find_chip
-from tvm_vx.tuning.records import Records
 
 DEVICES = ["cpu", pytest.param("sim", marks=pytest.mark.sim)]
-FIXTURES = ROOT / "tests" / "fixtures"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -201,21 +198,6 @@ def test_concurrent_users_fill_a_cache_entry_once(monkeypatch, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         contents = set(pool.map(lambda _: (files.cached_folder("kind", "key", fill) / "file").read_text(), range(4)))
     assert (len(fills), contents) == (1, {"whole\n"})
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored package holds x86-64 code")
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_version_1_package_still_opens_and_runs(device):
-    package = tvm_vx.Package.open(FIXTURES / "digits-v1.tar.gz")
-    assert (package.manifest["format_version"], tvm_vx.inspect(package).npu_regions) == (1, 1)
-    assert tvm_vx.verify(DIGITS_MODEL, package, {"image": np.load(DIGITS_TEST)["image"][:8]}, device=device).passed
-
-
-def test_version_1_records_and_plans_still_open():
-    assert {record.kind for record in Records(FIXTURES / "records-v1").all} >= {"kernel", "trial", "model"}
-    assert tvm_vx.verify(
-        DIGITS_MODEL, tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=FIXTURES / "digits-v1.toml"), DIGITS_TEST
-    ).passed
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -12,7 +12,6 @@ from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import SdkError
 from tvm_vx.export.packaging import Packager
-from tvm_vx.files import digest
 from tvm_vx.formats import sqnr_db
 from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Decision
@@ -21,6 +20,7 @@ from tvm_vx.progress import progress
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target.costs import charged_cycles
+from tvm_vx.tuning.keys import model_key, plan_key
 from tvm_vx.tuning.records import FAILED, Record, Records
 
 log = logging.getLogger(__name__)
@@ -41,19 +41,11 @@ class Candidate:
 
     def named(self) -> dict[str, str]:
         named = {json.dumps(decision): value for decision, value in sorted(self.choices.items())}
-        return named | ({"plan": digest(plan_text(self.plan))} if self.plan else {})
+        return named | ({"plan": plan_key(self.plan)} if self.plan else {})
 
 
 def _decisions(named: Mapping[str, Any]) -> dict[Decision, str]:
     return {tuple(json.loads(key)): str(value) for key, value in named.items() if key != "plan"}
-
-
-def _subject(compilation: Compilation) -> str:
-    """Equal for the same model, data and options."""
-    nodes, options = compilation.real_graph.nodes, compilation.options
-    content = (node.value.tobytes() if node.is_const else f"{node.op}{node.shape}{node.format}" for node in nodes)
-    settings = f"{compilation.goal} {options.opt_level} {sorted(options.disabled_pass)}"
-    return digest(settings, plan_text(compilation.plan), *content)
 
 
 def _current(records: Records, kind: str, compilation: Compilation, subject: str | None = None) -> list[Record]:
@@ -65,20 +57,20 @@ def _current(records: Records, kind: str, compilation: Compilation, subject: str
 
 def _known_layers(records: Records, compilation: Compilation) -> Candidate:
     """What won for layers of other models."""
-    subject = _subject(compilation)
+    subject = model_key(compilation)
     found = [record for record in _current(records, "layer", compilation) if record.details.get("model") != subject]
     return Candidate({key: value for record in found for key, value in _decisions(record.choices).items()})
 
 
 def is_tuned(records: Records, compilation: Compilation) -> bool:
-    return bool(compilation.target.chip and _current(records, "model", compilation, _subject(compilation)))
+    return bool(compilation.target.chip and _current(records, "model", compilation, model_key(compilation)))
 
 
 def tuned_candidate(records: Records, compilation: Compilation) -> Candidate:
     """What won for this model, or else what won for equal layers of others."""
     if not (_current(records, "model", compilation) or _current(records, "layer", compilation)):
         return Candidate()
-    if winners := _current(records, "model", compilation, _subject(compilation)):
+    if winners := _current(records, "model", compilation, model_key(compilation)):
         best = min(winners, key=lambda record: record.cost)
         return Candidate(
             _decisions(best.choices), parse_plan(best.details["plan"]) if best.details.get("plan") else None
@@ -97,7 +89,7 @@ class NpuTuner:
         assert compilation.target.chip is not None
         self._compilation, self._records, self._model = compilation, records, model
         self._machine, self._sdk = compilation.target.chip.simulator_id, sdk.require().version
-        self._subject = _subject(compilation)
+        self._subject = model_key(compilation)
         self._quantized: tuple[Plan, Any] | None = None
         trials = _current(records, "trial", compilation, self._subject)
         self._costs = {json.dumps(each.choices): Cost(each.cost, each.details["cycles"]) for each in trials}
