@@ -1,11 +1,12 @@
 """A quantization plan as a TOML file that users can edit."""
 
-import json
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import tomlkit
+from tomlkit.items import Array, InlineTable, Item, Trivia, Whitespace
 
 from tvm_vx.errors import InputError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_text
@@ -23,30 +24,37 @@ _HEADER = """\
 _LARGEST_RANGE = 1e30
 
 
-def _quoted(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _array(values: Iterable[float]) -> Array:
+    # In one go: tomlkit indexes an array anew for each value that is appended.
+    parts: list[Item] = [part for value in values for part in (Whitespace(", "), tomlkit.item(float(value)))]
+    return Array(parts[1:], Trivia())
 
 
-def _lines(plan: Plan) -> Iterator[str]:
-    def fields(entry: TensorPlan) -> str:
-        return f'precision = "{entry.precision}", range = [{entry.low:.9g}, {entry.high:.9g}]'
+def _entry(tensor: TensorPlan, **more: int | Array) -> InlineTable:
+    # Nine digits give a float32 back exactly.
+    ends = (float(f"{end:.9g}") for end in (tensor.low, tensor.high))
+    entry = tomlkit.inline_table()
+    entry.update(precision=tensor.precision, range=_array(ends), **more)
+    return entry
 
-    yield f"{_HEADER}format_version = {FORMAT_VERSION}\n\n[tensors]"
-    yield from (f"{_quoted(name)} = {{ {fields(entry)} }}" for name, entry in plan.tensors.items())
-    yield "\n[layers]"
-    for name, layer in plan.layers.items():
-        smooth = f", input_correlation = {list(layer.correlation)}" if any(layer.correlation) else ""
-        yield f"{_quoted(name)} = {{ {fields(layer.input)}, weight_levels = {layer.levels}{smooth} }}"
-    yield "\n[per_channel]"
-    yield from (f'{_quoted(name)} = "{form}"' for name, form in plan.per_channel.items())
-    yield "\n[input_means]"
-    yield from (
-        f"{_quoted(name)} = {list(layer.input_means)}" for name, layer in plan.layers.items() if layer.input_means
-    )
+
+def _layer_entry(layer: LayerPlan) -> InlineTable:
+    smooth = {"input_correlation": _array(layer.correlation)} if any(layer.correlation) else {}
+    return _entry(layer.input, weight_levels=layer.levels, **smooth)
 
 
 def plan_text(plan: Plan) -> str:
-    return "\n".join(_lines(plan)) + "\n"
+    sections: dict[str, Mapping[str, Any]] = {
+        "tensors": {name: _entry(tensor) for name, tensor in plan.tensors.items()},
+        "layers": {name: _layer_entry(layer) for name, layer in plan.layers.items()},
+        "per_channel": plan.per_channel,
+        "input_means": {name: _array(layer.input_means) for name, layer in plan.layers.items() if layer.input_means},
+    }
+    parts = [_HEADER, tomlkit.dumps({"format_version": FORMAT_VERSION})]
+    for title, entries in sections.items():
+        # An entry at a time, because filling one tomlkit table takes the square of its length.
+        parts += [f"\n[{title}]\n", *(tomlkit.dumps({name: entry}) for name, entry in entries.items())]
+    return "".join(parts)
 
 
 def _numbers(values: Any, what: str) -> list[float]:
