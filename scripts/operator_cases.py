@@ -1,4 +1,6 @@
-"""One small model for each ONNX operator type that reaches the NPU. A new operator adds a row here.
+"""Small models of the source operators that reach the NPU. A new operator adds a row here.
+
+The tests hold each row against the source runtime on the twin and on the simulator, and against stock TVM.
 
 python scripts/operator_cases.py CHIP [OPERATOR ...]      runs each on the simulator, in every format
 """
@@ -6,14 +8,17 @@ python scripts/operator_cases.py CHIP [OPERATOR ...]      runs each on the simul
 import itertools
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 from onnx_graphs import Net
-from trial import Trial, worst_db
+from tflite_graphs import Flat
+from trial import Samples, Trial, worst_db
+
+from tvm_vx.formats import Array
 
 SHAPE = (1, 4, 5, 6)
 Case = Callable[[Net, str], Any]
@@ -160,33 +165,71 @@ def case_net(op: str) -> tuple[Net, Any]:
     return net, CASES[op](net, net.input(*SHAPE))
 
 
+_PAIRS = np.meshgrid([-42, -7, -6, -1, 0, 1, 6, 7, 21, 41], [-7, -3, -1, 1, 2, 3, 41], sparse=True)
+"""Two operands that broadcast, with every mix of signs, equal values and exact multiples."""
+
+
+def _pairs(dtype: str, unit: float = 1) -> list[Array]:
+    return [(each * unit).astype(dtype) for each in _PAIRS]
+
+
+def _tflite(op: str, *operand_lists: list[Array], result: str | None = None) -> tuple[str, Any]:
+    """A model for each list of operands. Its result has their type, unless `result` names another."""
+    return op, [(operands, result or operands[0].dtype.name) for operands in operand_lists]
+
+
+# Elementwise operators that no ONNX operator above is imported as.
+TFLITE_CASES: dict[str, list[tuple[list[Array], str]]] = dict(
+    [
+        _tflite("NOT_EQUAL", _pairs("float32"), result="bool"),
+        _tflite("SQUARED_DIFFERENCE", _pairs("float32", 0.1)),
+    ]
+)
+EVERY_CASE = [*CASES, *TFLITE_CASES]
 FLOOR_DB = {"uint8": 25, "int16": 45, "fp16": 45, "fp32": 55}
 
 
+def _on_fp16(values: Array) -> Array:
+    return values.astype(np.float16).astype(values.dtype) if values.dtype.kind == "f" else values
+
+
+def case_files(op: str, folder: Path) -> Iterator[tuple[Path, Samples]]:
+    """Each model of a row, with its samples."""
+    if op in CASES:
+        net, outputs = case_net(op)
+        yield net.save(outputs, folder / f"{op}.onnx"), {name: _on_fp16(each) for name, each in net.samples(2).items()}
+    for number, (operands, result) in enumerate(TFLITE_CASES.get(op, ())):
+        flat, path = Flat(), folder / f"{op}{number}.tflite"
+        inputs = [flat.input(each.shape, each.dtype.name) for each in operands]
+        path.write_bytes(flat.content(flat.op(op, [*inputs], flat.tensor(np.broadcast(*operands).shape, result))))
+        yield path, {flat.graph.tensors[at].name: np.stack([each, each]) for at, each in zip(inputs, operands)}
+
+
 def complaint(op: str, chip: str, precision: str) -> str | None:
-    """The inputs lie on the grid of fp16, so that a step function sees the values that onnxruntime sees."""
-    net, outputs = case_net(op)
-    samples = {name: each.astype(np.float16).astype(each.dtype) for name, each in net.samples(2).items()}
     with tempfile.TemporaryDirectory() as scratch:
-        trial = Trial(
-            net.save(outputs, Path(scratch) / "model.onnx"),
-            samples,
-            chip,
-            {"precision": precision, "calibration": samples},
-        )
-        try:
-            found = worst_db(trial.expected(), trial.simulated())
-        except RuntimeError as error:
-            return str(error)
+        found = (_complaint(*case, chip, precision) for case in case_files(op, Path(scratch)))
+        return next(filter(None, found), None)
+
+
+def _complaint(path: Path, samples: Samples, chip: str, precision: str) -> str | None:
+    if precision == "fp16":  # So that a step function sees the values that the source runtime sees.
+        samples = {name: _on_fp16(each) for name, each in samples.items()}
+    trial = Trial(path, samples, chip, {"precision": precision, "calibration": samples})
+    try:
+        found = worst_db(trial.expected(), trial.simulated())
+    except RuntimeError as error:
+        return str(error)
     if found < FLOOR_DB[precision]:
         return f"{found:.1f} dB"
-    problems = [*trial.fallbacks, *trial.departures(), *["software"] * trial.uses_software]
+    # The NPU does no arithmetic on integers.
+    fallbacks = trial.fallbacks if any(each.dtype.kind == "f" for each in samples.values()) else []
+    problems = [*fallbacks, *trial.departures(), *["software"] * trial.uses_software]
     return str(problems[0]) if problems else None
 
 
 def main(chip: str, *operators: str) -> int:
     count = 0
-    for op, precision in itertools.product(operators or CASES, FLOOR_DB):
+    for op, precision in itertools.product(operators or EVERY_CASE, FLOOR_DB):
         if text := complaint(op, chip, precision):
             count += 1
             print(op, precision, text, flush=True)

@@ -1,7 +1,8 @@
 import differential
 import pytest
-from operator_cases import CASES, FLOOR_DB, case_net, complaint
-from support import ROOT, on_cpu
+from operator_cases import CASES, EVERY_CASE, FLOOR_DB, case_files, case_net, complaint
+from support import ROOT
+from trial import Trial, worst_db
 
 from tvm_vx.report.operators import operators_page
 
@@ -11,13 +12,15 @@ def test_at_least_a_hundred_onnx_operators_have_a_case():
     assert all(op in {node.op_type for node in case_net(op)[0].nodes} for op in CASES)
 
 
-@pytest.mark.parametrize("op", CASES)
-def test_on_the_cpu(op):
-    on_cpu(*case_net(op))
+@pytest.mark.parametrize("op", EVERY_CASE)
+def test_on_the_cpu(op, tmp_path):
+    for case in case_files(op, tmp_path):
+        trial = Trial(*case)
+        assert worst_db(trial.expected(), trial.twin()) >= 60
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("op", CASES)
+@pytest.mark.parametrize("op", EVERY_CASE)
 def test_on_the_simulator_in_every_format(op):
     assert {precision: found for precision in FLOOR_DB if (found := complaint(op, "imx8mp", precision))} == {}
 
