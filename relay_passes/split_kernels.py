@@ -1,19 +1,24 @@
 """Split a kernel that is too large for the NN engine, which the driver would run on the shader.
 
 conv(x, w)      becomes      conv(x, w[:15]) + conv(x[15:], w[15:]) + ...        summed in fp16
+
+Where the sums could overflow fp16, or be flushed to zero, they are made with a gain that is undone at the end.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from tvm_vx.formats import FP16
+from tvm_vx.formats import FP16, FP16_PEAKS, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.weights import rearranged
 from tvm_vx.target import Chip
+
+# How far real sums usually stay below the largest that are possible.
+_SLACK = 32
 
 
 def _fold_height(node: Node) -> Node | None:
@@ -50,10 +55,33 @@ def _split(node: Node, limit: int) -> Node:
     return total.with_format(node.format)
 
 
+def _gain(layer: Node, given: Format) -> float:
+    """A power of two, which changes no code of the weights."""
+    _, weights, bias = layer.args
+    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, dtype=np.float64) * max(map(abs, given.limits))
+    largest = float((sums + np.abs(bias.value)).max())
+    typical = max(map(abs, layer.format.limits)) if layer.format and not layer.format.is_float else largest / _SLACK
+    if not largest or (largest < FP16_PEAKS[1] and typical > FP16_PEAKS[0] * _SLACK):
+        return 1.0
+    return float(2.0 ** np.floor(np.log2(FP16_PEAKS[1] / largest)))
+
+
+def _scaled(layer: Node, gain: float) -> Node:
+    x, weights, bias = layer.args
+    stored = weights.format and replace(weights.format, scales=tuple(scale * gain for scale in weights.format.scales))
+    return replace(layer, args=(x, const(weights.value * gain, stored), const(bias.value * gain)), format=FP16)
+
+
 def split_kernels(graph: Graph, chip: Chip) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
-        stored = node.args[0].format if node.is_a(ops.Conv2d) else None
-        return _split(node, chip.kernel_limit) if stored and not stored.is_float else None
+        given = node.args[0].format if node.is_a(ops.Conv2d) else None
+        if given is None or given.is_float:
+            return None
+        plain = _split(node, chip.kernel_limit)
+        if plain.is_a(ops.Conv2d) or (gain := _gain(node, given)) == 1:
+            return plain
+        sums = _split(_scaled(node, gain), chip.kernel_limit)
+        return Builder(node.origin).linear(sums, 1 / gain).with_format(node.format)
 
     return graph.rewrite(rule)
 

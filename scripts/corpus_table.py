@@ -16,8 +16,8 @@ import tvm_vx
 from tvm_vx.codegen import cycles
 from tvm_vx.codegen.worker import open_graph
 from tvm_vx.formats import Array
+from tvm_vx.report.comparison import compare
 from tvm_vx.report.inspection import npu_graphs
-from tvm_vx.report.verification import compare
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.backends import RegionsOnly
 from tvm_vx.runtime.driver import Driver

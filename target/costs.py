@@ -20,6 +20,8 @@ _TP_COPY_CALL = 3_000
 _SHADER_START = 200
 _SHADER_OPERATIONS_PER_CYCLE = 8
 _SOFTWARE_CALL = 1e9
+_SHADER_PRODUCTS_PER_CYCLE = 4.2
+_GRAPH_RUN = 60_000
 
 # Break-even points, each in the unit that its name gives.
 _ELEMENTS_SOONER_ON_THE_SHADER = 2_048
@@ -160,3 +162,14 @@ def weight_bit(chip: Chip, weights: int, products: int) -> float:
     """What one bit less in each weight saves. Only a layer that waits for its weights gains."""
     reading, computing = weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle
     return reading / 8 if weights >= _WEIGHTS_PER_NN_CALL and reading > computing else 0
+
+
+def float_layer(products: int) -> float:
+    """Only the shader convolves in floating point."""
+    return _SHADER_CALL + products / _SHADER_PRODUCTS_PER_CYCLE
+
+
+def uint8_model(chip: Chip, layers: Iterable[tuple[int, int]], results: Iterable[int]) -> float:
+    """One inference, from each layer's weights and products and the size of every tensor that is computed."""
+    waiting = sum(max(weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle) for weights, products in layers)
+    return _GRAPH_RUN + waiting + sum(map(conversion, results))

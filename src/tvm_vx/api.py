@@ -1,39 +1,33 @@
 """The Python calls behind the commands of `vxc`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Unpack
 
-from tvm_vx.calibrate.interpreter import Kernels
-from tvm_vx.calibrate.plan_file import parse_plan, plan_text
+import numpy as np
+
+from tvm_vx.calibrate.plan_file import plan_text
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError
 from tvm_vx.export import dumps, outputs
-from tvm_vx.export.packaging import PLAN_FILE, Packager
+from tvm_vx.export.packaging import Packager
 from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
-from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.plan import Plan
 from tvm_vx.options import OptionKeywords, Options
-from tvm_vx.report.departures import departures
+from tvm_vx.report.comparison import compare
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import layer_errors
-from tvm_vx.report.verification import Verification, compare, frozen_inputs
-from tvm_vx.runtime import sdk
-from tvm_vx.runtime.driver import Driver
+from tvm_vx.report.verification import Verification
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.runtime.samples import Batch
 from tvm_vx.target import Target
 from tvm_vx.tuning.kernels import tuned_schedules
 from tvm_vx.tuning.npu import Candidate, is_tuned, tuned_candidate
 from tvm_vx.tuning.records import Records
 
-_SAMPLES_PER_LAYER = 8
 
-
+@np.errstate(all="ignore")
 def compile(
     model: PathLike | Model,
     target: str | Target,
@@ -59,6 +53,8 @@ def compile(
         )
     tuned = tuned_candidate(records, compilation) if compilation.target.chip else Candidate()
     plan = tuned.plan or compilation.plan
+    if tuned.plan or tuned.choices:
+        compilation.measure_again(plan, tuned.choices)
     compilation.explain(plan)
     lowered = compilation.lowered(compilation.quantized(plan), tuned.choices)
     schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
@@ -66,8 +62,6 @@ def compile(
         compilation.note(
             f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
         )
-    if tuned.plan and compilation.planner and compilation.outcome:
-        compilation.outcome = replace(compilation.outcome, sqnr_db=compilation.planner.sqnr_db(plan))
     packager = Packager(compilation, lowered, schedules)
     package = packager.package(plan)
     if planner := compilation.planner:
@@ -87,37 +81,6 @@ def compile(
     return package
 
 
-def _add_layers(verification: Verification, model: PathLike, package: Package, batch: Batch) -> None:
-    """Runs the passes again, with the plan that the package holds."""
-    stored = package.manifest["options"]
-    shapes = {port.name: port.shape for port in package.inputs}
-    state = {
-        port.name: package.manifest["state"][port.name]
-        for port in package.outputs
-        if port.name in package.manifest["state"]
-    }
-    precision = stored["precision"] if stored["precision"].startswith("fp") else "auto"
-    options = Options(
-        shapes,
-        frozen_inputs(package),
-        state,
-        precision=precision,
-        opt_level=stored["opt_level"],
-        disabled_pass=stored["disabled_pass"],
-    )
-    plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
-    compilation = Compilation(model, package.manifest["simulator_id"] or "llvm", options, plan)
-    kernels, fallback = Kernels(), compilation.fallback_precision
-    samples = compilation.complete_samples(batch, _SAMPLES_PER_LAYER, kernels)
-    verification.layers = layer_errors(compilation.real_graph, plan or Plan(), fallback, samples, kernels)
-    if verification.device == "sim" and (chip := compilation.target.chip):
-        choices = Choices({(knob, layer): value for knob, layer, value in package.manifest["choices"]})
-        graph = compilation.pipeline.lower(compilation.quantized(plan or Plan()), choices)
-        memory = 2 * sum(entry["memory"] * entry["runs"] for entry in package.manifest["regions"])
-        with Driver(sdk.require(), chip.simulator_id, memory=memory) as driver:
-            verification.first_departure = next(departures(graph, chip, samples[-1], driver, kernels), None)
-
-
 def verify(
     model: PathLike | Model,
     package: PathLike | Package,
@@ -134,15 +97,10 @@ def verify(
     rpc_key: str | None = None,
 ) -> Verification:
     """Compare a package with its source model in onnxruntime or LiteRT. The last four keywords are `Runner`'s."""
-    path = model.path if isinstance(model, Model) else model
     with Runner(
         package, device, threads=threads, driver_log=driver_log, rpc_tracker=rpc_tracker, rpc_key=rpc_key
     ) as runner:
-        batch = runner.batch(inputs)
-        verification = compare(path, runner, batch, device, labels, min_sqnr, reset_state)
-    if per_layer:
-        _add_layers(verification, path, runner.package, batch)
-    return verification
+        return compare(model, runner, runner.batch(inputs), device, labels, min_sqnr, reset_state, per_layer)
 
 
 def inspect(package: PathLike | Package) -> Report:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tvm_vx import frontend
+from tvm_vx.accuracy.readings import readings
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.plan_file import read_plan
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
@@ -62,10 +63,10 @@ class Compilation:
         """What the user should know about the result. Each is logged as a warning and kept in the package."""
         self.outcome: Outcome | None = None
         nodes = self.model.graph.nodes
-        self._is_quantized = any(is_integer(node.format) for node in nodes if not node.is_const)
+        self.is_quantized = any(is_integer(node.format) for node in nodes if not node.is_const)
         in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
         self._calibrates = options.calibration is not None and not in_float
-        if options.precision in ("uint8", "int16") and not self._calibrates and not self._is_quantized:
+        if options.precision in ("uint8", "int16") and not self._calibrates and not self.is_quantized:
             raise InputError(
                 f"--precision {options.precision} needs sample inputs. Give them with --calibration cal.npz."
             )
@@ -91,7 +92,18 @@ class Compilation:
         visible = [port for port in model.inputs if not port.internal]
         stream = samples.stream(self.options.calibration, visible, list(model.state.values()), list(model.frozen))
         chip = self.target.chip or find_chip("imx8mp")
-        return Planner(self.real_graph, model.inputs, model.outputs, model.feeds, stream, chip)
+        parts = readings(model.graph, model.feeds.values())
+        return Planner(self.real_graph, model.inputs, model.outputs, parts, model.feeds, stream, chip, self.finished)
+
+    def finished(self, graph: Graph, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> Graph:
+        """A real-valued graph after every remaining pass."""
+        return self.pipeline.lower(self.pipeline.quantize(graph, plan, self.fallback_precision), Choices(fixed or {}))
+
+    def measure_again(self, plan: Plan, fixed: Mapping[Decision, str]) -> None:
+        """For a plan or choices that tuning found, since the figure has to be that of what is shipped."""
+        if self.planner and self.outcome:
+            figure = self.planner.figure(self.finished(self.real_graph, plan, fixed))
+            self.outcome = self.planner.outcome(plan, figure, self.goal, self.outcome.method)
 
     def complete_samples(self, given: Iterable[samples.Sample], count: int, kernels: Kernels) -> list[samples.Sample]:
         """The first samples, with the state that they lack found by running them in order."""
@@ -136,6 +148,8 @@ class Compilation:
         nodes, options = self.real_graph.nodes, self.options
         if self.outcome and self.outcome.shortfall:
             self.note(self.outcome.shortfall)
+        elif self.outcome and (doubt := self.outcome.figure.doubt):
+            self.note(f"{doubt}. Calibrate on more, and check with `vxc verify` on samples of your own.")
         if changed := sorted({name.split(" | ")[0] for name, form in plan.per_channel.items() if form == "requantize"}):
             self.note(
                 f"Numbers changed: {len(changed)} per-channel layers were requantized per tensor, such as "
@@ -146,13 +160,13 @@ class Compilation:
             self.target.chip
             and options.precision == "auto"
             and not self.is_planned
-            and (unplanned or not self._is_quantized)
+            and (unplanned or not self.is_quantized)
         ):
             self.note(
                 "With no calibration data, real numbers are kept in fp16, which puts convolutions on the NPU's slow "
                 "shader and saturates at 65,504. Give --calibration cal.npz to use the NN engine."
             )
-        if self._is_quantized and options.precision != "auto":
+        if self.is_quantized and options.precision != "auto":
             self.note(
                 "The model is already quantized and keeps its formats; --precision "
                 f"{options.precision} applies only to the rest."

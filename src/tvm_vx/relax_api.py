@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -26,6 +27,7 @@ def _target(given: Any) -> Target:
     return target
 
 
+@np.errstate(all="ignore")
 def partition_for_vx(
     module: tvm.IRModule, target: Any = "imx8mp", *, run_codegen: bool = True, **options: Unpack[OptionKeywords]
 ) -> tvm.IRModule:

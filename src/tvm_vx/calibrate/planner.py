@@ -1,18 +1,20 @@
 """From calibration samples to a quantization plan."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tvm_vx.accuracy.readings import Reading
+from tvm_vx.calibrate.figure import Figure, Scale
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
-from tvm_vx.calibrate.search import WIDE, Decisions, Space, cheapest, cycles_of
+from tvm_vx.calibrate.search import WIDE, Decisions, Unit, cheapest, cycles_of
 from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
+from tvm_vx.calibrate.space import Exact, Space
+from tvm_vx.calibrate.state import accumulating_tensors, growing_tensors
 from tvm_vx.calibrate.statistics import observe
-from tvm_vx.calibrate.ties import SATURATION, Ties
-from tvm_vx.formats import decibels
-from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
-from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.calibrate.ties import Ties
+from tvm_vx.calibrate.watched import Watched
+from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.plan import FULL_LEVELS, Plan
 from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
 from tvm_vx.relay_passes.quantize import quantize
@@ -20,15 +22,18 @@ from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 from tvm_vx.target import Chip
 
-# Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
-_BLOCK = 8
 _NAMED_LAYERS = 5
-# Errors add up in carried state. A stream may fall this far below the target.
-_DRIFT_DB = 6.0
 # Bounds each bisection on a very large graph, where trying one plan takes seconds.
 _NODES_TRIED = 40_000
-# A sigmoid with more results than this is a mask, whose many values show noise by themselves.
-_CLASSES = 32
+# Narrower weights have to save this share of the model's estimated time.
+_WORTH_NARROWING = 0.1
+# Below this a result is wrong, and any time is well spent to get a little above it.
+_FLOOR_DB, _ABOVE_THE_FLOOR_DB = 20.0, 24.0
+# The NPU takes fp32 functions from tables that hold no more than this.
+_MOST_FROM_FP32_DB = 50.0
+
+Finish = Callable[[Graph, Plan], Graph]
+"""From a real-valued graph and a plan to the graph after every pass."""
 
 
 @dataclass(frozen=True)
@@ -47,23 +52,9 @@ class Goal:
 @dataclass(frozen=True)
 class Outcome:
     plan: Plan
-    sqnr_db: float
-    """Of the worst output, on the samples set aside, or on all if there are too few to set any aside."""
+    figure: Figure
     method: str
     shortfall: str | None = None
-
-
-def _with_logits(graph: Graph) -> Graph:
-    """A confident classifier hides any noise behind its softmax or sigmoid, so what goes into that is watched too."""
-    logits: list[Node] = []
-    for node in graph.outputs:
-        while node.is_a(ops.Convert, ops.Quantize, ops.Reshape, ops.Transpose):
-            node = node.args[0]
-        if node.is_a(ops.Softmax):
-            logits.append(node.args[0])
-        elif node.is_a(ops.Sigmoid) and node.size <= _CLASSES:
-            logits.append(Builder(node.origin).role("logits").clip(node.args[0], *SATURATION[ops.Sigmoid]))
-    return Graph(graph.inputs, (*graph.outputs, *logits))
 
 
 class Planner:
@@ -74,78 +65,106 @@ class Planner:
         graph: Graph,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
+        readings: Sequence[Reading],
         feeds: Mapping[str, int],
         samples: Iterable[Sample],
         chip: Chip,
+        finish: Finish,
     ) -> None:
-        self._graph, self._chip, self.kernels = graph, chip, Kernels()
-        self._judged, self._real_outputs = _with_logits(graph), len(outputs)
-        reference = Interpreter(self._judged, self.kernels)
-        ports = [*outputs, *(Port("logits", node.shape, node.dtype) for node in self._judged.outputs[len(outputs) :])]
-        self._observed = observe(reference, samples, inputs, feeds)
+        self._graph, self._chip, self._finish, self.kernels = graph, chip, finish, Kernels()
+        self._watched = watched = Watched(graph, outputs, readings)
+        reference = Interpreter(watched.graph, self.kernels)
+        self._observed = observed = observe(reference, samples, inputs, feeds)
         self._carried = {node: graph.outputs[feeds[node.name]] for node in graph.inputs if node.name in feeds}
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
-        carried = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
-        self._judge = Judge(reference, self.kernels, ports, self._observed.fitted, self._observed.set_aside, carried)
+        visible = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
+        self._judge = Judge(reference, self.kernels, watched, observed, visible)
+        self._scale = Scale(self._judge, watched.outputs)
+        adding = accumulating_tensors(graph, self._carried)
+        self._in_fp32 = observed.mask_tensors | adding | growing_tensors(graph, adding, observed.fitted)
 
     @property
     def samples(self) -> list[Sample]:
         return self._judge.samples
 
-    def _errors(self, plan: Plan) -> Errors:
-        return self._judge.errors(lower_per_channel(quantize(self._judged, plan), plan.per_channel, self._chip))
-
-    def _sqnr(self, errors: Errors, strict: bool = False) -> float:
-        """The figure that has to reach the target."""
-        squared = errors.squared if strict else errors.squared[:, : self._real_outputs]
-        count, aside = len(squared), self._judge.set_aside
-        parts = [slice(aside or count), slice(None)]
-        parts += [slice(first, first + _BLOCK) for first in range(0, count - _BLOCK + 1, _BLOCK)] if strict else []
-        alone = decibels(1, max(self._judge.noise(squared, part) for part in parts))
-        return min(alone, decibels(1, errors.streamed) + _DRIFT_DB)
-
-    def _on_set_aside(self, errors: Errors) -> float:
-        aside = slice(self._judge.set_aside or None)
-        return decibels(1, self._judge.noise(errors.squared[:, : self._real_outputs], aside))
-
-    def sqnr_db(self, plan: Plan) -> float:
-        return self._on_set_aside(self._errors(plan))
+    def _roughly(self, graph: Graph, plan: Plan) -> Graph:
+        """Quicker than all passes, and the same unless one of the last changes numbers."""
+        return lower_per_channel(quantize(graph, plan), plan.per_channel, self._chip)
 
     def _space(self, goal: Goal) -> tuple[Space, str, Errors]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
         found, writes_fp16 = [], "float16" in self._chip.convolutions["uint8"]
         chip = self._chip if goal.precision == "auto" and writes_fp16 else None
+        packed = [node for at, node in enumerate(self._graph.outputs) if self._judge.measure.has_unlike_parts(at)]
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
-            ties = Ties(self._graph, self._observed.distributions, method, self._carried, chip)
-            space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto")
-            found.append((space, method, self._errors(space.plan(space.uniform(FULL_LEVELS)))))
+            ties = Ties(self._graph, self._observed.distributions, method, self._carried, chip, self._in_fp32, packed)
+            space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto", self._in_fp32)
+            plan = space.plan(space.uniform(FULL_LEVELS))
+            found.append((space, method, self._judge.errors(self._roughly(self._watched.graph, plan))))
         # Cutting ranges has to earn its risk on data that calibration has not seen.
-        return max(found, key=lambda each: self._sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))
+        return max(found, key=lambda each: self._scale.sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))
 
-    def _search(self, space: Space, goal: Goal, errors: Errors) -> Decisions | None:
-        plain, exact = space.uniform(FULL_LEVELS), space.uniform(WIDE)
-        enough = self._sqnr(errors) >= goal.min_sqnr
-        narrowing = goal.narrow_weights and space.can_narrow()
-        if enough and not narrowing and plain != exact:
-            return plain
-        space.measure(self._judge, goal.widening_weight)
+    def _cheapest(
+        self,
+        units: Sequence[Unit],
+        plan: Callable[[Decisions], Plan],
+        finish: Finish,
+        goal: Goal,
+        strict: bool = False,
+        narrowing: bool = False,
+    ) -> Decisions | None:
+        def passes(decisions: Decisions) -> bool:
+            errors = self._judge.errors(finish(self._watched.graph, plan(decisions)))
+            return self._scale.sqnr(errors, strict) >= goal.min_sqnr
 
-        def search(strict: bool) -> Decisions | None:
-            def passes(decisions: Decisions) -> bool:
-                return self._sqnr(self._errors(space.plan(decisions)), strict) >= goal.min_sqnr
+        return cheapest(units, narrowing, passes, min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2)))
 
-            return cheapest(
-                space.units, strict, passes, min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2))
-            )
+    def _mix(self, space: Space, goal: Goal, finish: Finish, exact: Exact, enough: bool = False) -> Plan | None:
+        """The cheapest mix of 8 and 16 bits. `enough` says that uint8 is known to reach the target."""
 
-        requantizing = any(choice == WIDE for choice in plain.values())
-        best = plain if enough and not requantizing else search(strict=requantizing)
-        if best is None or not narrowing:
-            return best
-        most_saved = -sum(min(0, *(cycles for _, cycles in unit.options.values())) for unit in space.units)
-        if most_saved < 0.05 * cycles_of(best):
-            return best
-        return min(best, search(strict=True) or best, key=cycles_of)
+        def plan(decisions: Decisions) -> Plan:
+            return space.plan(decisions, exact=exact)
+
+        plain, cycles = space.uniform(FULL_LEVELS), space.cycles_in_uint8()
+        requantizing = WIDE in plain.values()
+        narrowing = goal.narrow_weights and space.most_saved_by_narrowing() >= _WORTH_NARROWING * cycles
+        if enough and not narrowing and plain != space.uniform(WIDE):
+            return plan(plain)
+        space.measure(self._judge, goal.widening_weight, exact)
+        is_plain = enough and not requantizing and exact == Exact()
+        best = (
+            plain
+            if is_plain
+            else self._cheapest(space.units, plan, finish, goal, requantizing, requantizing and narrowing)
+        )
+        if best is None:
+            return None
+        if narrowing and (narrow := self._cheapest(space.units, plan, finish, goal, True, True)):
+            full = {unit: FULL_LEVELS if isinstance(choice, int) else choice for unit, choice in best.items()}
+            saved = cycles_of(full) - cycles_of(narrow)
+            best = narrow if saved >= _WORTH_NARROWING * (cycles + cycles_of(full)) else full
+        return plan(best)
+
+    def _with_fp32(self, space: Space, goal: Goal, finish: Finish) -> Plan:
+        """For a target that 16 bits miss. fp32 may double the time, or take any time to mend a wrong result."""
+        wide = space.uniform(WIDE)
+        reached = self._scale.sqnr(self._judge.errors(finish(self._watched.graph, space.plan(wide))))
+        if reached >= min(goal.min_sqnr, _MOST_FROM_FP32_DB):
+            return space.plan(wide)
+        units = space.beyond_16_bits(self._judge)
+        attempts = [(min(goal.min_sqnr, _MOST_FROM_FP32_DB), space.cycles_in_uint8())]
+        attempts += [(min(goal.min_sqnr, _ABOVE_THE_FLOOR_DB), math.inf)] if reached < _FLOOR_DB else []
+        for target, budget in attempts:
+            nearer = replace(goal, min_sqnr=target, narrow_weights=False)
+            found = self._cheapest(units, lambda each: space.plan(wide, exact=space.exact(each)), finish, nearer)
+            if found is not None and cycles_of(found) <= budget:
+                exact = space.exact(found)
+                mixed = self._mix(space, nearer, finish, exact) if target == goal.min_sqnr else None
+                return mixed or space.plan(wide, exact=exact)
+        return space.plan(wide)
+
+    def _search(self, space: Space, goal: Goal, finish: Finish, enough: bool = False) -> Plan:
+        return self._mix(space, goal, finish, space.required, enough) or self._with_fp32(space, goal, finish)
 
     def _noisiest(self, plan: Plan) -> list[str]:
         """The source nodes whose formats in `plan` do the most harm."""
@@ -157,29 +176,37 @@ class Planner:
         worst = sorted(zip(noises, planned), key=lambda pair: -pair[0])
         return list(dict.fromkeys(tie.nodes[0].origin.source for _, tie in worst))[:_NAMED_LAYERS]
 
+    def _shortfall(self, plan: Plan, figure: Figure, goal: Goal) -> str:
+        nodes = ", ".join(f"'{name}'" for name in self._noisiest(plan)) or "that the model quantized"
+        remedy = "Calibrate on more samples, use the slow --precision fp32, or lower --min-sqnr"
+        verdict = " The result is likely to be wrong." if figure.sqnr_db < min(_FLOOR_DB, goal.min_sqnr) else ""
+        return (
+            f"The target of {goal.min_sqnr:g} dB is not reached: {figure.worst} has {figure.sqnr_db:.1f} dB"
+            f"{' as a stream' * figure.streamed}.{verdict} The most noise comes from the layers {nodes}. "
+            f"{remedy if goal.precision == 'auto' else 'Try --precision auto'}."
+        )
+
+    def figure(self, final: Graph) -> Figure:
+        return self._scale.figure(self._judge.errors(final))
+
+    def outcome(self, plan: Plan, figure: Figure, goal: Goal, method: str) -> Outcome:
+        return Outcome(
+            plan, figure, method, self._shortfall(plan, figure, goal) if figure.sqnr_db < goal.min_sqnr else None
+        )
+
     def plan(self, goal: Goal) -> Outcome:
         if (key := (goal.method, goal.precision, goal.requantize)) not in self._spaces:
             self._spaces[key] = self._space(goal)
         space, method, errors = self._spaces[key]
-        if goal.precision == "auto":
-            plan = space.plan(self._search(space, goal, errors) or space.uniform(WIDE))
-        else:
-            plan = space.plan(
-                space.uniform(FULL_LEVELS if goal.precision == "uint8" else WIDE),
-                goal.precision.replace("uint8", "") or None,
-            )
-        errors = self._errors(plan)
-        shortfall = None
-        if self._sqnr(errors) < goal.min_sqnr and math.isfinite(goal.min_sqnr):
-            nodes = ", ".join(f"'{name}'" for name in self._noisiest(plan))
-            remedy = (
-                "Lower --min-sqnr, or calibrate on more samples" if goal.precision == "auto" else "Try --precision auto"
-            )
-            reached = f"{self._sqnr(replace(errors, streamed=0.0)):.1f} dB"
-            reached += f", and {decibels(1, errors.streamed):.1f} dB as a stream" if errors.streamed else ""
-            shortfall = (
-                f"The target of {goal.min_sqnr:g} dB is not reached: the calibration samples give "
-                f"{reached}. The most noise comes from the layers "
-                f"{nodes or 'that the model quantized'}. {remedy}."
-            )
-        return Outcome(plan, self._on_set_aside(errors), method, shortfall)
+        if goal.precision != "auto":
+            in_uint8 = goal.precision == "uint8"
+            plan = space.plan(space.uniform(FULL_LEVELS if in_uint8 else WIDE), None if in_uint8 else goal.precision)
+            return self.outcome(plan, self.figure(self._finish(self._graph, plan)), goal, method)
+        plan = self._search(space, goal, self._roughly, self._scale.sqnr(errors) >= goal.min_sqnr)
+        figure = self.figure(self._finish(self._graph, plan))
+        if figure.sqnr_db < goal.min_sqnr:
+            promised = self._scale.sqnr(self._judge.errors(self._roughly(self._watched.graph, plan)))
+            if promised >= min(goal.min_sqnr, figure.sqnr_db + 1):
+                plan = self._search(space, goal, self._finish)
+                figure = self.figure(self._finish(self._graph, plan))
+        return self.outcome(plan, figure, goal, method)

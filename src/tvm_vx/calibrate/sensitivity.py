@@ -1,17 +1,17 @@
 """How much noise reaches a model's outputs: from one tensor or layer alone, or from a whole plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
-from tvm_vx.calibrate.statistics import Numbered
+from tvm_vx.calibrate.statistics import Observed
+from tvm_vx.calibrate.watched import Watched
 from tvm_vx.formats import Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.progress import progress
-from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 
 # Work is counted in multiply-accumulates, so that the same model always gets the same plan.
@@ -30,76 +30,44 @@ class Change:
 
 @dataclass(frozen=True)
 class Errors:
-    squared: Array
-    """For each sample and output."""
-    streamed: float
-    """The worst output's noise where the samples run in a row, each on the state that the last one left."""
+    """Each array has a row for each sample and a column for each part, as `Measure.noise` gives them."""
 
-
-def _power(outputs: Sequence[Array]) -> list[float]:
-    return [float(np.sum(np.nan_to_num(each, posinf=0, neginf=0) ** 2)) for each in outputs]
-
-
-def _squared_errors(expected: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
-    with np.errstate(all="ignore"):
-        sums = [np.sum((got - wanted) ** 2, where=np.isfinite(wanted)) for wanted, got in zip(expected, outputs)]
-    return [float(np.nan_to_num(each, nan=1e30, posinf=1e30)) for each in sums]
-
-
-def _relative(errors: Array, power: Array) -> Array:
-    return np.asarray(errors / np.where(power > 0, power, 1))
+    alone: Array
+    streamed: Array | None
+    """Where the samples run in a row, each on the state that the last one left."""
 
 
 class Judge:
-    """Compares variants of a graph with the graph itself. Noise is relative to each output's own power."""
+    """Compares variants of a graph with the graph itself, on the samples that were set aside and some others."""
 
     def __init__(
-        self,
-        reference: Interpreter,
-        kernels: Kernels,
-        ports: Sequence[Port],
-        fitted: Sequence[Numbered],
-        set_aside: Sequence[Numbered],
-        feeds: Mapping[str, int],
+        self, reference: Interpreter, kernels: Kernels, watched: Watched, observed: Observed, feeds: Mapping[str, int]
     ) -> None:
         """`feeds` gives, for each input that a stream carries, the position of its next value among the outputs."""
-        self._reference, self._kernels, self._ports = reference, kernels, ports
+        self._reference, self._kernels, self._feeds = reference, kernels, feeds
         nodes = [node for node in reference.graph.nodes if not node.is_const]
         self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + node.products for node in nodes)
         room = max(int(_CHECK_WORK / self._work), 6)
-        aside = list(set_aside[: max(room // 2, 3)])
-        kept = [*aside, *fitted[: room - len(aside)]]
+        aside = observed.set_aside[: max(room // 2, 3)]
+        kept = [*aside, *observed.fitted[: room - len(aside)]]
         self.samples, self.set_aside = [sample for _, sample in kept], len(aside)
         self._frames = [sample for _, sample in sorted(kept, key=lambda each: each[0])] if feeds else []
-        self._expected = [self._real(reference.run(sample)) for sample in self.samples]
-        self._power = np.array([_power(outputs) for outputs in self._expected])
-        self._feeds = feeds
-        self._expected_stream = self._stream(reference)
+        self.measure = watched.measure([[each.copy() for each in reference.run(sample)] for sample in self.samples])
+        self.stream_measure = watched.measure(list(self._stream(reference))) if feeds else None
 
-    def _real(self, outputs: Sequence[Array]) -> list[Array]:
-        return [port.real(each).astype(np.float64) for port, each in zip(self._ports, outputs)]
-
-    def _stream(self, interpreter: Interpreter) -> list[list[Array]]:
+    def _stream(self, interpreter: Interpreter) -> Iterator[list[Array]]:
         state: Sample = {}
-        results = []
         for sample in self._frames:
-            outputs = interpreter.run(sample | state)
-            state = {name: outputs[at].copy() for name, at in self._feeds.items()}
-            results.append(self._real(outputs))
-        return results
+            outputs = [each.copy() for each in interpreter.run(sample | state)]
+            state = {name: outputs[at] for name, at in self._feeds.items()}
+            yield outputs
 
     def errors(self, variant: Graph) -> Errors:
         interpreter = Interpreter(variant, self._kernels)
-        alone = (self._real(interpreter.run(sample)) for sample in self.samples)
-        squared, streamed = np.array([*map(_squared_errors, self._expected, alone)]), 0.0
-        if self._feeds:
-            drift = np.sum([*map(_squared_errors, self._expected_stream, self._stream(interpreter))], 0)
-            streamed = float(_relative(drift, np.sum([*map(_power, self._expected_stream)], 0)).max())
-        return Errors(squared, streamed)
-
-    def noise(self, errors: Array, samples: slice = slice(None)) -> float:
-        """Of the worst output."""
-        return float(_relative(errors[samples].sum(0), self._power[samples, : errors.shape[1]].sum(0)).max())
+        alone = np.array([self.measure.noise(at, interpreter.run(sample)) for at, sample in enumerate(self.samples)])
+        if (streaming := self.stream_measure) is None:
+            return Errors(alone, None)
+        return Errors(alone, np.array([streaming.noise(*each) for each in enumerate(self._stream(interpreter))]))
 
     def _steps(self, change: Change) -> Mapping[Node, list[Step]]:
         reference, steps = self._reference, dict[Node, list[Step]]()
@@ -117,7 +85,7 @@ class Judge:
         return steps
 
     def sensitivities(self, changes: Sequence[Change]) -> list[float]:
-        """The noise that each change makes alone, summed over the outputs."""
+        """The noise that each change makes alone, summed over the parts."""
         reference, nodes = self._reference, self._reference.graph.nodes
         position = {node: at for at, node in enumerate(nodes)}
         count = min(max(int(_SENSITIVITY_WORK / (self._work * max(len(changes), 1))), 3), len(self.samples))
@@ -134,14 +102,14 @@ class Judge:
             programs[number] = (places[0] if places else len(nodes), program, any(node.is_a(ops.Input) for node in own))
         # Going from the last change to the first, each finds what lies before it still undisturbed.
         order = sorted(programs, key=lambda number: -programs[number][0])
-        errors = np.zeros((len(changes), len(self._ports)))
+        errors = np.zeros(len(changes))
         for at in progress(chosen, "Measuring sensitivity"):
             outputs = reference.run(self.samples[at])
             for number in order:
                 _, program, rounds_an_input = programs[number]
                 if program:
                     execute(program)
-                    errors[number] += _squared_errors(self._expected[at], self._real(outputs))
+                    errors[number] += self.measure.noise(at, outputs).sum()
                 if rounds_an_input:
                     reference.run(self.samples[at])
-        return list(_relative(errors, self._power[chosen].sum(0)).sum(1))
+        return list(errors / len(chosen))

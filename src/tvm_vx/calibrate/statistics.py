@@ -1,13 +1,15 @@
 """What calibration remembers of each tensor, in memory that does not grow with the samples."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tvm_vx.calibrate.interpreter import Interpreter
+from tvm_vx.calibrate.masks import Masks
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
@@ -86,27 +88,35 @@ class Observed:
     fitted: list[Numbered]
     """Some of the samples that the ranges come from, each with every input."""
     set_aside: list[Numbered]
+    mask_tensors: set[Node]
 
 
-def _checked(sample: Sample, number: int) -> Sample:
+def _checked(sample: Sample, number: int, masks: Collection[str]) -> Sample:
     for name, array in sample.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and not (np.isfinite(array) | (np.isneginf(array) & (name in masks))).all():
             raise InputError(f"--calibration: sample {number} of '{name}' holds NaN or infinity. Clean or remove it.")
     return sample
 
 
 def streamed(
-    interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]
+    interpreter: Interpreter,
+    samples: Iterable[Sample],
+    ports: Sequence[Port],
+    feeds: Mapping[str, int],
+    masks: Masks | None = None,
 ) -> Iterator[tuple[int, Sample]]:
     """Runs each sample, carrying the state that it lacks, and yields it complete."""
     starts = {port.name: port.start() for port in ports if port.name in feeds}
     state, resettable = dict(starts), {port.name: starts[port.name] for port in ports if port.internal}
     for number, given in enumerate(samples):
-        _checked(given, number)
+        _checked(given, number, masks.inputs if masks else ())
         if resettable and number:
             # Users may reset state that lives inside the model before each sample, or never.
             interpreter.run(fresh := state | resettable | given)
             yield number, fresh
+        for padded in masks.padded(state | given, number) if masks else ():
+            interpreter.run(padded)
+            yield number, padded
         outputs = interpreter.run(complete := state | given)
         state = {name: outputs[at].copy() for name, at in feeds.items()}
         yield number, complete
@@ -131,10 +141,14 @@ def observe(
         for name, nodes in by_name.items()
         if nodes[0].is_a(ops.Weighted)
     }
+    remaining = iter(progress(samples, "Calibrating"))
+    if (first := next(remaining, None)) is None:
+        raise InputError("--calibration is empty: it holds no samples. Give at least one; a few dozen are better.")
+    masks = Masks(interpreter.graph, first)
     means, neighbours = dict.fromkeys(layers, np.zeros(())), dict.fromkeys(layers, np.zeros(3))
-    observed = Observed({name: Distribution() for name in by_name}, means, neighbours, [], [])
+    observed = Observed({name: Distribution() for name in by_name}, means, neighbours, [], [], masks.tensors)
     seen, random = [0, 0], np.random.default_rng(0)
-    for number, sample in streamed(interpreter, progress(samples, "Calibrating"), ports, feeds):
+    for number, sample in streamed(interpreter, itertools.chain([first], remaining), ports, feeds, masks):
         aside = number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
         kept = observed.set_aside if aside else observed.fitted
         seen[aside] += 1
@@ -151,6 +165,4 @@ def observe(
             means[name] = means[name] + (mean - means[name]) / seen[0]
             if stacked.ndim == 4 and math.prod(by_name[name][0].args[1].shape[2:]) > 1:
                 neighbours[name] = neighbours[name] + _neighbour_moments(stacked - means[name][:, None, None])
-    if not observed.fitted:
-        raise InputError("--calibration is empty: it holds no samples. Give at least one; a few dozen are better.")
     return observed

@@ -27,8 +27,9 @@ _BOUNDED: dict[type[ops.Operator], Range] = {
     ops.Tanh: (-1.0, 1.0),
 }
 # int16 has bits to spare for data that goes past what calibration saw.
-_INT16_HEADROOM = 2.0
+HEADROOM = 2.0
 _PACKED_RATIO = 8.0
+_LARGEST_END = 1e29
 _SUMS = (ops.Add, ops.Multiply, ops.Subtract)
 
 
@@ -41,6 +42,11 @@ def _epsilon(node: Node) -> float:
 
 def _hull(ranges: Collection[Range]) -> Range:
     return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def finite(limits: Range) -> list[float]:
+    """As a plan can hold them."""
+    return [float(end) for end in np.clip(np.nan_to_num(limits), -_LARGEST_END, _LARGEST_END)]
 
 
 def _peak(limits: Range) -> float:
@@ -78,18 +84,26 @@ class Tie:
     """The range in uint8."""
     full: Range = (0.0, 0.0)
     pinned: bool = False
-    """It stays in floating point whatever the precision."""
+    """It stays out of 8 bits whatever the precision."""
     exact: bool = False
     """In floating point it needs fp32: its values are whole numbers, or its smallest ones matter."""
+
+    offset: bool = False
+    """Its values lie close together, far from zero, where int16 has finer steps than fp16."""
 
     @property
     def floating(self) -> str:
         peak = _peak(self.full)
         return "fp16" if not self.exact and (peak == 0 or FP16_PEAKS[0] < peak < FP16_PEAKS[1] / 4) else "fp32"
 
+    @property
+    def widest(self) -> str:
+        """The precision of a pinned tie."""
+        return "int16" if self.offset and not self.exact and self.floating == "fp16" else self.floating
+
     def plan(self, precision: str) -> TensorPlan:
         limits = self.narrow if precision == "uint8" else self.full
-        return TensorPlan(precision, *(float(np.float32(end)) for end in np.nan_to_num(limits)))
+        return TensorPlan(precision, *(float(np.float32(end)) for end in finite(limits)))
 
 
 class Ties:
@@ -100,8 +114,10 @@ class Ties:
         method: str,
         carried: Mapping[Node, Node],
         chip: Chip | None = None,
+        exact: Collection[Node] = (),
+        wide: Collection[Node] = (),
     ) -> None:
-        """`carried` gives the output that feeds each state input.
+        """`carried` gives the output that feeds each state input. `exact` stays in fp32, and `wide` out of 8 bits.
 
         With `chip`, tensors are also pinned where floating point is the faster on it.
         """
@@ -118,6 +134,8 @@ class Ties:
             self.own[name] = self._single(name, distributions[name], method, *needs)
         for node in self._nodes:
             self._pin(node, node in carried or node in carried.values())
+            own = self.own[self.names[node]]
+            own.pinned, own.exact = own.pinned or node in exact or node in wide, own.exact or node in exact
         for node in self._nodes:
             if chip and node.is_a(*SATURATION) and costs.sooner_on_the_shader(chip, node.size):
                 self._keep_on_the_shader(node)
@@ -126,9 +144,9 @@ class Ties:
         self.of = self._merged()
         for pair in carried.items():
             ends = [self.of[self.names[node]] for node in pair if self._own(node)]
-            exact = any(tie.floating == "fp32" for tie in ends)
+            in_fp32 = any(tie.floating == "fp32" for tie in ends)
             for tie in ends:
-                tie.exact = exact
+                tie.exact, tie.offset = in_fp32, False
 
     def _single(self, name: str, seen: Distribution, method: str, saturated: Range, wanted: Range) -> Tie:
         nodes = self._by_name[name]
@@ -138,10 +156,11 @@ class Ties:
         while source.copies_values and not source.is_a(ops.Concat):
             source = source.args[0]
         bounds = _BOUNDED.get(type(source.operator)) or clip_limits(source) or _EVERYTHING
-        roomy = np.multiply([min(seen.low, 0), max(seen.high, 0)], _INT16_HEADROOM)
+        roomy = np.multiply([min(seen.low, 0), max(seen.high, 0)], HEADROOM)
         low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
         full = (float(low), float(high))
-        return Tie([name], nodes, full if source.is_a(*_BOUNDED) else narrow, full)
+        offset = _peak((seen.low, seen.high)) > _PACKED_RATIO * (seen.high - seen.low) > 0
+        return Tie([name], nodes, full if source.is_a(*_BOUNDED) else narrow, full, offset=offset)
 
     def _own(self, node: Node) -> Tie | None:
         return self.own.get(self.names.get(node, ""))
@@ -245,6 +264,7 @@ class Ties:
                 _hull([each.full for each in ties]),
                 any(each.pinned for each in ties),
                 any(each.exact for each in ties),
+                all(each.offset for each in ties),
             )
             merged |= dict.fromkeys(tie.names, tie)
         return merged

@@ -133,6 +133,8 @@ def run_command(arguments: Namespace) -> None:
 
 
 def verify_command(arguments: Namespace) -> int:
+    from tvm_vx.report.verdict import print_verification
+
     _refuse_overwriting([arguments.driver_log], [arguments.model, arguments.package, arguments.inputs])
     settings = _given(arguments, "device", "labels", "per_layer", "min_sqnr", "reset_state") | _runner_options(
         arguments
@@ -141,7 +143,7 @@ def verify_command(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(result.to_json()))
     else:
-        tables.print_verification(result)
+        print_verification(result)
     return int(not result.passed)
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tvm_vx.calibrate.plan_file import plan_text
+from tvm_vx.calibrate.planner import Outcome
+from tvm_vx.calibrate.ties import HEADROOM
 from tvm_vx.codegen import printer
 from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import Machine, machine_for
@@ -22,7 +24,7 @@ from tvm_vx.errors import InputError, SdkError
 from tvm_vx.formats import precision_name
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import Plan
+from tvm_vx.ir.plan import Plan, names
 from tvm_vx.options import Options
 from tvm_vx.runtime.package import FORMAT_VERSION, Package
 from tvm_vx.runtime.regions import library_sources
@@ -133,6 +135,30 @@ def _region_entry(name: str, graph: NpuGraph, runs: int) -> dict[str, Any]:
     return {"name": name, "runs": runs, "memory": graph.memory_needed, **tensors}
 
 
+def _calibration(outcome: Outcome, min_sqnr: float) -> dict[str, Any]:
+    figure = outcome.figure
+    return {
+        "method": outcome.method,
+        "min_sqnr": min_sqnr,
+        "sqnr_db": round(figure.sqnr_db, 2),
+        "reached": outcome.shortfall is None,
+        "worst_part": str(figure.worst),
+        "set_aside": figure.set_aside,
+        "doubt": figure.doubt,
+    }
+
+
+def _input_ranges(graph: Graph, plan: Plan) -> dict[str, list[float]]:
+    """What calibration saw of each input that is stored in 16 bits. The tensors after it may hold no more."""
+    named = names(graph)
+    entries = {node.name: plan.tensors.get(named[node]) for node in graph.inputs}
+    return {
+        name: [entry.low / HEADROOM, entry.high / HEADROOM]
+        for name, entry in entries.items()
+        if entry and entry.precision in ("fp16", "int16") and entry.low < entry.high
+    }
+
+
 class Packager:
     def __init__(self, compilation: Compilation, lowered: Lowered, schedules: Mapping[str, Schedule]) -> None:
         self._compilation, self._lowered, self._schedules = compilation, lowered, schedules
@@ -212,8 +238,8 @@ class Packager:
             "program": self._program,
             "layers": _layers(lowered, chip is not None),
             "fallbacks": fallbacks_of(lowered),
-            "calibration": outcome
-            and {"method": outcome.method, "min_sqnr": options.min_sqnr, "sqnr_db": round(outcome.sqnr_db, 2)},
+            "calibration": outcome and _calibration(outcome, options.min_sqnr),
+            "input_ranges": _input_ranges(compilation.real_graph, plan) if compilation.is_planned else {},
             "notes": compilation.notes,
         }
         return Package(manifest, files)

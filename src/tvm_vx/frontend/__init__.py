@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnreadableFileError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_bytes
@@ -38,6 +40,7 @@ def _import(path: Path, model_format: str | None, options: InputOptions) -> Mode
     return import_onnx(path, content, options)
 
 
+@np.errstate(all="ignore")
 def load(
     path: PathLike,
     *,

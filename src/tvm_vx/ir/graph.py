@@ -178,6 +178,14 @@ class Graph:
     def used_once(self, node: Node) -> bool:
         return len(self.users[node]) + self.is_output(node) == 1
 
+    def onwards(self, starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+        """`starts`, and what is computed from them through nodes that pass."""
+        reached = set(starts)
+        for node in self.nodes if reached else ():
+            if not reached.isdisjoint(node.args) and passes(node):
+                reached.add(node)
+        return reached
+
     def rewrite(self, rule: "Rule") -> "Graph":
         """Rebuild from the inputs on. `rule` gets each node on its new operands, and the node as it was."""
         new: dict[Node, Node] = {}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
@@ -38,8 +39,11 @@ def _imported(module: str) -> Any:
 
 class OnnxRuntime:
     name = "onnxruntime"
+    KERNEL_SETS = ("optimized", "unoptimized")
 
-    def __init__(self, path: PathLike, threads: int, exact: bool = True) -> None:
+    def __init__(
+        self, path: PathLike, threads: int, exact: bool = True, kernels: str | None = None, traced: bool = False
+    ) -> None:
         runtime = _imported("onnxruntime")
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, threads
@@ -47,9 +51,18 @@ class OnnxRuntime:
             # Its 8-bit kernels saturate on AVX2. The setting that cures this is itself an optimization, so
             # those stay on for a model with integer operators; for any other they would bring such kernels in.
             options.add_session_config_entry("session.x64quantprecision", "1")
-        if exact and not _INTEGER_PRODUCTS & onnx_operators(read_bytes(path, "model")):
+        integer = exact and _INTEGER_PRODUCTS & onnx_operators(read_bytes(path, "model"))
+        if kernels == "unoptimized" or (exact and kernels is None and not integer):
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = runtime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+        self._layers: dict[str, str] = {}
+        source: str | bytes = os.fspath(path)
+        if traced:
+            model = onnx.load(path, format="protobuf")
+            self._layers = {node.name or node.output[0]: node.output[0] for node in model.graph.node if node.output}
+            fresh = set(self._layers.values()) - {each.name for each in model.graph.output}
+            model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(fresh))
+            source = model.SerializeToString()
+        self._session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         self.inputs = [each.name for each in self._session.get_inputs()]
         self._outputs = [each.name for each in self._session.get_outputs()]
 
@@ -58,6 +71,11 @@ class OnnxRuntime:
 
     def run(self, sample: Mapping[str, Array]) -> Sample:
         return dict(zip(self._outputs, self._session.run(None, sample)))
+
+    def trace(self, sample: Mapping[str, Array]) -> Sample:
+        """Each node's first result, by the node's name."""
+        results = self.run(sample)
+        return {layer: results[tensor] for layer, tensor in self._layers.items()}
 
 
 @contextlib.contextmanager
@@ -76,20 +94,26 @@ def _quiet() -> Iterator[None]:
 
 class LiteRt:
     name = "LiteRT"
+    KERNEL_SETS = ("BUILTIN_REF", "AUTO")
 
-    def __init__(self, path: PathLike, threads: int, exact: bool = True) -> None:
-        self._content, self._threads = read_bytes(path, "model"), threads
+    def __init__(
+        self, path: PathLike, threads: int, exact: bool = True, kernels: str | None = None, traced: bool = False
+    ) -> None:
+        self._content, self._threads, self._traced = read_bytes(path, "model"), threads, traced
         # Only the default delegate knows MediaPipe's operator.
-        self._delegate = not exact or "Convolution2DTransposeBias" in tflite_custom_operators(self._content)
+        delegate = not exact or "Convolution2DTransposeBias" in tflite_custom_operators(self._content)
+        self._kernels = kernels or ("AUTO" if delegate else "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
         self._module = _imported("ai_edge_litert.interpreter")
         self.reset()
         self.inputs = [each["name"] for each in self._interpreter.get_input_details()]
 
     def reset(self) -> None:
-        kinds = self._module.OpResolverType
-        resolver = kinds.AUTO if self._delegate else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        resolver = self._module.OpResolverType[self._kernels]
         self._interpreter = self._module.Interpreter(
-            model_content=self._content, num_threads=self._threads, experimental_op_resolver_type=resolver
+            model_content=self._content,
+            num_threads=self._threads,
+            experimental_op_resolver_type=resolver,
+            experimental_preserve_all_tensors=self._traced,
         )
         self._slots: list[tuple[str, int]] = []
 
@@ -111,13 +135,30 @@ class LiteRt:
         self._interpreter.invoke()
         return {name: self._interpreter.get_tensor(index) for name, index in self._results}
 
+    def trace(self, sample: Mapping[str, Array]) -> Sample:
+        """Each tensor, by its name, which is also that of the node that makes it."""
+        self.run(sample)
+        found = {}
+        for each in self._interpreter.get_tensor_details():
+            with contextlib.suppress(ValueError):  # A scratch tensor has no data.
+                found[each["name"]] = self._interpreter.get_tensor(each["index"])
+        return found
 
-def source_runtime(path: PathLike, threads: int = 1, exact: bool = True) -> OnnxRuntime | LiteRt:
-    """With `exact` off, the runtime runs as fast as it can instead of as the model says."""
+
+SourceRuntime = OnnxRuntime | LiteRt
+
+
+def source_runtime(
+    path: PathLike, threads: int = 1, exact: bool = True, kernels: str | None = None, traced: bool = False
+) -> SourceRuntime:
+    """With `exact` off, the runtime runs as fast as it can instead of as the model says.
+
+    `kernels` picks another of its `KERNEL_SETS`, and `traced` lets it `trace`.
+    """
     is_tflite = read_bytes(path, "model")[4:8] == b"TFL3" or Path(path).suffix.lower() == ".tflite"
     kind = LiteRt if is_tflite else OnnxRuntime
     with failures_of(kind.name, path):
-        return kind(path, threads, exact)
+        return kind(path, threads, exact, kernels, traced)
 
 
 @contextlib.contextmanager

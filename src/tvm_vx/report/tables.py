@@ -10,7 +10,6 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from tvm_vx.report.inspection import Report
-    from tvm_vx.report.verification import Verification
 
 _WIDTH_IN_A_PIPE = 400
 
@@ -83,33 +82,3 @@ def print_report(report: "Report") -> None:
     print_fallbacks(report.fallbacks)
     for note in report.notes:
         print(printable(f"Note: {note}"))
-
-
-def print_verification(result: "Verification") -> None:
-    print(f"{result.samples} sample(s) on {result.device} against {result.runtime}")
-    print_table(
-        ["output", "SQNR dB", "largest error"],
-        ([each.name, each.sqnr_db, f"{each.largest_error:.3g}"] for each in result.outputs),
-    )
-    if result.top1:
-        print("Top-1: " + ", ".join(f"{name} {right}/{result.samples}" for name, right in result.top1.items()))
-    if result.layers:
-        print()
-        print_table(
-            ["layer", "op", "own dB", "accumulated dB"],
-            ([each.name, each.op, each.own_db, each.accumulated_db] for each in result.layers),
-        )
-    if found := result.first_departure:
-        print(
-            printable(
-                f"The simulator first leaves the twin at '{found.name}' ({found.op}), by "
-                f"{found.steps:g} steps of {found.format}."
-            )
-        )
-    elif result.layers and result.device == "sim":
-        print("The simulator follows the twin at every layer.")
-    print(
-        f"PASS: every output reaches {result.min_sqnr:g} dB"
-        if result.passed
-        else f"FAIL: an output is below {result.min_sqnr:g} dB. --per-layer shows where accuracy is lost."
-    )

@@ -1,6 +1,5 @@
 """Running a package, with its state kept between calls."""
 
-import logging
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -15,10 +14,8 @@ from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
+from tvm_vx.runtime.saturation import SaturationWatch
 
-log = logging.getLogger(__name__)
-
-_CLIPPING_MARGIN = 0.5
 FILL_MODES = ("zeros", "ones", "random")
 
 
@@ -50,11 +47,7 @@ class Runner:
         self._visible = [(at, port) for at, port in enumerate(self._outputs) if not port.internal]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
         self._needed = self._exact.keys() - set(state.values())
-        self._watched = {
-            port.name: port.stored.limits
-            for port in self.package.inputs
-            if port.stored and not port.format and 0 not in port.shape
-        }
+        self._saturation = SaturationWatch(self.package)
         self.seconds = 0.0
         """What the latest sample took, where it ran. On the simulator this says nothing about a real NPU."""
         self.reset()
@@ -107,22 +100,10 @@ class Runner:
         made = {port.name: fill(port) for port in self.package.inputs if port.name in self._needed}
         return dict(given) if given and UNNAMED in given else made | dict(given or {})
 
-    def _warn_of_clipping(self, sample: Sample) -> None:
-        """Once for each input. A little clipping is part of quantizing; this much is other data."""
-        for name, (low, high) in list(self._watched.items()):
-            margin, values = (high - low) * _CLIPPING_MARGIN, sample.get(name)
-            if values is not None and not low - margin <= values.min() <= values.max() <= high + margin:
-                del self._watched[name]
-                log.warning(
-                    "The input '%s' reaches from %.4g to %.4g, but its format holds only %.4g to %.4g, so results "
-                    "may be wrong. Calibrate on data like this.",
-                    *(name, values.min(), values.max(), low, high),
-                )
-
+    @np.errstate(all="ignore")
     def step(self, sample: Sample) -> Sample:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
-        if self._watched:
-            self._warn_of_clipping(sample)
+        self._saturation.check(sample)
         started, state = time.perf_counter(), self._state
         stored = [
             port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+import numpy as np
+
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation
@@ -28,6 +30,7 @@ class Tuning:
     """The trials run, lost and resumed, and each layer's default and tuned seconds."""
 
 
+@np.errstate(all="ignore")
 def tune(
     model: PathLike | Model,
     target: str | Target,

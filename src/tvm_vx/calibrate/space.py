@@ -1,0 +1,238 @@
+"""The plans that a graph can have on a chip, and what each option costs in noise and in cycles."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tvm_vx.calibrate.search import EXACT, NARROWER_LEVELS, REQUANTIZED, WIDE, Decisions, Unit
+from tvm_vx.calibrate.sensitivity import Change, Judge
+from tvm_vx.calibrate.statistics import Observed
+from tvm_vx.calibrate.ties import Tie, Ties, finite
+from tvm_vx.ir import ops
+from tvm_vx.ir.activations import clip_limits
+from tvm_vx.ir.formats import keeps_its_numbers, rounded_weights
+from tvm_vx.ir.graph import Node, in_order
+from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
+from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
+from tvm_vx.target import Chip, costs
+
+_LARGEST_MEAN = 1e29
+
+
+@dataclass(frozen=True)
+class Exact:
+    """What stays in fp32, whatever else is decided."""
+
+    ties: frozenset[Tie] = frozenset()
+    layers: frozenset[str] = frozenset()
+
+
+class Space:
+    def __init__(self, ties: Ties, observed: Observed, chip: Chip, requantize: bool, exact: Collection[Node]) -> None:
+        """The layers among `exact` stay in fp32."""
+        self._ties, self._observed, self._chip = ties, observed, chip
+        self._noises: list[float] = []
+        self.layers: dict[str, list[Node]] = defaultdict(list)
+        self._per_channel: dict[str, list[Node]] = defaultdict(list)
+        for node, name in ties.names.items():
+            if node.is_a(ops.Weighted) and not keeps_its_numbers(node):
+                self.layers[name].append(node)
+            elif is_per_channel(node) and requantize:
+                self._per_channel[name].append(node)
+        self.required = Exact(layers=frozenset(name for name, nodes in self.layers.items() if nodes[0] in exact))
+        # An output's last layers make its scores or its logits, or cannot be told from those that do.
+        self._last = set(in_order(ties.graph.outputs, stop=lambda node: node.is_a(ops.Weighted)))
+        owned = {tie: reader for tie in dict.fromkeys(ties.of.values()) if (reader := self._sole_reader(tie))}
+        self.units = [
+            Unit(tie.names[0], tie) for tie in dict.fromkeys(ties.of.values()) if not tie.pinned and tie not in owned
+        ]
+        inputs = {reader: tie for tie, reader in owned.items()}
+        self.units += [Unit(name, inputs.get(name), name) for name in (*self.layers, *self._per_channel)]
+
+    def _tie(self, node: Node) -> Tie | None:
+        return self._ties.of.get(self._ties.names.get(node, ""))
+
+    def _sole_reader(self, tie: Tie) -> str | None:
+        graph, members = self._ties.graph, set(tie.nodes)
+        readers = {self._ties.names[user] for node in tie.nodes for user in graph.users[node] if user not in members}
+        if tie.pinned or len(readers) != 1 or any(map(graph.is_output, tie.nodes)):
+            return None
+        (reader,) = readers
+        return (
+            reader
+            if reader in self.layers and all(self._tie(each.args[0]) is tie for each in self.layers[reader])
+            else None
+        )
+
+    def _input(self, name: str, precision: str) -> TensorPlan:
+        sources = [layer.args[0] for layer in self.layers[name]]
+        own = [self._ties.own.get(self._ties.names.get(x, "")) for x in sources]
+        ranges = [
+            tie.plan(precision) if tie else TensorPlan(precision, *finite(_known_range(x)))
+            for tie, x in zip(own, sources)
+        ]
+        return TensorPlan(precision, min(each.low for each in ranges), max(each.high for each in ranges))
+
+    def _layer_plan(self, name: str, precision: str, levels: int = FULL_LEVELS) -> LayerPlan:
+        means, moments = self._observed.input_means[name], self._observed.neighbours[name]
+        if precision != "uint8" or not (np.abs([*means, *moments]) < _LARGEST_MEAN).all():
+            return LayerPlan(self._input(name, precision), levels)
+        down, across = np.clip(moments[1:] / (moments[0] or 1), 0, 0.95).round(2).tolist()
+        return LayerPlan(
+            self._input(name, precision), levels, tuple(float(f"{mean:.4g}") for mean in means), (down, across)
+        )
+
+    def plan(self, decisions: Decisions, wide: str | None = None, exact: Exact | None = None) -> Plan:
+        """`wide` forces the precision of every widened tensor."""
+        plan, widened = Plan(), {unit.tie for unit, choice in decisions.items() if choice == WIDE}
+        exact, in_int16 = exact or self.required, {tie for tie in self._ties.of.values() if tie.offset}
+        for unit, choice in decisions.items():
+            if unit.layer in self.layers:
+                precision = "fp32" if unit.layer in exact.layers else "int16" if choice == WIDE else "uint8"
+                levels = choice if isinstance(choice, int) and precision == "uint8" else FULL_LEVELS
+                plan.layers[unit.layer] = self._layer_plan(unit.layer, precision, levels)
+                in_int16 |= self._ties_at(layer.args[0] for layer in self.layers[unit.layer] if choice == WIDE)
+            elif unit.layer and choice == REQUANTIZED:
+                plan.per_channel[unit.layer] = REQUANTIZED
+        if "float16" not in self._chip.convolutions["uint8"]:
+            in_int16 |= self._ties_at(nodes[0] for nodes in self.layers.values())
+        in_fp32 = exact.ties | self._ties_at(
+            node for name in exact.layers for layer in self.layers[name] for node in (layer, layer.args[0])
+        )
+        for name, tie in self._ties.of.items():
+            chosen = wide or ("int16" if tie in in_int16 else tie.floating)
+            precision = (
+                "fp32" if tie in in_fp32 else tie.floating if tie.pinned else chosen if tie in widened else "uint8"
+            )
+            by_nn = name in plan.layers and name not in exact.layers
+            plan.tensors[name] = self._widest_sums(name) if by_nn and precision == "fp32" else tie.plan(precision)
+        return plan
+
+    def _widest_sums(self, layer: str) -> TensorPlan:
+        """The NN engine writes no fp32, and the twin has to round as it does."""
+        own = replace(self._ties.own[layer], exact=False)
+        in_fp16 = own.floating == "fp16" and not own.offset and "float16" in self._chip.convolutions["uint8"]
+        return own.plan("fp16" if in_fp16 else "int16")
+
+    def _ties_at(self, nodes: Iterable[Node]) -> set[Tie]:
+        return {tie for node in nodes if (tie := self._tie(node))}
+
+    def uniform(self, choice: str | int) -> Decisions:
+        """One choice for every unit that has it."""
+
+        def possible(unit: Unit) -> str | int:
+            if unit.layer in self._per_channel:
+                return WIDE
+            return FULL_LEVELS if unit.layer and "int16" not in self._chip.convolutions else choice
+
+        return {unit: possible(unit) for unit in self.units}
+
+    def _changes(self, unit: Unit) -> tuple[Change, Change]:
+        """Rounding the unit's activations to uint8, and rounding its weights."""
+        if unit.layer in self._per_channel:
+            nodes = self._per_channel[unit.layer]
+            _, weights, bias = requantized(nodes[0]).args
+            return Change(), Change(weights=dict.fromkeys(nodes, (weights, bias)))
+        stored = unit.tie.plan("uint8").format if unit.tie else None
+        activations = Change(dict.fromkeys(unit.tie.nodes, stored) if unit.tie and stored else {})
+        if unit.layer is None:
+            return activations, Change()
+        plan, nodes = self._layer_plan(unit.layer, "uint8"), self.layers[unit.layer]
+        if unit.tie is None and (own := plan.input.format):
+            activations = Change(input_roundings=dict.fromkeys(nodes, own))
+        return activations, Change(weights=self._rounded_weights(nodes, plan))
+
+    @staticmethod
+    def _rounded_weights(steps: list[Node], plan: LayerPlan) -> dict[Node, tuple[Node, Node]]:
+        rounded = {node.args[1]: node for node in steps}
+        made = {weights: rounded_weights(node, plan.input.format, plan) for weights, node in rounded.items()}
+        return {node: made[node.args[1]] for node in steps}
+
+    def _widening_cycles(self, unit: Unit) -> float:
+        graph, cycles = self._ties.graph, 0.0
+        for node in unit.tie.nodes if unit.tie else ():
+            if clip_limits(node):  # In uint8 it is free; otherwise only a convolution can take it in.
+                cycles += 0 if node.args[0].is_a(ops.Weighted) else costs.wide_clip(node.size)
+            elif not node.copies_values:
+                cycles += costs.wide_result(node.size, len(graph.users[node]))
+            elif not node.is_a(ops.Reshape):
+                cycles += costs.wide_copy(node.size)
+        for layer in self.layers.get(unit.layer or "", ()):
+            cycles += costs.wide_layer(self._chip, layer.args[1].size, layer.products)
+            cycles += 0 if unit.tie else costs.conversion(layer.args[0].size)
+        return cycles
+
+    def _cycles_per_weight_bit(self, name: str) -> float:
+        return sum(
+            costs.weight_bit(self._chip, layer.args[1].size, layer.products)
+            for layer in self.layers[name]
+            if layer not in self._last
+        )
+
+    def measure(self, judge: Judge, widening_weight: float, exact: Exact) -> None:
+        """Give each unit its options."""
+        noises = self._noises = self._noises or judge.sensitivities(
+            [change for unit in self.units for change in self._changes(unit)]
+        )
+        for unit, activations, weights in zip(self.units, noises[::2], noises[1::2]):
+            if unit.layer in self._per_channel:
+                nodes = self._per_channel[unit.layer]
+                rescaling = sum(costs.rescaling(node.size) for node in nodes)
+                unit.options = {
+                    WIDE: (0, rescaling / (2 if exact_form(nodes[0]) == "split" else 1)),
+                    REQUANTIZED: (weights, 0),
+                }
+                continue
+            if unit.layer in exact.layers or (unit.layer is None and unit.tie in exact.ties):
+                unit.options = {WIDE: (0, 0)}
+                continue
+            unit.options = {FULL_LEVELS: (activations + weights, 0)}
+            if unit.layer is None or "int16" in self._chip.convolutions:
+                unit.options[WIDE] = (0, self._widening_cycles(unit) * widening_weight + 1)
+            if unit.layer and (per_bit := self._cycles_per_weight_bit(unit.layer)):
+                for levels in NARROWER_LEVELS:
+                    ratio = FULL_LEVELS / levels
+                    unit.options[levels] = (activations + weights * ratio**2, -per_bit * math.log2(ratio))
+
+    def most_saved_by_narrowing(self) -> float:
+        return sum(map(self._cycles_per_weight_bit, self.layers)) * math.log2(FULL_LEVELS / min(NARROWER_LEVELS))
+
+    def cycles_in_uint8(self) -> float:
+        nodes = [node for node in self._ties.names if not node.copies_values and not clip_limits(node)]
+        layers = [(node.args[1].size, node.products) for node in nodes if node.is_a(ops.Weighted)]
+        return costs.uint8_model(self._chip, layers, (node.size for node in nodes))
+
+    def beyond_16_bits(self, judge: Judge) -> list[Unit]:
+        """A unit for each tensor and layer that could go from its widest format to fp32."""
+        wide, changes = self.plan(self.uniform(WIDE)), dict[Unit, tuple[Change, float]]()
+        for tie in dict.fromkeys(self._ties.of.values()):
+            formats = {node: wide.tensors[self._ties.names[node]].format for node in tie.nodes}
+            if rounded := {node: each for node, each in formats.items() if each and not node.is_a(ops.Weighted)}:
+                cycles = sum(costs.wide_result(node.size, 1) for node in rounded)
+                changes[Unit(tie.names[0], tie)] = Change(rounded), cycles
+        for name, nodes in self.layers.items():
+            if given := wide.layers[name].input.format:
+                stored = wide.tensors[name].format if name in wide.tensors else None
+                weights = self._rounded_weights(nodes, wide.layers[name])
+                change = Change(dict.fromkeys(nodes, stored) if stored else {}, dict.fromkeys(nodes, given), weights)
+                changes[Unit(name, layer=name)] = change, sum(costs.float_layer(node.products) for node in nodes)
+        noises = judge.sensitivities([change for change, _ in changes.values()])
+        for (unit, (_, cycles)), noise in zip(changes.items(), noises):
+            unit.options = {WIDE: (noise, 0), EXACT: (0, cycles)}
+        return list(changes)
+
+    def exact(self, decisions: Decisions) -> Exact:
+        """From decisions on the units of `beyond_16_bits`."""
+        units = [unit for unit, choice in decisions.items() if choice == EXACT]
+        layers = self.required.layers | {unit.layer for unit in units if unit.layer}
+        return Exact(frozenset(unit.tie for unit in units if unit.tie), layers)
+
+
+def _known_range(x: Node) -> tuple[float, float]:
+    """Of a constant, or of a tensor that the source model quantized."""
+    if x.is_const:
+        return float(x.value.min()), float(x.value.max())
+    return x.format.limits if x.format and x.format.axis is None else (0.0, 0.0)

@@ -1,0 +1,47 @@
+"""State that adds up from frame to frame. In 16 bits a slow average stalls, and a counter stops or saturates."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from tvm_vx.calibrate.statistics import Numbered
+from tvm_vx.ir import ops
+from tvm_vx.ir.graph import Graph, Node, in_order
+
+_SUMS = (ops.Add, ops.Subtract, ops.Linear)
+_CARRIES_STATE = (
+    *_SUMS,
+    ops.Movement,
+    ops.Multiply,
+    ops.Divide,
+    ops.Where,
+    ops.Maximum,
+    ops.Minimum,
+    ops.Clip,
+    ops.Relu,
+)
+_BOUNDING = (ops.Sigmoid, ops.HardSigmoid, ops.Softmax, ops.Tanh, ops.Sin, ops.Cos)
+_GROWTH = 1.25
+
+
+def _way(graph: Graph, given: Node, made: Node) -> set[Node]:
+    reached = graph.onwards([given], lambda node: node.is_a(*_CARRIES_STATE))
+    return reached.intersection(in_order([made], stop=lambda node: node not in reached))
+
+
+def accumulating_tensors(graph: Graph, carried: Mapping[Node, Node]) -> set[Node]:
+    """The ways from a state input to its next value that add to it, with no layer or squashing in between."""
+    ways = (_way(graph, given, made) for given, made in carried.items())
+    return {node for way in ways if any(each.is_a(*_SUMS) for each in way) for node in way}
+
+
+def growing_tensors(graph: Graph, accumulating: Collection[Node], frames: Sequence[Numbered]) -> set[Node]:
+    """What is computed from state that had not stopped growing when the calibration stream ended."""
+
+    def grows(state: Node) -> bool:
+        peaks = [np.abs(sample[state.name]).max(initial=0) for _, sample in sorted(frames, key=lambda each: each[0])]
+        records = np.maximum.accumulate(peaks)[len(peaks) // 2 :]
+        return bool(len(records) > 2 and records[-1] > _GROWTH * records[0] and np.mean(np.diff(records) > 0) > 0.75)
+
+    starts = [node for node in graph.inputs if node in accumulating and grows(node)]
+    return graph.onwards(starts, lambda node: not node.is_a(*_BOUNDING))

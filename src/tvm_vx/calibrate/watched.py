@@ -1,0 +1,42 @@
+"""What calibration judges: the model's outputs, and the logits that its scores and choices are made from."""
+
+from collections.abc import Sequence
+
+from tvm_vx.accuracy.measure import Measure
+from tvm_vx.accuracy.readings import PLAIN, Ranking, Reading
+from tvm_vx.calibrate.ties import SATURATION
+from tvm_vx.formats import Array
+from tvm_vx.ir import ops
+from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.runtime.ports import Port
+
+# A sigmoid with more results than this is a mask, whose many values show noise by themselves.
+_CLASSES = 32
+
+
+def _logits(output: Node) -> Node | None:
+    """A confident classifier hides any noise behind its softmax or sigmoid."""
+    while output.is_a(ops.Convert, ops.Quantize, ops.Rearrangement):
+        output = output.args[0]
+    if output.is_a(ops.Sigmoid) and output.size <= _CLASSES:
+        return Builder(output.origin).role("logits").clip(output.args[0], *SATURATION[ops.Sigmoid])
+    return output.args[0] if output.is_a(ops.Softmax) else None
+
+
+class Watched:
+    def __init__(self, graph: Graph, ports: Sequence[Port], readings: Sequence[Reading]) -> None:
+        self._rankings = {at: found for at, node in enumerate(graph.outputs) if (found := Ranking.of(node))}
+        more = [*(each.values for each in self._rankings.values()), *filter(None, map(_logits, graph.outputs))]
+        self.graph = Graph(graph.inputs, (*graph.outputs, *more))
+        self.outputs = len(ports)
+        """How many of the graph's outputs are the model's."""
+        self._ports = [*ports, *(Port("logits", node.shape, "float32") for node in more)]
+        self._readings = [*readings, *[PLAIN] * len(more)]
+
+    def measure(self, expected: Sequence[Sequence[Array]]) -> Measure:
+        rankings = {
+            output: [ranking.rows(sample[at]) for sample in expected]
+            for at, (output, ranking) in enumerate(self._rankings.items(), self.outputs)
+        }
+        return Measure(self._ports, self._readings, expected, rankings)

@@ -1,0 +1,59 @@
+"""The compilation that made a package, done again from its source model and what the package records."""
+
+from functools import cached_property
+
+import numpy as np
+
+from tvm_vx.calibrate.interpreter import Kernels
+from tvm_vx.calibrate.plan_file import parse_plan
+from tvm_vx.compiler import Compilation, Lowered
+from tvm_vx.export.packaging import PLAN_FILE
+from tvm_vx.files import PathLike
+from tvm_vx.frontend.model import Model
+from tvm_vx.ir.graph import Graph
+from tvm_vx.options import Options
+from tvm_vx.report.departures import departures
+from tvm_vx.report.verification import Departure
+from tvm_vx.runtime import sdk
+from tvm_vx.runtime.driver import Driver
+from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.samples import Sample
+
+
+def frozen_inputs(package: Package) -> Sample:
+    return {name: np.array(entry["value"], entry["dtype"]) for name, entry in package.manifest["frozen"].items()}
+
+
+class Rebuilt:
+    def __init__(self, model: PathLike | Model, package: Package) -> None:
+        self._package, manifest, self.kernels = package, package.manifest, Kernels()
+        stored, is_imported = manifest["options"], isinstance(model, Model)
+        options = Options(
+            None if is_imported else {port.name: port.shape for port in package.inputs},
+            None if is_imported else frozen_inputs(package),
+            {port.name: manifest["state"][port.name] for port in package.outputs if port.name in manifest["state"]},
+            precision=stored["precision"] if stored["precision"].startswith("fp") else "auto",
+            opt_level=stored["opt_level"],
+            disabled_pass=stored["disabled_pass"],
+        )
+        plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
+        self.compilation = Compilation(model, manifest["simulator_id"] or "llvm", options, plan)
+        self._choices = {(knob, layer): value for knob, layer, value in manifest["choices"]}
+
+    @cached_property
+    def quantized(self) -> Graph:
+        return self.compilation.quantized(self.compilation.plan)
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return self.compilation.lowered(self.quantized, self._choices)
+
+    def first_departure(self, sample: Sample) -> Departure | None:
+        """Where the simulator first leaves the twin."""
+        compilation, regions = self.compilation, self._package.manifest["regions"]
+        if (chip := compilation.target.chip) is None:
+            return None
+        graph = compilation.finished(compilation.real_graph, compilation.plan, self._choices)
+        memory = 2 * sum(entry["memory"] * entry["runs"] for entry in regions)
+        with Driver(sdk.require(), chip.simulator_id, memory=memory) as driver:
+            return next(departures(graph, chip, sample, driver, self.kernels), None)
