@@ -13,7 +13,7 @@ _BLOCK = 8
 _LEAST_SET_ASIDE = 4
 # Above this nobody minds a few decibels.
 _PLENTY_DB = 40.0
-_DOUBT_DB = 3.0
+_DOUBT_DB = 2.0
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,13 @@ class Scale:
             return (
                 f"The samples are too few to tell the accuracy on others: it was measured on {aside} that set no range"
             )
-        # What a run of test samples gives if it holds one like the worst of these, or if a few hold all the noise.
-        unlucky = _db((alone.max(0, keepdims=True) + (_BLOCK - 1) * alone.mean(0)) / _BLOCK)
+        # What a run of other samples gives that holds one like the worst of these, or is two deviations off.
+        excess = np.maximum((alone.max(0) - alone.mean(0)) / _BLOCK, 2 * alone.std(0) / np.sqrt(_BLOCK))
+        unlucky = _db(alone.mean(0, keepdims=True) + excess)
         if unlucky < min(sqnr_db, _PLENTY_DB) - _DOUBT_DB:
-            return f"The samples are too unlike each other to tell the accuracy on others: some give {unlucky:.1f} dB"
+            return (
+                f"The samples are too unlike each other to tell the accuracy on others: a few may give {unlucky:.1f} dB"
+            )
         return None
 
     def figure(self, errors: Errors) -> Figure:

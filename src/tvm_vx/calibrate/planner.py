@@ -1,7 +1,7 @@
 """From calibration samples to a quantization plan."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tvm_vx.accuracy.readings import Reading
@@ -31,6 +31,7 @@ _WORTH_NARROWING = 0.1
 _FLOOR_DB, _ABOVE_THE_FLOOR_DB = 20.0, 24.0
 # The NPU takes fp32 functions from tables that hold no more than this.
 _MOST_FROM_FP32_DB = 50.0
+_LITTLE_DB, _SPARE_DB = 2.0, 0.5
 
 Finish = Callable[[Graph, Plan], Graph]
 """From a real-valued graph and a plan to the graph after every pass."""
@@ -77,11 +78,12 @@ class Planner:
         self._observed = observed = observe(reference, samples, inputs, feeds)
         self._carried = {node: graph.outputs[feeds[node.name]] for node in graph.inputs if node.name in feeds}
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
+        self._tried: dict[Hashable, Errors] = {}
         visible = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
         self._judge = Judge(reference, self.kernels, watched, observed, visible)
         self._scale = Scale(self._judge, watched.outputs)
         adding = accumulating_tensors(graph, self._carried)
-        self._in_fp32 = observed.mask_tensors | adding | growing_tensors(graph, adding, observed.fitted)
+        self._in_fp32 = observed.mask_tensors | adding | growing_tensors(reference, adding, observed.fitted)
 
     @property
     def samples(self) -> list[Sample]:
@@ -90,6 +92,12 @@ class Planner:
     def _roughly(self, graph: Graph, plan: Plan) -> Graph:
         """Quicker than all passes, and the same unless one of the last changes numbers."""
         return lower_per_channel(quantize(graph, plan), plan.per_channel, self._chip)
+
+    def _errors(self, plan: Plan, finish: Finish) -> Errors:
+        layers = tuple((each.input, each.levels) for each in plan.layers.values())
+        if (key := (finish, tuple(plan.tensors.values()), layers, tuple(plan.per_channel))) not in self._tried:
+            self._tried[key] = self._judge.errors(finish(self._watched.graph, plan))
+        return self._tried[key]
 
     def _space(self, goal: Goal) -> tuple[Space, str, Errors]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
@@ -100,7 +108,7 @@ class Planner:
             ties = Ties(self._graph, self._observed.distributions, method, self._carried, chip, self._in_fp32, packed)
             space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto", self._in_fp32)
             plan = space.plan(space.uniform(FULL_LEVELS))
-            found.append((space, method, self._judge.errors(self._roughly(self._watched.graph, plan))))
+            found.append((space, method, self._errors(plan, self._roughly)))
         # Cutting ranges has to earn its risk on data that calibration has not seen.
         return max(found, key=lambda each: self._scale.sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))
 
@@ -114,7 +122,7 @@ class Planner:
         narrowing: bool = False,
     ) -> Decisions | None:
         def passes(decisions: Decisions) -> bool:
-            errors = self._judge.errors(finish(self._watched.graph, plan(decisions)))
+            errors = self._errors(plan(decisions), finish)
             return self._scale.sqnr(errors, strict) >= goal.min_sqnr
 
         return cheapest(units, narrowing, passes, min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2)))
@@ -132,23 +140,19 @@ class Planner:
             return plan(plain)
         space.measure(self._judge, goal.widening_weight, exact)
         is_plain = enough and not requantizing and exact == Exact()
-        best = (
-            plain
-            if is_plain
-            else self._cheapest(space.units, plan, finish, goal, requantizing, requantizing and narrowing)
-        )
+        best = plain if is_plain else self._cheapest(space.units, plan, finish, goal, strict=requantizing)
         if best is None:
             return None
-        if narrowing and (narrow := self._cheapest(space.units, plan, finish, goal, True, True)):
-            full = {unit: FULL_LEVELS if isinstance(choice, int) else choice for unit, choice in best.items()}
-            saved = cycles_of(full) - cycles_of(narrow)
-            best = narrow if saved >= _WORTH_NARROWING * (cycles + cycles_of(full)) else full
+        worthwhile = _WORTH_NARROWING * (cycles + cycles_of(best))
+        if narrowing and space.most_saved_by_narrowing() >= worthwhile:
+            narrow = self._cheapest(space.units, plan, finish, goal, strict=True, narrowing=True)
+            best = narrow if narrow and cycles_of(best) - cycles_of(narrow) >= worthwhile else best
         return plan(best)
 
     def _with_fp32(self, space: Space, goal: Goal, finish: Finish) -> Plan:
         """For a target that 16 bits miss. fp32 may double the time, or take any time to mend a wrong result."""
         wide = space.uniform(WIDE)
-        reached = self._scale.sqnr(self._judge.errors(finish(self._watched.graph, space.plan(wide))))
+        reached = self._scale.sqnr(self._errors(space.plan(wide), finish))
         if reached >= min(goal.min_sqnr, _MOST_FROM_FP32_DB):
             return space.plan(wide)
         units = space.beyond_16_bits(self._judge)
@@ -204,9 +208,15 @@ class Planner:
             return self.outcome(plan, self.figure(self._finish(self._graph, plan)), goal, method)
         plan = self._search(space, goal, self._roughly, self._scale.sqnr(errors) >= goal.min_sqnr)
         figure = self.figure(self._finish(self._graph, plan))
-        if figure.sqnr_db < goal.min_sqnr:
-            promised = self._scale.sqnr(self._judge.errors(self._roughly(self._watched.graph, plan)))
-            if promised >= min(goal.min_sqnr, figure.sqnr_db + 1):
-                plan = self._search(space, goal, self._finish)
-                figure = self.figure(self._finish(self._graph, plan))
+        promised = self._scale.sqnr(self._errors(plan, self._roughly))
+        # The last passes have cost accuracy. A little is made up for by aiming higher, and more by running them all.
+        higher = replace(goal, min_sqnr=goal.min_sqnr + min(promised - figure.sqnr_db, _LITTLE_DB) + _SPARE_DB)
+        for again, finish in ((higher, self._roughly), (goal, self._finish)):
+            if figure.sqnr_db < min(goal.min_sqnr, promised if promised >= goal.min_sqnr else promised - _LITTLE_DB):
+                other = self._search(space, again, finish)
+                plan, figure = max(
+                    (plan, figure),
+                    (other, self.figure(self._finish(self._graph, other))),
+                    key=lambda each: each[1].sqnr_db,
+                )
         return self.outcome(plan, figure, goal, method)

@@ -105,7 +105,7 @@ class Space:
         for name, tie in self._ties.of.items():
             chosen = wide or ("int16" if tie in in_int16 else tie.floating)
             precision = (
-                "fp32" if tie in in_fp32 else tie.floating if tie.pinned else chosen if tie in widened else "uint8"
+                "fp32" if tie in in_fp32 else tie.widest if tie.pinned else chosen if tie in widened else "uint8"
             )
             by_nn = name in plan.layers and name not in exact.layers
             plan.tensors[name] = self._widest_sums(name) if by_nn and precision == "fp32" else tie.plan(precision)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from tvm_vx.calibrate.interpreter import Interpreter
 from tvm_vx.calibrate.statistics import Numbered
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
@@ -35,13 +36,20 @@ def accumulating_tensors(graph: Graph, carried: Mapping[Node, Node]) -> set[Node
     return {node for way in ways if any(each.is_a(*_SUMS) for each in way) for node in way}
 
 
-def growing_tensors(graph: Graph, accumulating: Collection[Node], frames: Sequence[Numbered]) -> set[Node]:
-    """What is computed from state that had not stopped growing when the calibration stream ended."""
+def _grows(peaks: Sequence[float]) -> bool:
+    records = np.maximum.accumulate(peaks)[len(peaks) // 2 :]
+    return bool(len(records) > 2 and records[-1] > _GROWTH * records[0] and np.mean(np.diff(records) > 0) > 0.75)
 
-    def grows(state: Node) -> bool:
-        peaks = [np.abs(sample[state.name]).max(initial=0) for _, sample in sorted(frames, key=lambda each: each[0])]
-        records = np.maximum.accumulate(peaks)[len(peaks) // 2 :]
-        return bool(len(records) > 2 and records[-1] > _GROWTH * records[0] and np.mean(np.diff(records) > 0) > 0.75)
 
-    starts = [node for node in graph.inputs if node in accumulating and grows(node)]
-    return graph.onwards(starts, lambda node: not node.is_a(*_BOUNDING))
+def growing_tensors(reference: Interpreter, accumulating: Collection[Node], frames: Sequence[Numbered]) -> set[Node]:
+    """What had not stopped growing with the state when the calibration stream ended, and the layers that read it."""
+    graph, samples = reference.graph, [sample for _, sample in sorted(frames, key=lambda each: each[0])]
+    states = [node for node in graph.inputs if node in accumulating]
+    starts = [node for node in states if _grows([np.abs(each[node.name]).max(initial=0) for each in samples])]
+    peaks: dict[Node, list[float]] = {node: [] for node in graph.onwards(starts, lambda node: node.is_real)}
+    for sample in samples if peaks else ():
+        reference.run(sample)
+        for node, seen in peaks.items():
+            seen.append(np.abs(reference[node]).max(initial=0))
+    growing = graph.onwards(starts, lambda node: node in peaks and not node.is_a(*_BOUNDING) and _grows(peaks[node]))
+    return growing | {user for node in growing for user in graph.users[node] if user.is_a(ops.Weighted)}
