@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from tvm_vx.ir import ops
+from tvm_vx.ir.relax.opaque import static_result
 from tvm_vx.ir.relax.writer import emit_nodes
 
 KINDS = {
@@ -21,7 +22,8 @@ def operator_of(call: Any) -> ops.Operator:
 def _infer_type(call: Any, _: Any) -> Any:
     if isinstance(operator := operator_of(call), ops.Several):
         return relax.TupleType([relax.TensorType(*result) for result in operator.results])
-    return call.args[0].ty
+    shapes, dtypes = zip(*(static_result(arg.ty, f"an operand of {operator.op}") for arg in call.args))
+    return relax.TensorType(operator.result_shape(shapes), operator.result_dtype(dtypes))
 
 
 def _legalize(builder: Any, call: Any) -> Any:
