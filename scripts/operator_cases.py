@@ -181,6 +181,7 @@ def _tflite(op: str, *operand_lists: list[Array], result: str | None = None) -> 
 # Elementwise operators that no ONNX operator above is imported as.
 TFLITE_CASES: dict[str, list[tuple[list[Array], str]]] = dict(
     [
+        _tflite("FLOOR_DIV", _pairs("float32"), _pairs("float32", 0.1), _pairs("int32")),
         _tflite("NOT_EQUAL", _pairs("float32"), result="bool"),
         _tflite("SQUARED_DIFFERENCE", _pairs("float32", 0.1)),
     ]

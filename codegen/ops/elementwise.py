@@ -168,6 +168,28 @@ def arithmetic(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(lowering.emit((_ARITHMETIC | _ONE_TYPE)[kind], operands, tensor_in(result, shape)), node)
 
 
+@lowers(ops.FloorDivide)
+def floor_divide(lowering: Lowering, node: Node) -> Tensor:
+    """In fp32; integers run on the CPU. A quotient past 4,096 can be off by one, unless the operands are whole."""
+    operands = [lowering.convert(_real(lowering, arg), FP32) for arg in node.args]
+    (a, b), shape = _aligned(lowering, operands, node.shape)
+
+    def call(name: str, *inputs: Tensor) -> Tensor:
+        return lowering.emit(name, inputs, tensor_in(FP32, np.broadcast_shapes(*(x.shape for x in inputs))))
+
+    # Veltkamp's split gives two halves of 12 bits, whose products are exact.
+    spread = call("Multiply", b, constant(np.full([1] * len(shape), 2**12 + 1, np.float32), FP32))
+    high = call("Sub", spread, call("Sub", spread, b))
+    low, steps = call("Sub", b, high), []
+    for _ in range(3):  # Long division, because a driver's quotient may have only 10 good bits.
+        steps.append(step := call("Round", call("Div", a, b)))
+        a = call("Sub", call("Sub", a, call("Multiply", step, high)), call("Multiply", step, low))
+    quotient = call("Floor", call("Div", a, b))
+    for step in steps:
+        quotient = call("Add", quotient, step)
+    return lowering.finish(quotient, node)
+
+
 @lowers(ops.PRelu)
 def prelu(lowering: Lowering, node: Node) -> Tensor:
     """As `relu(x) + slope * minimum(x, 0)`, or as one maximum where no slope is above 1."""

@@ -2,6 +2,7 @@
 
 import functools
 
+from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend.tflite.site import Site, converts
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import Activation, elu, log_softmax
@@ -47,6 +48,13 @@ def _cast(site: Site) -> Node:
     x = build.op(ops.Quantize(source.format), site[0]) if source and source.format else site[0]
     x = build.astype(x, "float32" if wanted.dtype.startswith("float") else wanted.dtype)
     return build.op(ops.Dequantize(wanted.format), x) if wanted.format else x
+
+
+@converts("FLOOR_DIV")
+def _floor_divide(site: Site) -> Node:
+    if any(info and info.format for info in site.input_infos):
+        raise UnsupportedError("quantized operands are not supported: LiteRT would ignore their scales")
+    return site.build.op(ops.FloorDivide(), *site.operands)
 
 
 @converts("SELECT")

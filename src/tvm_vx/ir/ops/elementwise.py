@@ -234,6 +234,23 @@ class Divide(Broadcasting, op="divide", relax="divide"):
         return m.divide(a, b)
 
 
+class FloorDivide(Broadcasting, op="floor_divide", relax="vx.floor_divide"):
+    """The floor of the unrounded quotient: 1 // 0.1 is 9, where Relax's own operator gives 10."""
+
+    stepped = True
+
+    def formula(self, m: Math, a: Value, b: Value) -> Value:
+        if m.is_real(a):
+            return m.cast(m.floor(m.divide(m.cast(a, "float64"), m.cast(b, "float64"))), "float32")
+        quotient, zero = m.divide(a, b), m.constant(0, a)
+        rounded_up = m.where(b < zero, quotient * b < a, quotient * b > a)
+        return m.where(rounded_up, quotient - m.constant(1, a), quotient)
+
+    def in_stock_relax(self, args: Sequence[Expr]) -> Expr:
+        wide = [relax.op.astype(x, "float64") if x.ty.dtype == "float32" else x for x in args]
+        return relax.op.astype(relax.op.floor_divide(*wide), args[0].ty.dtype)
+
+
 class Maximum(Broadcasting, op="maximum", relax="maximum"):
     def formula(self, m: Math, a: Value, b: Value) -> Value:
         return m.maximum(a, b)
