@@ -6,6 +6,8 @@ Each name is imported when it is first used, so that a board, and TVM's plugin h
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tvm_vx import moved
+
 if TYPE_CHECKING:
     from tvm_vx.api import compile, inspect, verify
     from tvm_vx.errors import InputError, SdkError, UnsupportedError, VxError
@@ -42,6 +44,8 @@ __all__ = [
     "tune",
     "verify",
 ]
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:
