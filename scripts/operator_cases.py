@@ -183,6 +183,7 @@ TFLITE_CASES: dict[str, list[tuple[list[Array], str]]] = dict(
     [
         _tflite("FLOOR_DIV", _pairs("float32"), _pairs("float32", 0.1), _pairs("int32")),
         _tflite("NOT_EQUAL", _pairs("float32"), result="bool"),
+        _tflite("RSQRT", [np.float32([[0.25, 1, 2], [3, 4, 7.5]])]),
         _tflite("SQUARED_DIFFERENCE", _pairs("float32", 0.1)),
     ]
 )
