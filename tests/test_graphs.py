@@ -186,7 +186,8 @@ def test_no_transpose_is_left_between_two_convolutions(net, name, rank):
     x = net.Transpose(NEUTRAL[name](net, net.Transpose(x, perm=last)), perm=first)
     y = net.Conv(x, net.weights(*(2, 4, 2, 2)[:rank]))
     on_cpu(net, y)
-    assert calls(calibrated(net, y))["Transpose"] == 0
+    trial = calibrated(net, y)
+    assert (trial.fallbacks, calls(trial)["Transpose"]) == ([], 0)
 
 
 def test_ports_keep_their_types(net):

@@ -100,7 +100,7 @@ FOLDS = {
 def test_neighbours_fold_into_a_layer(net, name):
     y = FOLDS[name](net, net.input(1, 3, 5, 4))
     on_cpu(net, y)
-    assert set(calls(calibrated(net, y))) <= {"Conv2d", "Reshape"}
+    assert set(calls(calibrated(net, y))) - {"Reshape"} == {"Conv2d"}
 
 
 def test_a_bias_does_not_fold_through_padding(net):

@@ -5,12 +5,14 @@ import sys
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 from support import ROOT, ops, relax_module
 from tvm import relax
 
 from tvm_vx import partition_for_vx
 from tvm_vx.formats import sqnr_db
 from tvm_vx.relay_passes import ConvertLayout, Simplify
+from tvm_vx.runtime import sdk
 
 
 def python(script, folder, **environment):
@@ -61,9 +63,15 @@ def test_partitioning_leaves_regions_for_run_codegen():
     assert "relax.atan" in str(module["main"]).replace("R.", "relax.")
 
 
-def test_a_board_target_gives_plain_cpp():
+@pytest.mark.sim
+def test_a_board_target_gives_cpp_that_calls_tim_vx_itself(tmp_path):
+    """Only with an SDK is there another kind of module, which carries a library built for the simulator."""
     (source,) = partition_for_vx(nhwc_module()[0], "imx8mp, llvm -mtriple=aarch64-linux-gnu").attrs["external_mods"]
-    assert "dlopen" not in source.inspect_source()
+    (tmp_path / "module.cc").write_text(source.inspect_source())
+    command = ["g++", "-std=c++17", "-c", f"-I{tvm_ffi.__path__[0]}/include", *sdk.require().compile_flags, "module.cc"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    needed = subprocess.check_output(["nm", "--undefined-only", "--demangle", "module.o"], cwd=tmp_path, text=True)
+    assert ("tim::vx::ops::Conv2d" in needed, "dlopen" in needed) == (True, False)
 
 
 @pytest.mark.sim

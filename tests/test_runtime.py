@@ -207,4 +207,4 @@ def test_running_needs_none_of_the_compiler(digits_package, device):
     loaded = subprocess.run(
         command, env=os.environ | {"TVM_USE_RUNTIME_LIB": "1"}, capture_output=True, text=True, check=True
     ).stdout.split()
-    assert {"onnx", "tvm.relax", "tvm_vx.codegen", "tvm_vx.relay_passes"}.isdisjoint(loaded)
+    assert {"onnx", "tvm.relax", "tvm_vx.codegen", "tvm_vx.ir", "tvm_vx.relay_passes"}.isdisjoint(loaded)

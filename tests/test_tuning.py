@@ -14,11 +14,14 @@ import tvm_vx
 import tvm_vx.runtime.rpc
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.codegen.cpu import schedules
+from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.report.reference import source_runtime
+from tvm_vx.target import Host
 from tvm_vx.tuning import npu
-from tvm_vx.tuning.records import Records
+from tvm_vx.tuning.kernels import tasks_of
+from tvm_vx.tuning.records import FAILED, Record, Records
 
 
 def strided_net(seed=0, tail="Relu"):
@@ -62,7 +65,11 @@ def test_npu_tuning_survives_a_driver_crash(tmp_path, monkeypatch):
     path, options = strided_net()
     result = tvm_vx.tune(path, "imx8mp", tmp_path / "records", **options).npu
     assert (result["trials"], len(count)) == (3, 3)
-    assert result["tuned_cycles"] <= result["default_cycles"]
+    default, crashed, last = (record for record in Records(tmp_path / "records").all if record.kind == "trial")
+    assert (crashed.cost, list(crashed.choices.values())) == (FAILED, ["pool"])
+    # The driver came back for the last trial. That form is slower, and the one that crashed must not win.
+    assert default.cost < last.cost < FAILED
+    assert (result["choices"], result["tuned_cycles"]) == ([], cycles(path, options))
 
 
 @pytest.mark.sim
@@ -99,12 +106,27 @@ def test_cpu_tuning_resumes_and_its_records_apply(tmp_path):
     )
     assert [(each["trials"], each["resumed"]) for each in (first, second)] == [(4, 0), (5, 4)]
     assert second["layers"][0]["name"] == "lstm"
-    assert all(layer["tuned_seconds"] <= layer["default_seconds"] for layer in second["layers"])
     package = tvm_vx.compile(DIGITS_MODEL, "llvm", tuning_records=tmp_path / "records")
     assert (package.manifest["notes"], tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST, min_sqnr=60).passed) == (
         [],
         True,
     )
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [(0.5, True), (0.98, False)])
+def test_a_recorded_schedule_is_built_only_if_it_is_clearly_faster(net, tmp_path, seconds, wins):
+    """Timings are made up, since real ones are too noisy to say which schedule has to win."""
+    path, machine = saved(net, net.MatMul(net.input(7, 19), net.weights(19, 21))), machine_for(Host())
+    (task,) = tasks_of(tvm_vx.load(path).graph, machine)
+    default, offered = schedules.as_choices(task.default), schedules.options(task.layer)
+    other = default | {"tiling": next(each for each in offered["tiling"] if each != default["tiling"])}
+    records = Records(tmp_path / "records", create=True)
+    for choices, cost in ((default, 1.0), (other, seconds)):
+        records.add(Record("kernel", machine.name, task.name, choices, cost), offered)
+    (layer,) = tvm_vx.tune(path, "llvm", tmp_path / "records", trials=2).cpu["layers"]
+    assert (layer["default_seconds"], layer["tuned_seconds"]) == (1.0, seconds if wins else 1.0)
+    plain, tuned = (tvm_vx.compile(path, "llvm", tuning_records=each).files for each in (None, tmp_path / "records"))
+    assert (tuned != plain) == wins
 
 
 @pytest.fixture
