@@ -15,7 +15,8 @@ from tvm_vx.runtime.sdk import Sdk
 
 
 @functools.cache
-def _sources() -> dict[str, bytes]:
+def sources() -> dict[str, bytes]:
+    """The C++ files of the worker, by name."""
     files = templates.headers(CALLS) | {
         "worker.cc": templates.render("worker.cc", calls=CALLS, data_types=DATA_TYPES.values()),
     }
@@ -44,7 +45,7 @@ def serialize(graph: NpuGraph) -> str:
 
 
 def open_graph(driver: Driver, graph: NpuGraph, name: str) -> GraphHandle:
-    return driver.open(name, driver.sdk.library(_sources()), "vx_build", serialize(graph).encode(), graph.weights()[0])
+    return driver.open(name, driver.sdk.library(sources()), "vx_build", serialize(graph).encode(), graph.weights()[0])
 
 
 def run_graph(driver: Driver, graph: NpuGraph, inputs: Sequence[Array], name: str) -> list[Array]:

@@ -76,7 +76,7 @@ def _model_runs(case: ModelCase, fault: str, chip: Chip, folder: Path) -> tuple[
 
 
 def _worker_library(header_edit: tuple[str, str] | None = None) -> Path:
-    sources = dict(worker._sources())
+    sources = dict(worker.sources())
     if header_edit:
         header = sources["vx_region.h"].decode()
         assert header.count(header_edit[0]) == 1, f"vx_region.h has to hold '{header_edit[0]}' once"

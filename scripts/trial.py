@@ -25,7 +25,7 @@ from tvm_vx.report.reference import source_runtime
 from tvm_vx.report.verification import Departure
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.driver import Driver
-from tvm_vx.target import Host
+from tvm_vx.target import Host, Target
 from tvm_vx.target.costs import Block
 
 Samples = Mapping[str, Array]
@@ -55,7 +55,7 @@ class Trial:
 
     path: Path
     samples: Samples
-    target: str = "llvm"
+    target: str | Target = "llvm"
     options: dict[str, Any] = field(default_factory=dict)
     choices: Mapping[str, str] = field(default_factory=dict)
     """An option for each knob, taken wherever a layer has it."""
