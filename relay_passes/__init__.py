@@ -17,6 +17,7 @@ from tvm_vx.relay_passes.merge_fc import MergeFC
 from tvm_vx.relay_passes.move_to_uint8 import MoveToUint8
 from tvm_vx.relay_passes.quantize import Quantize
 from tvm_vx.relay_passes.recognise_cells import RecogniseCells
+from tvm_vx.relay_passes.separate_offsets import SeparateOffsets
 from tvm_vx.relay_passes.simplify import Simplify
 from tvm_vx.relay_passes.split_kernels import SplitKernels
 from tvm_vx.relay_passes.unroll_rnn import UnrollRNN
@@ -37,6 +38,7 @@ __all__ = [
     "MoveToUint8",
     "Quantize",
     "RecogniseCells",
+    "SeparateOffsets",
     "Simplify",
     "SplitKernels",
     "UnrollRNN",

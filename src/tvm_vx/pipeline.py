@@ -24,6 +24,7 @@ def _format_passes(plan: Plan, fallback: str, chip: Chip | None) -> list[GraphPa
         # Before anything comes between a layer and its ReLU.
         passes.DropClips(),
         passes.LowerPerChannel(plan.per_channel, chip),
+        passes.SeparateOffsets(),
     ]
 
 

@@ -29,6 +29,7 @@ from tvm_vx.target import Host
 # A layer is right within one step, or within this share of its spread where it rounds inside or has new codes.
 _STEPS, _SHARE = 1.0, 0.05
 _MOST_PERMUTED_AXES = 4
+_IDLE = (ops.Input, ops.Constant, ops.Movement, ops.Coding, ops.Convert)
 
 
 def _layouts(values: Array, node: Node) -> Iterator[Array]:
@@ -49,12 +50,12 @@ def _real(values: Array, node: Node) -> Array:
 
 def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
     """The last node of each source layer that computes, with the source runtime's result."""
-    computing = {node.origin.source for node in graph.nodes if not node.is_a(ops.Movement, ops.Coding, ops.Convert)}
+    computing = {node.origin.source for node in graph.nodes if not node.is_a(*_IDLE)}
     last: dict[str, Node] = {}
     for node in graph.nodes:
         values = traced.get(source := node.origin.source)
         usable = values is not None and values.size == node.size and (node.format or values.dtype.kind == "f")
-        if usable and source in computing and node.is_real and not node.is_a(ops.Input, ops.Convert):
+        if usable and source in computing and node.is_real and not node.is_a(ops.Constant, ops.Convert):
             last[source] = node if source not in last or not node.is_a(ops.Rearrangement) else last[source]
     return {node: _real(traced[source], node) for source, node in last.items()}
 
