@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 
 from tvm_vx.codegen import templates
@@ -13,6 +14,7 @@ from tvm_vx.runtime.sdk import Sdk
 from tvm_vx.target.costs import Block
 
 _PRODUCTS = re.compile("CONV(?!ERT)|FULLY|GEMM|MATRIX|MATMUL|TENSOR2ROW", re.IGNORECASE)
+_EXTENT = re.compile(r"^OutImage[XYZ]: ?(\d+)(?: \(sub: (\d+)\))?", re.MULTILINE)
 _PRODUCT_CALLS = ("Conv2d", "DeConv2d", "GroupedConv2d", "Matmul")
 
 
@@ -24,17 +26,22 @@ def parse(log: str, graph: NpuGraph) -> list[Block]:
     texts = log.split("**********Show Perf********")[1:]
     numbers = [int(field(text, "uid")) for text in texts]
     known = [number if 0 < number <= len(graph.operations) else None for number in numbers]
-    blocks = []
+    blocks, started = [], set[str]()
     for at, text in enumerate(texts):
         # Work that the driver added has no number. It prepares the next numbered call, or ends the last.
         number = next(filter(None, [*known[at:], *known[at::-1]]), 1) if known[at] is None else known[at]
-        call = graph.operations[(number or 1) - 1]
+        index = (number or 1) - 1
+        call = graph.operations[index]
         engine, name = field(text, "operation_target").rsplit("_", 1)[-1], field(text, "operation_name")
         products = bool(_PRODUCTS.search(name)) or (known[at] is not None and call.call == "Matmul")
         depth = call.inputs[1].size // call.outputs[0].shape[1] if products and call.call in _PRODUCT_CALLS else 1
         traffic = int(field(text, "ReadBW")) + int(field(text, "WriteBW"))
         cycles = int(field(text, "CycleCount"))
-        blocks.append(Block(engine, name, cycles, traffic, call.source, products, call.outputs[0].size * max(depth, 1)))
+        arithmetic = call.outputs[0].size * max(depth, 1)
+        elements = math.prod(int(tile or whole) for whole, tile in _EXTENT.findall(text))
+        starts = (identity := field(text, "abs_op_id")) not in started
+        started.add(identity)
+        blocks.append(Block(engine, name, cycles, traffic, call.source, products, arithmetic, index, elements, starts))
     if re.search(r"\bSW \[\(", log):
         blocks.append(Block("SW", "software", 0, 0, "", False, 0))
     return blocks
@@ -69,9 +76,10 @@ class CycleModel:
     def blocks(self, graph: NpuGraph, name: str = "region") -> list[Block]:
         sources = json.dumps([operation.source for operation in graph.operations])
         content = (serialize(graph), graph.weights()[0], sources, templates.source_file("vx_region.h"))
+        columns = " ".join(field.name for field in dataclasses.fields(Block))
         folder = cached_folder(
             "cycles",
-            digest(self._simulator_id, self._sdk.version, *content),
+            digest(self._simulator_id, self._sdk.version, columns, *content),
             lambda draft: (draft / "blocks.json").write_text(
                 json.dumps([dataclasses.astuple(block) for block in self._measure(graph, name)])
             ),

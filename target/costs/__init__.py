@@ -2,6 +2,9 @@
 
 Every figure is in cycles of the vendor's model unless its name says otherwise. They are estimates: nothing
 has been measured on silicon.
+
+Board time is beside this file: `prediction` guesses the driver's schedule, `work` counts what a schedule does,
+`prices` turns the counts into milliseconds, and `memory` adds up the bytes.
 """
 
 from collections.abc import Iterable
@@ -46,6 +49,12 @@ class Block:
     products: bool
     """Whether it is a convolution or a matrix product."""
     arithmetic: int
+    call: int = 0
+    """The index of the graph's call that it works for."""
+    elements: int = 0
+    """How many it writes."""
+    starts: bool = True
+    """False for the later tiles of an operation."""
 
 
 def by_engine(blocks: Iterable[Block]) -> dict[str, int]:
