@@ -10,5 +10,5 @@ package = tvm_vx.compile(DIGITS / "model.onnx", "imx8mp", "digits.tar", calibrat
 result = tvm_vx.verify(DIGITS / "model.onnx", package, DIGITS / "test.npz", labels=DIGITS / "labels.npy")
 print(f"{result.sqnr_db:.1f} dB; right out of {result.samples}: {result.top1}")
 for layer in tvm_vx.inspect(package).layers:
-    print(layer["name"], layer["engine"], layer["format"], layer["cycles"], "estimated cycles")
+    print(layer["name"], layer["engine"], layer["format"], f"an estimated {layer['ms']:.3f} ms")
 raise SystemExit(not result.passed)

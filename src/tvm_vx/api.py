@@ -18,6 +18,7 @@ from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.plan import Plan
 from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.report.departures import departures
+from tvm_vx.report.estimation import Estimate
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import layer_errors
 from tvm_vx.report.verification import Verification, compare, frozen_inputs
@@ -70,6 +71,8 @@ def compile(
         compilation.outcome = replace(compilation.outcome, sqnr_db=compilation.planner.sqnr_db(plan))
     packager = Packager(compilation, lowered, schedules)
     package = packager.package(plan)
+    if compilation.target.chip:
+        package.manifest["estimate"] = Estimate(package, lowered.npu_graphs).to_json()
     if planner := compilation.planner:
         rows = layer_errors(
             compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels
@@ -145,6 +148,6 @@ def verify(
     return verification
 
 
-def inspect(package: PathLike | Package) -> Report:
-    """A package's layers, fallbacks and, with the SDK, its estimated cycles."""
-    return inspect_package(Package.open(package))
+def inspect(package: PathLike | Package, *, sort: str = "model") -> Report:
+    """A package's layers, fallbacks, and estimated time and memory. `sort="time"` puts the costliest layer first."""
+    return inspect_package(Package.open(package), sort)

@@ -16,7 +16,7 @@ vxc compile vad.onnx --target a733 --input-shapes "input:[1,576] state:[2,1,128]
     "run": "\nvxc run model.tar --device sim -i in.npz -o out.npz\nvxc run model.tar "
     "--fill-mode random --print-time --repeat 100",
     "verify": "\nvxc verify model.onnx model.tar -i test.npz --device sim --per-layer",
-    "inspect": "\nvxc inspect model.tar\nvxc inspect model.tar --html report.html",
+    "inspect": "\nvxc inspect model.tar\nvxc inspect model.tar --sort time\nvxc inspect model.tar --html report.html",
     "tune": "\nvxc tune model.onnx --target imx8mp --calibration cal.npz -o records --trials 48",
     "sdk": '\nvxc sdk install\neval "$(vxc sdk env --target imx8mp)"',
     "targets": "\nvxc targets",
@@ -132,7 +132,8 @@ def parser() -> argparse.ArgumentParser:
     add("-o", "--outputs", metavar="FILE", help="an .npz to write")
     add("--output-keys", choices=("name", "index"), default="name", help="index gives tvmc's output_0, output_1, ...")
     add("--fill-mode", choices=("zeros", "ones", "random"), help="make up the inputs that -i does not give")
-    add("--print-time", action="store_true", help="print timing statistics")
+    add("--print-time", action="store_true", help="print timing statistics; on a board, beside the estimate")
+    add("--save-timing", metavar="FILE", help="on a board, write the times and what is needed to refit the estimates")
     add("--repeat", type=_positive, default=1, metavar="N", help="timed runs, after a warm-up")
     add("--print-top", type=_positive, metavar="N", help="print the N largest values of the first output")
 
@@ -150,8 +151,9 @@ def parser() -> argparse.ArgumentParser:
         help="what every output has to reach (default: 20)",
     )
 
-    add = command("inspect", "show a package's layers, fallbacks and estimated cycles").add_argument
+    add = command("inspect", "show a package's layers, fallbacks, and estimated time and memory").add_argument
     add("package", metavar="PACKAGE")
+    add("--sort", choices=("model", "time"), default="model", help="time puts the costliest layer first")
     add("--json", action="store_true", help="print everything as JSON")
     add("--csv", metavar="FILE", help="write the layer table")
     add("--html", metavar="FILE", help="write a self-contained page")

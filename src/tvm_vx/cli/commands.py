@@ -16,7 +16,7 @@ from tvm_vx.cli import values
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.files import write_text
 from tvm_vx.options import Options
-from tvm_vx.report import tables
+from tvm_vx.report import tables, timing
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
@@ -73,11 +73,10 @@ def compile_command(arguments: Namespace) -> None:
         if package.target != "llvm"
         else ""
     )
-    accuracy = (
-        f", {manifest['calibration']['sqnr_db']:.1f} dB on calibration samples" if manifest["calibration"] else ""
-    )
-    print(tables.printable(f"Wrote {output} for {package.target}{placed}{accuracy}"))
+    print(tables.printable(f"Wrote {output} for {package.target}{placed}"))
     tables.print_fallbacks(manifest["fallbacks"])
+    if summary := timing.compile_summary(package):
+        print(summary)
 
 
 def _top(package: Package, outputs: Sample, count: int) -> list[list[dict[str, float]]]:
@@ -89,8 +88,12 @@ def _top(package: Package, outputs: Sample, count: int) -> list[list[dict[str, f
 
 
 def run_command(arguments: Namespace) -> None:
-    _refuse_overwriting([arguments.outputs, arguments.driver_log], [arguments.package, arguments.inputs])
+    written = [arguments.outputs, arguments.driver_log, arguments.save_timing]
+    _refuse_overwriting(written, [arguments.package, arguments.inputs])
     package, times_ms = _package(arguments), []
+    if arguments.save_timing:
+        timing.check_recordable(package, arguments.device)
+    is_timed = arguments.print_time or arguments.save_timing or arguments.json or arguments.repeat > 1
     with Runner(package, arguments.device, **_runner_options(arguments)) as runner:
         inputs = arguments.inputs
         if inputs is None or arguments.fill_mode:
@@ -98,9 +101,11 @@ def run_command(arguments: Namespace) -> None:
         batch = runner.batch(inputs)
         outputs = runner.run(batch, reset_state=arguments.reset_state)
         first = next(iter(batch))
-        for _ in range(arguments.repeat if arguments.print_time or arguments.json or arguments.repeat > 1 else 0):
+        for _ in range(arguments.repeat if is_timed else 0):
             runner.step(first)
             times_ms.append(1000 * runner.seconds)
+    if arguments.save_timing:
+        write_text(arguments.save_timing, timing.timing_record(package, times_ms))
     if arguments.outputs:
         by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
         write_arrays(arguments.outputs, by_index if arguments.output_keys == "index" else outputs)
@@ -116,6 +121,7 @@ def run_command(arguments: Namespace) -> None:
                     "samples": batch.count,
                     "outputs": described,
                     "times_ms": times_ms,
+                    "estimated_ms": package.manifest.get("estimate", {}).get("latency_ms"),
                     "top": top,
                 }
             )
@@ -129,7 +135,9 @@ def run_command(arguments: Namespace) -> None:
         figures = {"mean": statistics.mean, "median": statistics.median, "min": min, "max": max}
         print("Time in ms: " + ", ".join(f"{name} {figure(times_ms):.4g}" for name, figure in figures.items()))  # type: ignore[operator]
         if arguments.device == "sim":
-            print("That is the simulator's wall time, not an NPU's latency; `vxc inspect` estimates cycles.")
+            print("That is the simulator's wall time, not an NPU's latency; `vxc inspect` estimates that.")
+        elif arguments.device == "npu":
+            print(timing.comparison(package, times_ms))
 
 
 def verify_command(arguments: Namespace) -> int:
@@ -146,10 +154,11 @@ def verify_command(arguments: Namespace) -> int:
 
 
 def inspect_command(arguments: Namespace) -> None:
+    from tvm_vx.report.inspection_text import print_report
     from tvm_vx.report.page import render_page
 
     _refuse_overwriting([arguments.csv, arguments.html], [arguments.package])
-    report = tvm_vx.inspect(arguments.package)
+    report = tvm_vx.inspect(arguments.package, sort=arguments.sort)
     if arguments.csv:
         write_text(arguments.csv, report.to_csv())
     if arguments.html:
@@ -157,7 +166,7 @@ def inspect_command(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(report.to_json(), indent=1))
     elif not (arguments.csv or arguments.html):
-        tables.print_report(report)
+        print_report(report)
 
 
 def tune_command(arguments: Namespace) -> None:

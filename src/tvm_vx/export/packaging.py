@@ -88,7 +88,8 @@ def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
         by_source[node.origin.source].append(node)
     rows = []
     for source, nodes in by_source.items():
-        devices = {"npu" if on_npu and node not in lowered.partitioned.fallbacks else "cpu" for node in nodes}
+        on_cpu = {node for node in nodes if not on_npu or node in lowered.partitioned.fallbacks}
+        devices = {"cpu" if node in on_cpu else "npu" for node in nodes}
         tensors = [each for node in nodes for each in (node, *node.args[1:2] * bool(node.products))]
         formats = {precision_name(each.format, each.dtype) for each in tensors if each.dtype != "tuple"}
         steps = {node.origin.step for node in nodes} - {None}
@@ -100,6 +101,7 @@ def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
                 "device": "+".join(sorted(devices, reverse=True)),
                 "format": "+".join(sorted(formats, reverse=True)),
                 "macs": sum(node.products for node in nodes),
+                "cpu_elements": sum(max(each.size for each in (node, *node.args[:1])) for node in on_cpu),
                 "steps": len(steps) or None,
                 "inputs": [name for name in reads if name != source],
             }

@@ -9,13 +9,18 @@ from typing import Any
 
 from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.codegen.npu_graph import NpuGraph
-from tvm_vx.errors import InputError, first_line
+from tvm_vx.errors import InputError, choices_hint, first_line
+from tvm_vx.report.advice import advice_on
+from tvm_vx.report.estimation import Estimate
+from tvm_vx.report.timing import NOT_ON_SILICON, SCALED
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
 from tvm_vx.target.costs import Block, by_engine
 
-CAVEAT = "Cycles are the vendor model's estimates and undercount the shader; nothing has run on silicon."
-COLUMNS = ("name", "op", "engine", "format", "cycles", "macs", "ddr_bytes", "steps", "sqnr_db")
+CAVEAT = "Cycles are the vendor model's estimates, and are not board time; nothing has run on silicon."
+LAYER_ORDERS = ("model", "time")
+COLUMNS = ("name", "op", "engine", "format", "cycles", "macs", "ddr_bytes", "steps", "sqnr_db", "ms", "share")
+OVERHEADS = {"graph_runs": "graph runs", "conversion": "host conversion", "copies": "port copies"}
 _COPIED = ("format_version", "producer", "model", "target", "options", "state", "fallbacks", "calibration", "notes")
 
 
@@ -61,30 +66,71 @@ def npu_graphs(package: Package) -> dict[str, NpuGraph]:
         ) from error
 
 
-def _blocks(package: Package) -> list[Block] | None:
-    """Each region's work, as often as one inference runs it."""
-    if package.target == "llvm" or (installed := sdk.find()) is None:
+def _schedules(package: Package, graphs: dict[str, NpuGraph]) -> dict[str, list[Block]] | None:
+    if (installed := sdk.find()) is None:
         return None
-    runs = {entry["name"]: entry["runs"] for entry in package.manifest["regions"]}
     with CycleModel(installed, package.manifest["simulator_id"]) as model:
-        return [
-            block for name, graph in npu_graphs(package).items() for block in model.blocks(graph, name) * runs[name]
-        ]
+        return {name: model.blocks(graph, name) for name, graph in graphs.items()}
 
 
-def inspect_package(package: Package) -> Report:
-    manifest, blocks = package.manifest, _blocks(package)
+def _estimate(package: Package) -> Estimate | None:
+    if package.target == "llvm":
+        return None
+    graphs = npu_graphs(package)
+    return Estimate(package, graphs, _schedules(package, graphs))
+
+
+def _blocks(estimate: Estimate | None) -> list[Block] | None:
+    """The driver's work, as often as one inference runs it."""
+    if estimate is None or estimate.schedules is None:
+        return None
+    return [block for name, runs in estimate.runs.items() for block in [*estimate.schedules[name]] * runs]
+
+
+def _layers(package: Package, estimate: Estimate | None, blocks: list[Block] | None) -> list[dict[str, Any]]:
     by_source: dict[str, list[Block]] = defaultdict(list)
     for block in blocks or ():
         by_source[block.source].append(block)
     layers = []
-    for row in manifest["layers"]:
+    for index, row in enumerate(package.manifest["layers"]):
         own = by_source[row["name"]]
         costed = blocks is not None and "npu" in row["device"]
         engines = [name for name, cycles in by_engine(own).items() if cycles] or ["free" if costed else "NPU"]
         engine = "+".join([*(engines if "npu" in row["device"] else ()), *(["CPU"] if "cpu" in row["device"] else ())])
         figures = {"cycles": sum(block.cycles for block in own), "ddr_bytes": sum(block.ddr_bytes for block in own)}
-        layers.append({"sqnr_db": None, **row, "engine": engine, **(figures if costed else dict.fromkeys(figures))})
+        layer = {"sqnr_db": None, **row, "index": index, "engine": engine, "ms": None, "share": None}
+        if estimate:
+            ms = estimate.layer_ms[row["name"]]
+            layer |= {"ms": ms, "share": ms and ms / estimate.ms}
+        layers.append(layer | (figures if costed else dict.fromkeys(figures)))
+    return layers
+
+
+def _timing(estimate: Estimate | None) -> dict[str, Any]:
+    if estimate is None:
+        absent = (
+            "latency_ms",
+            "latency_basis",
+            "latency_scaled",
+            "latency_note",
+            "memory_bytes",
+            "work",
+            "overhead_ms",
+        )
+        return {**dict.fromkeys(absent), "advice": []}
+    figures = estimate.to_json()
+    note = f"{NOT_ON_SILICON} {SCALED}" if figures["latency_scaled"] else NOT_ON_SILICON
+    return figures | {"latency_note": note, "overhead_ms": estimate.overhead_ms, "advice": advice_on(estimate)}
+
+
+def inspect_package(package: Package, sort: str = "model") -> Report:
+    if sort not in LAYER_ORDERS:
+        raise InputError(f"--sort '{sort}' is unknown. {choices_hint(sort, LAYER_ORDERS)}")
+    manifest, estimate = package.manifest, _estimate(package)
+    blocks = _blocks(estimate)
+    layers = _layers(package, estimate, blocks)
+    if sort == "time":
+        layers.sort(key=lambda layer: -(layer["ms"] or 0))
 
     def count(test: Any) -> int | None:
         return None if blocks is None else sum(map(test, blocks))
@@ -98,6 +144,7 @@ def inspect_package(package: Package) -> Report:
             "builds": manifest["builds"],
             "npu_regions": len(manifest["regions"]),
             "region_runs": sum(entry["runs"] for entry in manifest["regions"]),
+            **_timing(estimate),
             "layers": layers,
             "cycles": cycles,
             "cycles_note": CAVEAT,

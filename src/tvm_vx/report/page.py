@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from tvm_vx.report.inspection import Report
+from tvm_vx.report import timing
+from tvm_vx.report.inspection import OVERHEADS, Report
 
 _BOX = {"width": 150, "height": 26, "across": 162, "down": 42}
 
@@ -32,5 +33,8 @@ def render_page(report: Report) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
     environment.filters["count"] = lambda value: "-" if value is None else f"{value:,}"
-    most = max((layer["cycles"] or 0 for layer in report.layers), default=0)
-    return environment.get_template("page.html.j2").render(report.content, graph=_graph(report.layers), most=most or 1)
+    most = max((layer["ms"] or 0 for layer in report.layers), default=0)
+    graph = _graph(sorted(report.layers, key=lambda layer: layer["index"]))
+    return environment.get_template("page.html.j2").render(
+        report.content, graph=graph, most=most or 1, timing=timing, overheads=OVERHEADS, report=report.content
+    )

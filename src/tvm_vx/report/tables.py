@@ -9,7 +9,6 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from tvm_vx.report.inspection import Report
     from tvm_vx.report.verification import Verification
 
 _WIDTH_IN_A_PIPE = 400
@@ -44,45 +43,6 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], footer: S
 def print_fallbacks(fallbacks: Sequence[dict[str, str]]) -> None:
     for each in fallbacks:
         print(printable(f"On the CPU: '{each['node']}' ({each['op']}), because {each['reason']}. {each['remedy']}"))
-
-
-def print_report(report: "Report") -> None:
-    print(
-        printable(
-            f"{report.model['name']} for {report.target}: {report.npu_regions} NPU region(s), "
-            f"{len(report.fallbacks)} fallback(s)"
-        )
-    )
-    for kind in ("inputs", "outputs"):
-        for port in report[kind]:
-            print(printable(f"  {kind[:-1]:6} {port['name']}: {port['dtype']} {port['shape']}"))
-    print()
-    rows = (
-        [
-            row["name"],
-            row["op"] + (f" x{row['steps']}" if (row["steps"] or 0) > 1 else ""),
-            *(row[key] for key in ("engine", "format", "cycles", "macs", "ddr_bytes", "sqnr_db")),
-        ]
-        for row in report.layers
-    )
-    totals = ["total", "", "", "", report.total_cycles, report.macs, report.ddr_bytes, ""]
-    print_table(["layer", "op", "engine", "format", "est. cycles", "MACs", "DDR bytes", "dB"], rows, totals)
-    print()
-    if report.cycles:
-        print("Estimated cycles: " + ", ".join(f"{engine} {cycles:,}" for engine, cycles in report.cycles.items()))
-        print(report.cycles_note)
-    elif report.target != "llvm":
-        print("Cycle estimates need the SDK. Run: vxc sdk install")
-    if report.products_on_shader:
-        print(
-            f"{report.products_on_shader} convolution or matrix step(s) run on the shader, and "
-            "are far slower than these figures say."
-        )
-    if report.software_ops:
-        print("The driver runs part of the graph in software, which these figures leave out.")
-    print_fallbacks(report.fallbacks)
-    for note in report.notes:
-        print(printable(f"Note: {note}"))
 
 
 def print_verification(result: "Verification") -> None:
