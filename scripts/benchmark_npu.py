@@ -1,154 +1,166 @@
-"""Estimated NPU cycles at -O0, by default and tuned, beside the vendor tool's. Nothing here has run on silicon.
+"""Estimated board time beside the vendor tool's, under two fixed price lists. Nothing here has run on silicon.
 
-On imx8mp each model is compiled with --min-sqnr 1 dB above its floor: the lower of 30 dB and the vendor's
-accuracy less 1 dB. A figure that does not count under the rules in docs/performance.md is marked with !.
+Each model is compiled with --min-sqnr 1 dB above its floor. A figure that does not count under the rules in
+docs/performance.md is marked with !. The driver's schedules are cached, so a second run only compiles.
 """
 
-import functools
+import argparse
+import logging
 import statistics
 import tempfile
-import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import corpus
-import numpy as np
-from reporting import corpus_parser, in_fresh_processes, print_header, print_row
+from doc_sections import PERFORMANCE, ROOT, section
+from race_prices import LISTS, Tally, tally_of
+from reporting import corpus_parser, print_header, print_row
 
 import tvm_vx
-from tvm_vx.formats import sqnr_db
+from tvm_vx.codegen.cycles import CycleModel
+from tvm_vx.progress import progress
 from tvm_vx.report.inspection import npu_graphs
-from tvm_vx.report.reference import source_runtime
+from tvm_vx.runtime import sdk
 from tvm_vx.target import find_chip
 
-_BYTES_PER_CYCLE = 3.8
+VENDORS_CHIP = "imx8mp"
+# LiteRT's own two sets of kernels do not agree to 30 dB on it.
+_LOWER_FLOORS = {"mobilenet_v1_uint8": 20.0}
 
 
 @dataclass(frozen=True)
 class Figure:
-    engines: dict[str, int]
-    shader_ops: int
+    tally: Tally
     sqnr_db: float
     counts: bool = True
 
     @property
-    def cycles(self) -> int:
-        return sum(self.engines.values())
+    def shader_ops(self) -> int:
+        return sum(count for kind, (count, _) in self.tally.items() if kind.startswith("SH:"))
 
-    def __str__(self) -> str:
-        parts = "/".join(f"{self.engines.get(engine, 0) / 1000:.0f}" for engine in ("NN", "TP", "SH"))
-        return f"{self.cycles:,}{'' if self.counts else ' !'} ({parts}; {self.shader_ops}; {self.sqnr_db:.1f})"
-
-
-def accuracy(entry: corpus.Entry, package: tvm_vx.Package, device: str) -> float:
-    """LiteRT's two sets of 8-bit kernels round differently; a quantized model is held to the nearer."""
-    samples, port = entry.samples(), package.outputs[0]
-    if entry.calibration is not None:
-        return tvm_vx.verify(entry.path, package, samples, device=device, reset_state=not entry.in_order).sqnr_db
-    got = port.real(tvm_vx.run(package, samples, device=device)[port.name])
-    runtimes = [source_runtime(entry.path, exact=exact) for exact in (True, False)]
-    rows = [dict(zip(samples, values)) for values in zip(*samples.values())]
-    return max(sqnr_db(port.real(np.stack([runtime.run(row)[port.name] for row in rows])), got) for runtime in runtimes)
+    def ms(self, prices: str) -> float:
+        return LISTS[prices].milliseconds(self.tally)
 
 
-def floor_cycles(package: tvm_vx.Package) -> int:
-    """Each convolution has to read its weights, at one byte each, and to do its multiplications."""
-    rate, total = find_chip(package.target).macs_per_cycle, 0.0
-    for call in (call for graph in npu_graphs(package).values() for call in graph.operations if "Conv2d" in call.call):
-        weights, result = call.inputs[1].size, call.outputs[0]
-        total += max(weights / _BYTES_PER_CYCLE, weights * result.size / result.shape[1] / rate)
-    return round(total)
+@dataclass(frozen=True)
+class Race:
+    name: str
+    baseline: Figure
+    ours: Figure
+
+    def gain(self, prices: str) -> float:
+        return self.baseline.ms(prices) / self.ours.ms(prices)
 
 
-def measure(target: str, trials: int, entry: corpus.Entry) -> tuple[dict[str, Figure], int, int]:
-    floor = min(30, entry.vendor["sqnr_db"] - 1)
-    options = {"calibration": entry.calibration, "min_sqnr": floor + 1, **entry.load_options}
-    packages = {
-        "-O0": tvm_vx.compile(entry.path, target, opt_level=0, **options),
-        "default": tvm_vx.compile(entry.path, target, **options),
-    }
-    started = time.perf_counter()
-    if trials:
-        with tempfile.TemporaryDirectory() as scratch:
-            tvm_vx.tune(entry.path, target, records := Path(scratch) / "records", trials=trials, **options)
-            seconds = round(time.perf_counter() - started)
-            packages["tuned"] = tvm_vx.compile(entry.path, target, tuning_records=records, **options)
-    figures = {}
-    for name, package in packages.items():
-        report = tvm_vx.inspect(package)
-        found = accuracy(entry, package, "sim" if trials and name != "-O0" else "cpu")
-        whole = (report.region_runs, report.fallbacks, report.products_on_shader, report.software_ops) == (1, [], 0, 0)
-        figures[name] = Figure(report.cycles, report.shader_ops, found, whole and found >= floor)
-    return figures, floor_cycles(packages["-O0"]), seconds if trials else 0
+def _floor(entry: corpus.Entry) -> float:
+    return _LOWER_FLOORS.get(entry.name, min(30, entry.vendor["sqnr_db"] - 1))
 
 
-def chart(ratios: dict[str, tuple[float, float]]) -> str:
-    """Bars of the vendor's cycles over ours, by default and tuned."""
-    unit, left, height = 95, 160, 22 * len(ratios) + 50
+def _figure(entry: corpus.Entry, package: tvm_vx.Package, driver: CycleModel, device: str) -> Figure:
+    blocks = [block for name, graph in npu_graphs(package).items() for block in driver.blocks(graph, name)]
+    report = tvm_vx.inspect(package)
+    found = tvm_vx.verify(entry.path, package, entry.samples(), device=device, reset_state=not entry.in_order)
+    whole = (report.region_runs, report.fallbacks, report.products_on_shader, report.software_ops) == (1, [], 0, 0)
+    sqnr_db = found.outputs[0].sqnr_db
+    return Figure(tally_of(blocks), sqnr_db, whole and sqnr_db >= _floor(entry))
+
+
+def race(entry: corpus.Entry, arguments: argparse.Namespace, driver: CycleModel) -> Race:
+    options: dict[str, Any] = {"calibration": entry.calibration, "min_sqnr": _floor(entry) + 1, **entry.load_options}
+    with tempfile.TemporaryDirectory() as scratch:
+        records = Path(scratch) / "records" if arguments.trials else None
+        if records:
+            tvm_vx.tune(entry.path, arguments.target, records, trials=arguments.trials, **options)
+        package = tvm_vx.compile(entry.path, arguments.target, tuning_records=records, **options)
+    if arguments.target == VENDORS_CHIP:
+        baseline = Figure(entry.vendor["operations"], entry.vendor["sqnr_db"])
+    else:
+        direct = tvm_vx.compile(entry.path, arguments.target, opt_level=0, **options)
+        baseline = _figure(entry, direct, driver, arguments.device)
+    return Race(entry.name, baseline, _figure(entry, package, driver, arguments.device))
+
+
+def _mean(races: Sequence[Race], prices: str) -> float:
+    return statistics.geometric_mean(each.gain(prices) for each in races)
+
+
+def print_races(races: Sequence[Race], baseline: str) -> None:
+    times = (f"{prices}: {header}" for prices in LISTS for header in (f"{baseline} / our ms", "gain"))
+    print_header(["model", *times, "shader operations", "dB"])
+    for each in races:
+        pair = each.baseline, each.ours
+        cells = (
+            cell
+            for prices in LISTS
+            for cell in (" / ".join(f"{side.ms(prices):.3f}" for side in pair), f"{each.gain(prices):.2f}")
+        )
+        print_row(
+            each.name + ("" if each.ours.counts else " !"),
+            *cells,
+            " / ".join(str(side.shader_ops) for side in pair),
+            " / ".join("exact" if side.sqnr_db >= 200 else f"{side.sqnr_db:.1f}" for side in pair),
+        )
+    means = (cell for prices in LISTS for cell in (None, f"**{_mean(races, prices):.2f}**"))
+    print_row("**geometric mean**", *means, None, None)
+
+
+def print_headline(races: Sequence[Race]) -> None:
+    likely, harsh = (_mean(races, prices) for prices in LISTS)
+    slower = [sum(each.gain(prices) < 1 for each in races) for prices in LISTS]
+    print(
+        f"On `{VENDORS_CHIP}`, the vendor tool's estimated board time over ours is {likely:.2f} at likely prices, and "
+        f"{harsh:.2f} if shader\noperations are dear, as a geometric mean of {len(races)} models. Ours is the slower "
+        f"on {slower[0]} and {slower[1]} of them."
+    )
+    if uncounted := sum(not each.ours.counts for each in races):
+        print(f"{uncounted} of the figures miss the comparison's rules on accuracy or placement.")
+
+
+def chart(races: Sequence[Race]) -> str:
+    left, span, height = 160, 480, 30 * len(races) + 50
+    unit = span / max(1, *(each.gain(prices) for each in races for prices in LISTS))
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + unit * 6}" height="{height}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + span + 50}" height="{height}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        f'<text x="{left}" y="16">Vendor cycles over ours, estimated: default (dark) and tuned (light)</text>',
+        f'<text x="{left}" y="16">The vendor tool\'s estimated time over ours: likely (dark) and harsh (light)</text>',
     ]
-    for at, (name, (default, tuned)) in enumerate(sorted(ratios.items(), key=lambda item: -item[1][1])):
-        y = 28 + 22 * at
-        parts.append(f'<text x="{left - 8}" y="{y + 12}" text-anchor="end">{name}</text>')
-        parts += [
-            f'<rect x="{left}" y="{y}" width="{unit * each:.0f}" height="16" fill="{colour}"/>'
-            for each, colour in ((tuned, "#8fbde6"), (default, "#1f6fb5"))
-        ]
-        parts.append(f'<text x="{left + unit * max(default, tuned) + 6:.0f}" y="{y + 12}">{tuned:.2f}</text>')
-    parts.append(f'<path d="M{left + unit} 24V{height - 20}" stroke="#000" stroke-dasharray="3"/>')
-    return "\n".join(
-        [*parts, f'<text x="{left + unit}" y="{height - 6}" text-anchor="middle">vendor tool</text>', "</svg>\n"]
-    )
+    for at, each in enumerate(sorted(races, key=lambda each: -each.gain("likely"))):
+        top = 28 + 30 * at
+        parts.append(f'<text x="{left - 8}" y="{top + 16}" text-anchor="end">{each.name}</text>')
+        for y, prices, colour in zip((top, top + 12), LISTS, ("#1f6fb5", "#8fbde6")):
+            width = round(unit * each.gain(prices))
+            parts.append(f'<rect x="{left}" y="{y}" width="{width}" height="12" fill="{colour}"/>')
+            parts.append(f'<text x="{left + span + 14}" y="{y + 10}" font-size="11">{each.gain(prices):.2f}</text>')
+    even = round(left + unit)
+    parts.append(f'<path d="M{even} 24V{height - 20}" stroke="#000" stroke-dasharray="3"/>')
+    return "\n".join([*parts, f'<text x="{even}" y="{height - 6}" text-anchor="middle">vendor tool</text>', "</svg>\n"])
 
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--target", default="imx8mp", help="the vendor's figures exist only for imx8mp")
-    parser.add_argument("--trials", type=int, default=48, help="0 leaves out tuning and the simulator")
-    parser.add_argument("--chart", type=Path, help="an SVG file to write")
-    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--target", default=VENDORS_CHIP, help="another chip is compared with its own -O0")
+    parser.add_argument("--trials", type=int, default=0, help="tune each model first")
+    parser.add_argument("--device", choices=("cpu", "sim"), default="cpu", help="where accuracy is measured")
+    parser.add_argument("--write", action="store_true", help="update the README, docs/performance.md and its chart")
     arguments = parser.parse_args()
+    against_vendor = arguments.target == VENDORS_CHIP
+    if arguments.write and (arguments.models or arguments.trials or arguments.device != "cpu" or not against_vendor):
+        parser.error("the manual gives the default run, so --write takes no other argument")
+    logging.disable(logging.WARNING)
     entries = [entry for entry in corpus.entries(arguments.models) if arguments.models or entry.vendor.get("race")]
-    against_vendor, ratios = arguments.target == "imx8mp", {}
-    print("Each cell: cycles (thousands on NN/TP/SH; shader operations; dB).\n")
-    print_header(
-        [
-            "model",
-            "vendor tool",
-            "-O0",
-            "default",
-            "tuned",
-            "floor",
-            "tuning s",
-            "vendor / best" if against_vendor else "-O0 / best",
-        ]
-    )
-    results = in_fresh_processes(
-        functools.partial(measure, arguments.target, arguments.trials), entries, arguments.jobs
-    )
-    for entry, (figures, floor, seconds) in zip(entries, results):
-        vendor = Figure(
-            entry.vendor["cycles_by_engine"], entry.vendor["ops_by_engine"].get("SH", 0), entry.vendor["sqnr_db"]
-        )
-        baseline, best = (vendor if against_vendor else figures["-O0"]).cycles, figures.get("tuned", figures["default"])
-        ratios[entry.name] = baseline / figures["default"].cycles, baseline / best.cycles
-        ours = (figures.get(name) for name in ("-O0", "default", "tuned"))
-        print_row(
-            entry.name,
-            vendor if against_vendor else None,
-            *ours,
-            floor,
-            seconds or None,
-            f"{ratios[entry.name][1]:.2f}",
-        )
-    for name, column in zip(("default", "best"), zip(*ratios.values())):
-        print(f"\n{name}: geometric mean {statistics.geometric_mean(column):.2f}, lowest {min(column):.2f}")
-    if arguments.chart:
-        arguments.chart.write_text(chart(ratios))
+    # One driver for all, because it compiles each kind of shader once in its life.
+    with CycleModel(sdk.require(), find_chip(arguments.target).simulator_id) as driver:
+        races = [race(entry, arguments, driver) for entry in progress(entries, "Models")]
+    with section(PERFORMANCE, "race", arguments.write):
+        print_races(races, "vendor's" if against_vendor else "-O0")
+    if against_vendor:
+        with section(ROOT / "README.md", "race", arguments.write):
+            print_headline(races)
+    if arguments.write:
+        PERFORMANCE.with_name("race.svg").write_text(chart(races))
 
 
 if __name__ == "__main__":
