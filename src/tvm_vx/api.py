@@ -16,6 +16,7 @@ from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.report.comparison import compare
+from tvm_vx.report.estimation import Estimate
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import layer_errors
 from tvm_vx.report.verification import Verification
@@ -64,6 +65,8 @@ def compile(
         )
     packager = Packager(compilation, lowered, schedules)
     package = packager.package(plan)
+    if compilation.target.chip:
+        package.manifest["estimate"] = Estimate(package, lowered.npu_graphs).to_json()
     if planner := compilation.planner:
         rows = layer_errors(
             compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels
@@ -103,6 +106,6 @@ def verify(
         return compare(model, runner, runner.batch(inputs), device, labels, min_sqnr, reset_state, per_layer)
 
 
-def inspect(package: PathLike | Package) -> Report:
-    """A package's layers, fallbacks and, with the SDK, its estimated cycles."""
-    return inspect_package(Package.open(package))
+def inspect(package: PathLike | Package, *, sort: str = "model") -> Report:
+    """A package's layers, fallbacks, and estimated time and memory. `sort="time"` puts the costliest layer first."""
+    return inspect_package(Package.open(package), sort)
