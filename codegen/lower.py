@@ -1,10 +1,11 @@
 """From a region to its NPU graph. Trying this on one node is the test of whether the NPU can run it."""
 
 import tvm_vx.codegen.ops  # noqa: F401  Importing it fills the table.
+from tvm_vx.codegen.full_precision import in_full_precision
 from tvm_vx.codegen.lowering import OPS, Lowering, Refusal, blank
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
 from tvm_vx.ir import ops
-from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node, in_order
 from tvm_vx.target import Chip
 
 
@@ -18,7 +19,11 @@ def _lower_node(lowering: Lowering, node: Node) -> None:
             raise Refusal("the NPU's convolutions have 1 or 2 spatial axes and constant real weights", "Use --freeze.")
         raise Refusal(f"the NPU has no operator for {name}")
     lowering.source = node.origin.source
-    lowering.tensors[node] = OPS[name].lower(lowering, node)
+    result = in_full_precision(node, lowering.chip)
+    for part in in_order([result], stop=node.args.__contains__):
+        if part not in node.args and not part.is_const:
+            lowering.tensors[part] = OPS[part.name].lower(lowering, part)
+    lowering.tensors[node] = lowering.tensor(result)
 
 
 def refusal(node: Node, chip: Chip) -> Refusal | None:

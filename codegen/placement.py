@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from tvm_vx.codegen.chunks import Chunk
+from tvm_vx.codegen.full_precision import inexact_before_a_step
 from tvm_vx.codegen.lower import refusal
 from tvm_vx.codegen.lowering import Refusal
 from tvm_vx.ir import ops
@@ -88,7 +89,8 @@ def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[No
 def place(graph: Graph, chip: Chip, chunks: Mapping[Node, Chunk]) -> tuple[list[list[Node]], dict[Node, Refusal]]:
     """The regions, and why each other node stays on the CPU."""
     nodes, verdicts = working_nodes(graph), dict[Hashable, Refusal | None]()
-    refused: dict[Node, Refusal] = {}
+    misses = Refusal("its result is cut to a whole number or tested for equality, and the NPU's is off in the last bit")
+    refused = dict.fromkeys(inexact_before_a_step(graph, chip), misses)
     for node in nodes:
         if (key := _signature(node)) not in verdicts:
             verdicts[key] = refusal(node, chip)

@@ -216,6 +216,23 @@ CASES: dict[str, list[Case]] = {
     ],
     "square-table": [ModelCase(lambda net: net.Pow(_int16(net, net.input(8, 8), 2.0**-13), 2.0), "int16", floor_db=74)],
     "fp16-subnormals": [GraphCase(_tiny_values_scaled_up)],
+    "fp32-tables": [
+        ModelCase(lambda net: net.Sqrt(net.Exp(net.input(4, 8))), "fp32", floor_db=100),
+        ModelCase(lambda net: net.Div(net.input(4, 8), net.input(4, 8)), "fp32", floor_db=100),
+        ModelCase(lambda net: net.Softmax(net.input(4, 8)), "fp32", floor_db=100),
+    ],
+    "small-tanh": [ModelCase(lambda net: net.Tanh(net.Mul(net.input(4, 8), 1e-7)), "fp32")],
+    "softplus-range": [ModelCase(lambda net: net.Softplus(net.Mul(net.input(4, 8), 100.0)), "fp32")],
+    "large-round": [ModelCase(lambda net: net.Round(net.Mul(net.input(4, 8), 1e12)), "fp32")],
+    "infinite-operand": [
+        ModelCase(lambda net: net.Relu(net.Add(net.input(6, 8), np.triu(np.full((6, 8), -np.inf, np.float32)))), "fp32")
+    ],
+    "serial-sum": [
+        ModelCase(lambda net: net.ReduceSum(net.Max(net.input(2, 48_000), 1013.0), [1]), "fp32", floor_db=100)
+    ],
+    "inexact-powers": [
+        ModelCase(lambda net: net.Floor(net.Pow(net.Ceil(net.Abs(net.input(8, 32))), 7.0)), "fp32", floor_db=150)
+    ],
     "truncating-activations": [
         ModelCase(
             lambda net: _uint8(net, net.Sigmoid(net.input(8, 32)), 1 / 16, 0),

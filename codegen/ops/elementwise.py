@@ -156,6 +156,9 @@ def square(lowering: Lowering, node: Node) -> Tensor:
 def arithmetic(lowering: Lowering, node: Node) -> Tensor:
     """Broadcasts over at most 4 runs of axes."""
     operands, wanted = [_real(lowering, arg) for arg in node.args], npu_format(node)
+    infinite = any(arg.is_const and np.isinf(arg.value).any() for arg in node.args)
+    if infinite and lowering.chip.has_fault("infinite-operand"):
+        raise Refusal("this chip aborts on an infinite operand", "Use a finite mask, such as -1e9.")
     kind, types = type(node.operator), (*sorted(each.dtype for each in operands), wanted.dtype)
     floats = kind in _NATIVE_MIXES and set(types) <= set(_FLOATS) and not lowering.chip.has_fault("mixed-floats")
     if floats or types in _NATIVE_MIXES.get(kind, ()):
