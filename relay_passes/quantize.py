@@ -3,37 +3,67 @@
 conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is a quantize/dequantize pair
 """
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
-from tvm_vx.formats import FP16_SMALLEST, Format
+from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format, sqnr_db
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.formats import in_fp16, keeps_its_numbers, rounded_weights
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import LayerPlan, Plan, TensorPlan, names
+from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan, names
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.rounding import tidy_rounding
 
 _FP16_LARGEST = 2.0**15
+# Rounding alone leaves over 60 dB; weights that fall under this have lost values to zero.
+_FP16_WEIGHTS_DB = 40
 
 
-def _constant_operand(value: Node, user: Node, result: Format | None) -> Node:
-    """In fp16 where the rest of the operator is narrow, and nothing that matters would vanish or overflow."""
+def _survives_fp16(values: Array) -> bool:
+    return bool(np.abs(values).max() < _FP16_LARGEST) and sqnr_db(values, in_fp16(values).value) >= _FP16_WEIGHTS_DB
+
+
+def _suits_fp16(value: Node, user: Node, result: Format | None) -> bool:
+    """Whether the rest of the operator is narrow, and nothing that matters in this constant would be lost."""
     wide = result is None or any(arg.is_real and not arg.is_const and not arg.format for arg in user.args)
     if value.format or not value.is_real or wide:
-        return value
+        return False
     if (magnitudes := np.abs(value.value[value.value != 0])).size:
         least = magnitudes.min() if user.is_a(ops.Divide) else max(magnitudes.min(), magnitudes.max() * 2.0**-11)
         if not FP16_SMALLEST <= least <= magnitudes.max() < _FP16_LARGEST:
-            return value
-    return in_fp16(value.value)
+            return False
+    if result and not result.is_float and result.axis is None and user.is_a(ops.Add, ops.Subtract):
+        # An offset that cancels the other operand's can be far larger than the result.
+        lowest, highest = result.limits
+        return bool(np.abs(in_fp16(value.value).value - value.value).max() <= (highest - lowest) / 2 / FULL_LEVELS)
+    return True
+
+
+def _is_rescalable(layer: Node) -> bool:
+    stored = layer.args[0].format
+    return keeps_its_numbers(layer) and stored is not None and stored.axis is None
+
+
+def _with_fp32_result(layer: Node) -> Node:
+    """The NN engine's sums come out in 16 bits. So they are scaled to fill those, and get their bias afterwards."""
+    build, (x, weights, bias) = Builder(layer.origin), layer.args
+    assert x.format is not None and weights.format is not None
+    largest = float(np.abs(weights.value).reshape(bias.size, -1).sum(1).max()) * max(map(abs, x.format.limits))
+    gain = 2.0 ** math.floor(math.log2(_FP16_LARGEST / (largest or 1)))
+    stored = replace(weights.format, scales=tuple(scale * gain for scale in weights.format.scales))
+    sums = layer.with_args(x, const(weights.value * gain, stored), const(np.zeros_like(bias.value))).with_format(FP16)
+    offsets = const(bias.value.reshape(1, -1, *[1] * (layer.rank - 2)))
+    return build.add(build.linear(sums, 1 / gain), offsets)
 
 
 class Quantizer:
     def __init__(self, graph: Graph, plan: Plan, fallback: str) -> None:
         self._graph, self._plan, self._names, self._fallback = graph, plan, names(graph), TensorPlan(fallback)
         self._weights: dict[tuple[Node, Node, Format | None, LayerPlan], tuple[Node, Node]] = {}
-        self._constants: dict[tuple[Node, str], Node] = {}
+        self._constants: dict[Node, Node] = {}
         self._converted: dict[tuple[Node, Format | None], Node] = {}
 
     def _convert(self, x: Node, wanted: Format | None) -> Node:
@@ -47,10 +77,10 @@ class Quantizer:
         return node.is_a(ops.Input) and {user.operator for user in self._graph.users[node]} == {ops.Convert()}
 
     def _layer(self, node: Node, old: Node) -> Node:
-        if keeps_its_numbers(old):
+        x, planned = node.args[0], self._plan.layers.get(self._names[old])
+        if keeps_its_numbers(old) and planned != LayerPlan(TensorPlan("fp32")):
             return node
-        x = node.args[0]
-        plan = self._plan.layers.get(self._names[old], LayerPlan(self._fallback))
+        plan = planned or LayerPlan(self._fallback)
         wanted = plan.input.format
         usable = (
             x.format and x.format.axis is None and (x.format.dtype != "int16" or x.format.fraction_bits is not None)
@@ -58,8 +88,17 @@ class Quantizer:
         if x.format and wanted and usable and x.format.as_uint8().dtype == wanted.dtype:
             wanted = x.format
         if (key := (old.args[1], old.args[2], wanted, plan)) not in self._weights:
-            self._weights[key] = rounded_weights(old, wanted, plan)
+            _, weights, bias = old.args
+            lost = wanted == FP16 and not (_survives_fp16(weights.value) and np.abs(bias.value).max() < _FP16_LARGEST)
+            self._weights[key] = rounded_weights(old, None if lost else wanted, plan)
         return node.with_args(self._convert(x, wanted), *self._weights[key])
+
+    def _operand(self, arg: Node, user: Node, result: Format | None) -> Node:
+        if not arg.is_const or not _suits_fp16(arg, user, result):
+            return arg
+        if arg not in self._constants:
+            self._constants[arg] = in_fp16(arg.value)
+        return self._constants[arg]
 
     def _copy(self, node: Node, wanted: Format | None) -> Node:
         moved = node.data_args
@@ -76,11 +115,10 @@ class Quantizer:
         wanted = old.format or (planned or self._fallback).format if node.is_real else None
         if node.is_a(ops.Weighted):
             node = self._layer(node, old)
+            if planned and wanted is None and keeps_its_numbers(old) and _is_rescalable(node):
+                return _with_fp32_result(node)
         elif node.is_a(ops.Broadcasting, ops.Matmul):
-            for arg in node.args:
-                if arg.is_const and (arg, node.op) not in self._constants:
-                    self._constants[arg, node.op] = _constant_operand(arg, node, wanted)
-            node = node.with_args(*(self._constants.get((arg, node.op), arg) for arg in node.args))
+            node = node.with_args(*(self._operand(arg, node, wanted) for arg in node.args))
         if not node.is_real or self._is_rounded_by_the_model(old):
             return node
         if node.copies_values:
