@@ -210,9 +210,9 @@ def test_requantizing_is_reported_and_can_be_forbidden(net, keep, multiplies):
     )
 
 
-def test_without_data_a_float_model_gets_fp16_and_a_warning(caplog):
+def test_without_data_a_float_model_gets_fp32_and_a_warning(caplog):
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp")
-    assert {layer["format"] for layer in package.manifest["layers"]} == {"fp16"}
+    assert {layer["format"] for layer in package.manifest["layers"]} == {"fp32"}
     assert "--calibration" in caplog.text
 
 

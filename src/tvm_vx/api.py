@@ -15,7 +15,6 @@ from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.plan import Plan
 from tvm_vx.options import Options
 from tvm_vx.report.departures import departures
 from tvm_vx.report.inspection import Report, inspect_package
@@ -109,10 +108,10 @@ def _add_layers(verification: Verification, model: PathLike, package: Package, b
     compilation = Compilation(model, package.manifest["simulator_id"] or "llvm", options, plan)
     kernels, fallback = Kernels(), compilation.fallback_precision
     samples = compilation.complete_samples(batch, _SAMPLES_PER_LAYER, kernels)
-    verification.layers = layer_errors(compilation.real_graph, plan or Plan(), fallback, samples, kernels)
+    verification.layers = layer_errors(compilation.real_graph, compilation.plan, fallback, samples, kernels)
     if verification.device == "sim" and (chip := compilation.target.chip):
         choices = Choices({(knob, layer): value for knob, layer, value in package.manifest["choices"]})
-        graph = compilation.pipeline.lower(compilation.quantized(plan or Plan()), choices)
+        graph = compilation.pipeline.lower(compilation.quantized(compilation.plan), choices)
         memory = 2 * sum(entry["memory"] * entry["runs"] for entry in package.manifest["regions"])
         with Driver(sdk.require(), chip.simulator_id, memory=memory) as driver:
             verification.first_departure = next(departures(graph, chip, samples[-1], driver, kernels), None)

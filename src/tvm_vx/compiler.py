@@ -11,6 +11,7 @@ from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.plan_file import read_plan
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
 from tvm_vx.calibrate.statistics import streamed
+from tvm_vx.calibrate.without_data import fp16_risks, plan_without_data
 from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.partition import Partitioned, partition
@@ -18,10 +19,9 @@ from tvm_vx.codegen.ports import peel_ports
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
-from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices, Decision
-from tvm_vx.ir.formats import is_integer, keeps_its_numbers
-from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.formats import is_integer
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import Plan
 from tvm_vx.options import Options
 from tvm_vx.pipeline import Pipeline
@@ -119,9 +119,16 @@ class Compilation:
                 raise InputError(f"'{self.options.quantization}' requantizes layers, which --keep-numbers forbids.")
             return plan
         if self.planner is None:
+            if self.target.chip and self.options.precision == "auto" and not self.is_planned:
+                return plan_without_data(self.real_graph, self._carried)
             return self._given_plan or Plan()
         self.outcome = self.planner.plan(self.goal)
         return self.outcome.plan
+
+    @property
+    def _carried(self) -> dict[Node, Node]:
+        graph, feeds = self.real_graph, self.model.feeds
+        return {node: graph.outputs[feeds[node.name]] for node in graph.inputs if node.name in feeds}
 
     @property
     def fallback_precision(self) -> str:
@@ -133,7 +140,7 @@ class Compilation:
 
     def explain(self, plan: Plan) -> None:
         """Note where the plan costs accuracy or speed in a way that the user may not expect."""
-        nodes, options = self.real_graph.nodes, self.options
+        options = self.options
         if self.outcome and self.outcome.shortfall:
             self.note(self.outcome.shortfall)
         if changed := sorted({name.split(" | ")[0] for name, form in plan.per_channel.items() if form == "requantize"}):
@@ -141,16 +148,20 @@ class Compilation:
                 f"Numbers changed: {len(changed)} per-channel layers were requantized per tensor, such as "
                 f"'{changed[0]}'. --keep-numbers forbids this."
             )
-        unplanned = [node for node in nodes if node.is_a(ops.Weighted) and not keeps_its_numbers(node)]
+        without_data = self.target.chip and options.precision == "auto" and not self.is_planned
+        if without_data and (plan.layers or not self._is_quantized):
+            self.note(
+                "With no calibration data, real numbers may have any size and are kept in fp32, which puts their "
+                "convolutions on the NPU's slow shader. Give --calibration cal.npz to use the NN engine."
+            )
         if (
-            self.target.chip
-            and options.precision == "auto"
+            options.precision == "fp16"
             and not self.is_planned
-            and (unplanned or not self._is_quantized)
+            and (risks := fp16_risks(self.real_graph, self._carried))
         ):
             self.note(
-                "With no calibration data, real numbers are kept in fp16, which puts convolutions on the NPU's slow "
-                "shader and saturates at 65,504. Give --calibration cal.npz to use the NN engine."
+                f"--precision fp16 can give wrong results with no error: {'; '.join(risks)}. Check real inputs with "
+                "`vxc verify`, or leave --precision out."
             )
         if self._is_quantized and options.precision != "auto":
             self.note(
