@@ -54,7 +54,7 @@ def _in_fixed_point_cells(graph: Graph, bounds: Mapping[Node, Bounds]) -> dict[N
     for node in graph.nodes:
         if node.is_real and not node.is_const:
             layers[node.origin.source].append(node)
-    planned = {}
+    planned: dict[Node, TensorPlan] = {}
     for nodes in layers.values():
         state = next((node.format for node in nodes if CELL_ROLE in node.origin.role and is_integer(node.format)), None)
         if state and all(bounds[node].peak < FP16_PEAKS[1] and not node.is_a(*_SINGULAR) for node in nodes):
