@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm_vx.errors import InputError
+from tvm_vx.report.tables import printable
 from tvm_vx.runtime.package import Package
 
 NOT_ON_SILICON = "NPU times are estimates: nothing has run on silicon."
@@ -42,6 +43,10 @@ def compile_summary(package: Package) -> str | None:
     """Without an NPU there is no estimate, and without calibration no accuracy."""
     estimate, calibration = package.manifest.get("estimate"), package.manifest["calibration"]
     accuracy = calibration and f"{calibration['sqnr_db']:.1f} dB on calibration samples"
+    if calibration and not calibration.get("reached", True):
+        accuracy += f" (BELOW THE TARGET of {calibration['min_sqnr']:g} dB, at {printable(calibration['worst_part'])})"
+    elif calibration and calibration.get("doubt"):
+        accuracy += " (too few, or too unlike each other, to tell)"
     if not estimate:
         return f"Accuracy: {accuracy}" if accuracy else None
     return (
