@@ -1,7 +1,7 @@
 """One model through onnxruntime, the twin's kernels and the simulator, with no C++ compile in between."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,8 @@ from tvm_vx.compiler import Compilation
 from tvm_vx.export.packaging import fallbacks_of
 from tvm_vx.formats import Array, sqnr_db
 from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.plan import Plan
 from tvm_vx.options import Options
 from tvm_vx.report.departures import departures
 from tvm_vx.report.reference import source_runtime
@@ -40,6 +42,11 @@ def shared_driver(simulator_id: str) -> Driver:
     return _drivers[simulator_id]
 
 
+def stop_drivers() -> None:
+    while _drivers:
+        _drivers.popitem()[1].stop()
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     logging.disable(logging.WARNING)
@@ -59,10 +66,14 @@ class Trial:
     options: dict[str, Any] = field(default_factory=dict)
     choices: Mapping[str, str] = field(default_factory=dict)
     """An option for each knob, taken wherever a layer has it."""
+    planned_by: Callable[[Graph], Plan] | None = None
+    """Stands in for a plan file that a user wrote for the prepared graph."""
 
     def __post_init__(self) -> None:
         with _quiet():
-            self.compilation = Compilation(self.path, self.target, Options(**self.options))
+            self.compilation = Compilation(self.path, self.target, Options(**self.options), self.planned_by and Plan())
+            if self.planned_by:
+                self.compilation.plan = self.planned_by(self.compilation.real_graph)
             self.quantized = self.compilation.quantized(self.compilation.plan)
             self.lowered = self.compilation.lowered(self.quantized)
             self.fixed = {key: self.choices[key[0]] for key in self.lowered.choices.offers if key[0] in self.choices}
@@ -72,12 +83,12 @@ class Trial:
         self.blocks: list[Block] = []
         """What the driver scheduled, once the simulator has run."""
 
-    def _each(self) -> list[dict[str, Array]]:
+    def each_sample(self) -> list[dict[str, Array]]:
         return [dict(zip(self.samples, map(np.asarray, values))) for values in zip(*self.samples.values())]
 
     def expected(self) -> list[Array]:
         runtime = source_runtime(self.path)
-        results = [runtime.run(sample) for sample in self._each()]
+        results = [runtime.run(sample) for sample in self.each_sample()]
         return [
             np.stack([port.real(each[port.name]) for each in results])
             for port in self.lowered.outputs
@@ -90,7 +101,7 @@ class Trial:
             build(lowered.partitioned.main, machine_for(Host()), offloaded=offloaded), tvm.cpu()
         )["main"]
         state, rows = {port.name: port.start() for port in lowered.inputs if port.name in feeds}, []
-        for sample in self._each():
+        for sample in self.each_sample():
             stored = [port.to_stored((state | sample)[port.name]) for port in lowered.inputs]
             made = main(*(tvm.runtime.tensor(np.asarray(each, order="C")) for each in stored))
             rows.append([port.from_stored(each.numpy()) for port, each in zip(lowered.outputs, made)])
@@ -106,7 +117,7 @@ class Trial:
         interpreter = Interpreter(compilation.pipeline.lower(compilation.real_graph, Choices(self.fixed)), _kernels)
         return [
             np.stack(column)
-            for column in zip(*([each.copy() for each in interpreter.run(sample)] for sample in self._each()))
+            for column in zip(*([each.copy() for each in interpreter.run(sample)] for sample in self.each_sample()))
         ]
 
     def _driver(self) -> Driver:
@@ -138,7 +149,7 @@ class Trial:
         compilation, chip = self.compilation, self.compilation.target.chip
         assert chip is not None
         graph = compilation.pipeline.lower(self.quantized, Choices(self.fixed))
-        sample = {port.name: port.start() for port in compilation.model.inputs} | self._each()[0]
+        sample = {port.name: port.start() for port in compilation.model.inputs} | self.each_sample()[0]
         return list(departures(graph, chip, sample, self._driver(), _kernels))
 
     @property

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import tvm
-from differential import Recipe
+from fuzzing.recipe import Recipe
 from operator_cases import CASES, case_net
 from support import calibrated, calls, on_cpu, ops, relax_module, saved, sigmoid, stock_run
 from tvm import relax
