@@ -3,6 +3,7 @@
 import tvm_vx.codegen.ops  # noqa: F401  Importing it fills the table.
 from tvm_vx.codegen.lowering import OPS, Lowering, Refusal, blank
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
+from tvm_vx.codegen.separation import separated
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
@@ -62,5 +63,5 @@ def lower_region(region: Graph, chip: Chip) -> NpuGraph:
         if lowering.claim(tensor) or (lowering.is_read(tensor) and chip.has_fault("unwritten-output")):
             tensor = lowering.copy(tensor)
         lowering.graph.outputs.append(tensor)
-    lowering.graph.operations = _needed(lowering.graph.operations, lowering.graph.outputs)
+    lowering.graph.operations = separated(_needed(lowering.graph.operations, lowering.graph.outputs), chip)
     return lowering.graph

@@ -15,7 +15,8 @@ from tvm_vx.target import Chip
 MAX_EXTENT = 65_535
 MAX_RANK = 4
 REAL_DTYPES = ("uint8", "int16", "float16", "float32")
-_WINDOWED = ("Conv2d", "DeConv2d", "GroupedConv2d", "Pool2d")
+CONVOLUTIONS = ("Conv2d", "DeConv2d", "GroupedConv2d")
+_WINDOWED = (*CONVOLUTIONS, "Pool2d")
 
 
 class Refusal(Exception):
@@ -112,6 +113,11 @@ def float_for(formats: Sequence[Format]) -> Format:
     return FP16 if FP32 not in formats and all(FP16_PEAKS[0] < peak < FP16_PEAKS[1] for peak in peaks) else FP32
 
 
+def _row_bytes(image: Tensor) -> int:
+    """The driver lays a single column on its side."""
+    return (image.shape[-1] if image.shape[-1] > 1 else image.shape[-2]) * np.dtype(image.dtype).itemsize
+
+
 class Lowering:
     """Builds the NPU graph of one region."""
 
@@ -127,6 +133,7 @@ class Lowering:
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._claimed: set[Tensor] = set()
         self._data_converted: set[Tensor] = set()
+        self._convolved: set[Tensor] = set()
         self._read: set[Tensor] = set()
         self.picks: dict[Tensor, tuple[Tensor, Array]] = {}
         """For the result of a flat gather, its source and positions."""
@@ -152,9 +159,11 @@ class Lowering:
         if (
             call in _WINDOWED
             and self.chip.has_fault("long-window-rows")
-            and max(each.shape[-1] * np.dtype(each.dtype).itemsize for each in (inputs[0], output)) > MAX_EXTENT
+            and max(map(_row_bytes, (inputs[0], output))) > MAX_EXTENT
         ):
             raise Refusal(f"its rows pass the NPU's {MAX_EXTENT:,} bytes", "Use shorter inputs, or uint8.")
+        if call in CONVOLUTIONS:
+            self._convolved.add(output)
         self._read.update(self.base(each) for each in inputs if call != "Reshape")
         self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
         return output
@@ -187,6 +196,10 @@ class Lowering:
                 return not source.is_a(ops.Dequantize, ops.Input)
             source = source.args[0]
         return False
+
+    def is_convolved(self, tensor: Tensor) -> bool:
+        """Whether a convolution writes this very tensor."""
+        return tensor in self._convolved
 
     def is_read(self, tensor: Tensor) -> bool:
         """Whether any call so far does more with a tensor's data than reshape it."""

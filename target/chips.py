@@ -25,7 +25,7 @@ class Chip:
     native_strides: bool = False
     kernel_limit: int = 8
     convolutions: Mapping[str, Sequence[str]] = field(
-        default_factory=lambda: {"uint8": ["uint8"], "int16": ["uint8", "int16"]}, hash=False
+        default_factory=lambda: {"uint8": ["uint8"], "int16": ["int16"]}, hash=False
     )
     ignored_faults: frozenset[str] = frozenset()
     """Faults whose rules are not followed, so that a survey can see whether the driver still has them."""

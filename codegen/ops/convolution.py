@@ -1,5 +1,9 @@
 """Convolutions, dense layers and matrix products."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 import numpy as np
 
 from tvm_vx.codegen.lowering import (
@@ -7,6 +11,7 @@ from tvm_vx.codegen.lowering import (
     Lowering,
     Refusal,
     constant,
+    float_for,
     lowers,
     npu_format,
     stored_format,
@@ -15,70 +20,115 @@ from tvm_vx.codegen.lowering import (
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import transposed
-from tvm_vx.formats import FP16, FP32, Array, Format
+from tvm_vx.formats import FP16, FP32, Array, Format, Shape
 from tvm_vx.ir import ops
-from tvm_vx.ir.formats import weight_format
+from tvm_vx.ir.formats import is_integer, weight_format
 from tvm_vx.ir.graph import Node
 from tvm_vx.relay_passes.lower_deconv import has_native_form
 
+_LONGEST_NN_AXIS = 8191
+# Where the largest possible sum lies in here, fp16 has room for it and for sums a million times smaller.
+_ROOMY_IN_FP16 = (2.0**6, 2.0**15)
 
-def _covering(layer: Node, x: Tensor) -> Format:
-    """An int16 format for the layer's largest possible result."""
+
+@dataclass(frozen=True)
+class _Form:
+    """A layer's input, and the formats of its weights and result, as one call takes them."""
+
+    x: Tensor
+    weights: Format
+    result: Format
+    gain: float = 1
+    """A power of two by which the call's result is too large. It changes no code of the weights."""
+
+
+def _largest_sum(layer: Node, x: Tensor) -> float:
     _, weights, bias = layer.args
-    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1) * max(map(abs, stored_format(x).limits))
-    return Format.int16(0, float((sums + np.abs(bias.value)).max()) * 1.001)
+    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, np.float64) * max(map(abs, stored_format(x).limits))
+    return float((sums + np.abs(bias.value)).max()) * 1.001
 
 
-def _formats(lowering: Lowering, layer: Node) -> tuple[Tensor, Format, Format]:
-    """The input, and the formats of the weights and the result, as this chip's NN engine takes them."""
+def _on_the_shader(lowering: Lowering, layer: Node) -> _Form:
+    """In fp16 only where the operands are, and the result fits."""
+    source, weights, _ = layer.args
+    common = float_for([npu_format(layer)]) if source.format == weights.format == FP16 else FP32
+    return _Form(lowering.convert(lowering.tensor(source), common), common, common)
+
+
+def _written(layer: Node, x: Tensor, writable: Sequence[str]) -> Format:
+    """The layer's own format, or one that the engine can write and that holds the same results."""
+    wanted = npu_format(layer)
+    if wanted.dtype in writable or wanted.dtype == "int16":
+        return wanted
+    if wanted.dtype == "uint8":
+        return wider(tensor_in(wanted, layer.shape))
+    return FP16 if "float16" in writable else Format.int16(0, _largest_sum(layer, x))
+
+
+def _on_the_engine(lowering: Lowering, layer: Node) -> _Form:
     source, weights, bias = layer.args
-    x, wanted, engine = lowering.tensor(source), npu_format(layer), lowering.chip.convolutions
-    npu_format(source)
-    if x.format is None or weights.format is None or weights.format.is_float or x.dtype not in engine:
-        (x,), common = lowering.uniform([x], FP32 if weights.format is None else FP16, ("float16", "float32"))
-        return x, common, common
-    stored = weights.format.as_uint8()
-    if wanted.dtype not in engine[x.dtype] and "float16" in engine[x.dtype]:
-        wanted = FP16
-    elif wanted.dtype not in engine[x.dtype]:
-        wanted = wanted if wanted.dtype == "int16" else _covering(layer, x)
+    x, stored, engine = lowering.tensor(source), (weights.format or FP32).as_uint8(), lowering.chip.convolutions
+    result = _written(layer, x, engine[x.dtype])
     exact = stored.axis is None and stored.dtype == x.dtype and (x.dtype == "uint8" or stored.fraction_bits is not None)
-    if exact and wanted.dtype in engine[x.dtype] and np.abs(bias.value).max() / (x.format.scale * stored.scale) < 2**31:
-        return x, stored, wanted
+    bias_fits = exact and np.abs(bias.value).max() / (stored_format(x).scale * stored.scale) < 2**31
+    if bias_fits and result.dtype in engine[x.dtype]:
+        return _Form(x, stored, result)
     if "int16" not in engine:
         raise Refusal(f"{lowering.chip.name} has no convolution for its number formats", "Quantize it per tensor.")
     x = x if x.dtype == "int16" else lowering.convert(x, wider(x))
-    return x, weight_format(weights.value, bias.value, stored_format(x), 0), wanted
+    return _Form(x, weight_format(weights.value, bias.value, stored_format(x), 0), _written(layer, x, engine["int16"]))
 
 
-def _operands(lowering: Lowering, layer: Node, x: Tensor, stored: Format, arranged: Array) -> list[Tensor]:
-    _, weights, bias = layer.args
-    if (key := (weights, stored, arranged.shape)) not in lowering.shared:
-        lowering.shared[key] = constant(arranged, stored)
+def _form(lowering: Lowering, layer: Node) -> _Form:
+    (source, weights, _), chip = layer.args, lowering.chip
+    if npu_format(source).dtype not in chip.convolutions or not is_integer(weights.format):
+        return _on_the_shader(lowering, layer)
+    form = _on_the_engine(lowering, layer)
+    longest = layer.shape[0] if layer.is_a(ops.Dense) else max(*source.shape[2:], *layer.shape[2:])
+    if longest > _LONGEST_NN_AXIS and form.x.dtype != form.result.dtype and chip.has_fault("long-mixed-convolution"):
+        return _on_the_shader(lowering, layer)
+    if form.result == FP16 != npu_format(layer):
+        largest = _largest_sum(layer, form.x)
+        if largest and not _ROOMY_IN_FP16[0] <= largest <= _ROOMY_IN_FP16[1]:
+            return replace(form, gain=2.0 ** math.floor(math.log2(_ROOMY_IN_FP16[1] / largest)))
+    return form
+
+
+def _finished(lowering: Lowering, layer: Node, result: Tensor, gain: float) -> Tensor:
+    if gain != 1:
+        flat = lowering.as_matrix(lowering.convert(result, FP32))
+        result = lowering.emit("Linear", [flat], flat.like(flat.shape), gain=1 / gain, offset=0.0)
+    return lowering.finish(result, layer)
+
+
+def _operands(lowering: Lowering, layer: Node, form: _Form, arranged: Array) -> list[Tensor]:
+    (_, weights, bias), x, stored = layer.args, form.x, form.weights
+    if form.gain != 1:
+        stored = Format.of(stored.dtype, stored.scale * form.gain, stored.zero_point)
+    if (key := (weights, stored, form.gain, arranged.shape)) not in lowering.shared:
+        lowering.shared[key] = constant(arranged * form.gain, stored)
     if stored.is_float:
         return [x, lowering.shared[key], constant(bias.value, FP32)]
     step = float(np.float32(stored_format(x).scale) * np.float32(stored.scale))
     dtype = "int32" if x.dtype == "uint8" else "int64"
-    codes = np.rint(bias.value.astype(np.float64) / step).astype(dtype)
+    codes = np.rint(bias.value.astype(np.float64) * form.gain / step).astype(dtype)
     return [x, lowering.shared[key], Tensor(bias.shape, dtype, Format.of(dtype, step), codes)]
 
 
-def _convolved(
-    lowering: Lowering, layer: Node, x: Tensor, formats: tuple[Format, Format], shape: tuple[int, ...]
-) -> Tensor:
-    conv, weights = layer.as_(ops.Weighted), layer.args[1].value
+def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Tensor:
+    conv, weights, x = layer.as_(ops.Weighted), layer.args[1].value, form.x
     window, groups = {"padding": conv.padding, "strides": conv.strides, "dilation": conv.dilation}, conv.groups
     filters = weights.reshape(*weights.shape, 1, 1) if layer.is_a(ops.Dense) else weights
-    result = tensor_in(formats[1], shape)
-    if formats[0].is_float and filters[0].size > MAX_EXTENT and lowering.chip.has_fault("long-float-product"):
+    result = tensor_in(form.result, shape)
+    if form.weights.is_float and filters[0].size > MAX_EXTENT and lowering.chip.has_fault("long-float-product"):
         raise Refusal(f"the shader is wrong on sums of over {MAX_EXTENT:,} products", "Use uint8 or int16 for it.")
     if groups == 1 or groups == x.shape[1]:
         multiplier = 0 if groups == 1 else shape[1] // groups
-        operands = _operands(lowering, layer, x, formats[0], filters.swapaxes(0, 1) if multiplier else filters)
+        operands = _operands(lowering, layer, form, filters.swapaxes(0, 1) if multiplier else filters)
         return lowering.emit("Conv2d", operands, result, **window, multiplier=multiplier)
     if shape[0] == 1 or not lowering.chip.has_fault("grouped-batch"):
         return lowering.emit(
-            "GroupedConv2d", _operands(lowering, layer, x, formats[0], filters), result, **window, groups=groups
+            "GroupedConv2d", _operands(lowering, layer, form, filters), result, **window, groups=groups
         )
     # The zeros of a block-diagonal filter compress to almost nothing.
     blocks = (
@@ -86,25 +136,27 @@ def _convolved(
         * np.eye(groups, dtype=np.float32)[:, None, :, None, None, None]
     )
     full = blocks.reshape(shape[1], x.shape[1], *filters.shape[2:])
-    return lowering.emit("Conv2d", _operands(lowering, layer, x, formats[0], full), result, **window, multiplier=0)
+    return lowering.emit("Conv2d", _operands(lowering, layer, form, full), result, **window, multiplier=0)
 
 
 @lowers(ops.Conv2d)
 def convolution(lowering: Lowering, node: Node) -> Tensor:
     """Plain, depthwise, grouped and dilated, with constant weights. On the NN engine in uint8 and int16, and on
     the shader in floating point."""
-    x, *formats = _formats(lowering, node)
-    return lowering.finish(_convolved(lowering, node, x, (formats[0], formats[1]), node.shape), node)
+    form = _form(lowering, node)
+    return _finished(lowering, node, _convolved(lowering, node, form, node.shape), form.gain)
 
 
 @lowers(ops.Dense)
 def dense(lowering: Lowering, node: Node) -> Tensor:
     """Always as a convolution: the TP engine's own FC reads uninitialised memory."""
-    x, *formats = _formats(lowering, node)
-    (batch, inputs), outputs = x.shape, node.shape[1]
-    image = lowering.reshape(transposed(lowering, x, (1, 0)), (1, inputs, 1, batch))
-    result = _convolved(lowering, node, image, (formats[0], formats[1]), (1, outputs, 1, batch))
-    return lowering.finish(transposed(lowering, lowering.reshape(result, (outputs, batch)), (1, 0)), node)
+    form = _form(lowering, node)
+    (batch, inputs), outputs = form.x.shape, node.shape[1]
+    image = lowering.reshape(transposed(lowering, form.x, (1, 0)), (1, inputs, 1, batch))
+    result = _convolved(lowering, node, replace(form, x=image), (1, outputs, 1, batch))
+    return _finished(
+        lowering, node, transposed(lowering, lowering.reshape(result, (outputs, batch)), (1, 0)), form.gain
+    )
 
 
 @lowers(ops.Conv2dTranspose)
@@ -112,15 +164,14 @@ def transposed_convolution(lowering: Lowering, node: Node) -> Tensor:
     """In uint8 with no groups or dilation. `LowerDeconv` turns every other into a convolution."""
     if not has_native_form(node):
         raise Refusal("TIM-VX has no such transposed convolution", "Do not disable the pass LowerDeconv.")
-    x, stored, wanted = _formats(lowering, node)
-    weights = node.args[1]
+    form, weights = _form(lowering, node), node.args[1]
     window = {
         "kernel": weights.shape[2:],
         "strides": node.as_(ops.Windowed).strides,
         "padding": node.as_(ops.Windowed).padding,
         "output_padding": (0, 0),
     }
-    operands, result = _operands(lowering, node, x, stored, weights.value), tensor_in(wanted, node.shape)
+    operands, result = _operands(lowering, node, form, weights.value), tensor_in(form.result, node.shape)
     return lowering.finish(
         lowering.emit("DeConv2d", operands, result, channels=node.shape[1], pad_type="AUTO", **window), node
     )

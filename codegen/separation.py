@@ -1,0 +1,70 @@
+"""Copies that keep the driver from merging calls which it merges wrongly. They depend on a call's neighbours."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_vx.codegen.lowering import CONVOLUTIONS
+from tvm_vx.codegen.npu_graph import Operation, Tensor
+from tvm_vx.target import Chip
+
+_SUMS = ("Add", "Sub")
+_AFFINE = (*_SUMS, "Div", "Multiply")
+_MAY_BECOME_CONVOLUTIONS = (*CONVOLUTIONS, *_SUMS, "Pool2d")
+
+
+class _Neighbours:
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self._makers = {tensor: call for call in operations for tensor in call.outputs}
+        self._sums: dict[Tensor, set[Operation]] = defaultdict(set)
+        for call in operations:
+            for tensor in call.inputs if call.call in _SUMS else ():
+                self._sums[self._source(tensor, "Reshape")].add(call)
+
+    def _source(self, tensor: Tensor, *through: str) -> Tensor:
+        while tensor in self._makers and self._makers[tensor].call in through:
+            tensor = self._makers[tensor].inputs[0]
+        return tensor
+
+    def is_repeated_and_summed(self, call: Operation, at: int) -> bool:
+        """Whether this operand holds the same codes as an earlier one, and another call adds them to something."""
+        *earlier, own = (self._source(tensor, "Reshape") for tensor in call.inputs[: at + 1])
+        return own in earlier and own.format is not None and own.data is None and bool(self._sums[own] - {call})
+
+    def would_absorb_wrongly(self, call: Operation, at: int) -> bool:
+        """Whether the driver may fold the call's constant into what makes this operand, where it does not belong."""
+        if call.call not in _AFFINE or call.inputs[1 - at].data is None:
+            return False
+        x, fixed = call.inputs[at], call.inputs[1 - at]
+        whole = self._source(x, "Reshape", "Slice")
+        if whole not in self._makers or self._makers[whole].call not in _MAY_BECOME_CONVOLUTIONS:
+            return False
+        if whole is not self._source(x, "Reshape"):
+            return True
+        return self._makers[whole].call in CONVOLUTIONS and not _follows_channels(fixed, x, whole)
+
+
+def _follows_channels(fixed: Tensor, x: Tensor, image: Tensor) -> bool:
+    """Whether `fixed`, broadcast over `x`, has one value in all or one for each channel of the image that `x` is."""
+    if fixed.size == 1:
+        return True
+    if fixed.size != image.shape[1] or np.broadcast_shapes(fixed.shape, x.shape) != x.shape:
+        return False
+    places = np.broadcast_to(np.arange(fixed.size).reshape(fixed.shape), x.shape).reshape(image.shape)
+    return bool((places == np.arange(fixed.size)[:, None, None]).all())
+
+
+def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
+    neighbours, result = _Neighbours(operations), []
+    for call in operations:
+        inputs = list(call.inputs)
+        for at, tensor in enumerate(call.inputs):
+            if (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at)) or (
+                chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at)
+            ):
+                inputs[at] = tensor.like(tensor.shape)
+                result.append(Operation("Linear", [tensor], [inputs[at]], {"gain": 1.0, "offset": 0.0}, call.source))
+        result.append(replace(call, inputs=inputs))
+    return result
