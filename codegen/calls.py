@@ -61,7 +61,11 @@ _WITHOUT_PARAMETERS = """
     Sigmoid Sign Sin SoftRelu Sqrt Square Sub Swish Tanh
 """
 
+BUILTINS = {"CoupledCell": (79, (0, 5)), "LstmCell": (79, ())}
+"""Operations of ovxlib that TIM-VX has no class for: each one's number, and the positions of inputs left out."""
+
 CALLS: dict[str, dict[str, Kind]] = {
+    **{name: {} for name in BUILTINS},
     **{name: {} for name in _WITHOUT_PARAMETERS.split()},
     **{f"Reduce{name}": {"axes": AXES, "keep_dims": BOOL} for name in ("Max", "Mean", "Min", "Prod", "Sum")},
     "ArgMax": {"axis": AXIS},

@@ -149,7 +149,7 @@ class Lowering:
             )
         return self.tensors[node]
 
-    def emit(self, call: str, inputs: Sequence[Tensor], output: Tensor, **parameters: Any) -> Tensor:
+    def emit(self, call: str, inputs: Sequence[Tensor], output: Tensor, *more: Tensor, **parameters: Any) -> Tensor:
         for tensor in () if call == "Reshape" else (*inputs, output):
             if max(tensor.shape) > MAX_EXTENT or len(tensor.shape) > MAX_RANK:
                 raise Refusal(
@@ -165,7 +165,7 @@ class Lowering:
         if call in CONVOLUTIONS:
             self._convolved.add(output)
         self._read.update(self.base(each) for each in inputs if call != "Reshape")
-        self.graph.operations.append(Operation(call, list(inputs), [output], parameters, self.source))
+        self.graph.operations.append(Operation(call, list(inputs), [output, *more], parameters, self.source))
         return output
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from tvm_vx.codegen.calls import CALLS
+from tvm_vx.codegen.calls import BUILTINS, CALLS
 from tvm_vx.runtime.precompiled import CPP_FOLDER
 
 _FOLDER = Path(__file__).parent / "cpp"
@@ -30,5 +30,5 @@ def headers(calls: Iterable[str]) -> dict[str, str]:
     """The headers of regions that make these calls. Leaving out the rest suits a board's older TIM-VX."""
     return {
         **{name: source_file(name) for name in ("vx_region.h", "vx_loader.h", "vx_graph.h")},
-        "vx_calls.h": render("vx_calls.h", calls={name: CALLS[name] for name in sorted(set(calls))}),
+        "vx_calls.h": render("vx_calls.h", builtins=BUILTINS, calls={name: CALLS[name] for name in sorted(set(calls))}),
     }

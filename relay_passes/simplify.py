@@ -109,7 +109,7 @@ def _simpler(node: Node, feeds_a_step: bool) -> Node | None:
         return _slice_of_parts(node) or _piece_of_parts(node)
     if node.is_a(ops.Tile) and node.shape == node.args[0].shape:
         return node.args[0]
-    if not node.is_real or not node.is_a(ops.Elementwise) or node.is_a(ops.Where):
+    if not node.is_real or not node.is_a(ops.Elementwise) or len(node.args) > 2:
         return None
     return _chained(node) if node.is_a(ops.Unary) else _with_scalar(node, feeds_a_step)
 

@@ -38,6 +38,12 @@ def _shares_one_sigmoid(cell: Cell, weights: Weights) -> bool:
     return cell.is_lstm and plain and real and cell.activations[:2] == (SIGMOID, TANH)
 
 
+def _has_a_fused_form(cell: Cell, weights: Weights) -> bool:
+    usual = cell.gates in ("ifoc", "zrh") and cell.activations == (SIGMOID, TANH, TANH)[: 2 + cell.is_lstm]
+    extras = (weights.peepholes, weights.norm, cell.gate_clip, cell.cell_clip, cell.cell_format, cell.hidden_format)
+    return usual and all(each is None for each in extras)
+
+
 def _prepare(build: Builder, cell: Cell, weights: Weights, doubled: bool) -> list[Weights]:
     """The weights in the form that each step takes."""
     rows = weights.input.shape[0]
@@ -65,27 +71,32 @@ def _is_running(build: Builder, lengths: Node | None, time: int) -> Node | None:
     return None if running.is_const and running.value.all() else running
 
 
-def _lstm_step(step: Step, cell: Cell, weights: Weights, sums: Node, state: Node, doubled: bool) -> tuple[Node, Node]:
+def _lstm_step(
+    step: Step, cell: Cell, weights: Weights, args: list[Node], fused: bool, doubled: bool
+) -> tuple[Node, Node]:
     optional = {"peepholes": weights.peepholes, "norm": weights.norm, "bias": weights.norm and weights.bias}
     extras = {name: operand for name, operand in optional.items() if operand is not None}
-    operator = ops.LstmCell([(state.shape, state.dtype)] * 2, cell, tuple(extras), doubled)
-    hidden, state = items(step.build.op(operator, sums, state, *extras.values()))
+    operator = ops.LstmCell([(args[-1].shape, "float32")] * 2, cell, fused, tuple(extras), doubled)
+    hidden, state = items(step.build.op(operator, *args, *extras.values()))
     if weights.projection is not None:
         hidden = step["projection"].dense(hidden, weights.projection, weights.projection_bias)
         hidden = step.clip(hidden, cell.projection_clip, "projection")
     return hidden, replace(state, origin=step[CELL_ROLE].origin, format=cell.cell_format)
 
 
-def _gru_step(step: Step, cell: Cell, parts: list[Weights], projected: Node, hidden: Node) -> Node:
+def _gru_step(step: Step, cell: Cell, parts: list[Weights], projected: Node, hidden: Node, fused: bool) -> Node:
     """`parts` holds the recurrent weights whole, or split into the gates' and the candidate's."""
     recurrent = step["recurrent"].dense(hidden, parts[0].recurrent, parts[0].recurrent_bias)
-    return step.build.op(ops.GruCell(cell), hidden, projected, recurrent, *(part.recurrent for part in parts[1:]))
+    return step.build.op(
+        ops.GruCell(cell, fused), hidden, projected, recurrent, *(part.recurrent for part in parts[1:])
+    )
 
 
-def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None) -> _Unrolled:
+def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None, fuse: bool) -> _Unrolled:
     cell, given = direction
     (steps, batch, _), layer = x.shape, Step(build)
-    doubled = _shares_one_sigmoid(cell, given)
+    fused = fuse and _has_a_fused_form(cell, given)
+    doubled = not fused and _shares_one_sigmoid(cell, given)
     parts = _prepare(build, cell, given, doubled)
     weights = parts[0]
     rows = layer["input"].reshape(x, (steps * batch, -1))
@@ -97,12 +108,13 @@ def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None)
         step = Step(Builder(replace(build.origin, step=position)))
         now, new_state = step["step input"].slice(projected, 0, time * batch, time * batch + batch), state
         if cell.gates == "zrh":
-            new = _gru_step(step, cell, parts, now, hidden)
+            new = _gru_step(step, cell, parts, now, hidden, fused)
         else:
-            sums = step["sum"].add(now, step["recurrent"].dense(hidden, weights.recurrent))
+            recurrent = step["recurrent"].dense(hidden, weights.recurrent)
             if cell.is_lstm:
-                new, new_state = _lstm_step(step, cell, weights, sums, state, doubled)
+                new, new_state = _lstm_step(step, cell, weights, [now, recurrent, state], fused, doubled)
             else:
+                sums = step["sum"].add(now, recurrent)
                 new = cell.activations[0](step["hidden"], step.clip(sums, cell.gate_clip, "sum"))
         output = new = step["hidden"].rounded(new, cell.hidden_format)
         if (running := _is_running(step["running"], lengths, time)) is not None:
@@ -129,7 +141,7 @@ def _can_join(directions: list[Direction], lengths: Node | None) -> bool:
     return simple and not forward.reverse and replace(forward, reverse=True) == backward
 
 
-def _unroll_joined(build: Builder, x: Node, directions: list[Direction]) -> list[_Unrolled]:
+def _unroll_joined(build: Builder, x: Node, directions: list[Direction], fuse: bool) -> list[_Unrolled]:
     """Run both directions as one layer of twice the size, whose weights are block-diagonal."""
     cell, pair = directions[0][0], [weights for _, weights in directions]
     gates, (rows, size) = len(cell.gates), pair[0].recurrent.shape
@@ -153,7 +165,7 @@ def _unroll_joined(build: Builder, x: Node, directions: list[Direction]) -> list
         initial_hidden=build.role("initial hidden").concat(filled("initial_hidden", x.shape[1], size), 1),
         initial_cell=build.role(f"initial {CELL_ROLE}").concat(filled("initial_cell", x.shape[1], size), 1),
     )
-    both = _unroll(build, build.concat([x, build.slice(x, 0, None, None, -1)], 2), (cell, joined), None)
+    both = _unroll(build, build.concat([x, build.slice(x, 0, None, None, -1)], 2), (cell, joined), None, fuse)
     halves = [Builder(replace(each.origin, role="output")).split(each, 1, 2) for each in both.outputs]
     states = [build.role("last").split(each, 1, 2) for each in both.states]
     return [
@@ -162,7 +174,7 @@ def _unroll_joined(build: Builder, x: Node, directions: list[Direction]) -> list
     ]
 
 
-def _expand(layer: Node, choices: Choices | None) -> list[Node]:
+def _expand(layer: Node, choices: Choices | None, fuse: bool) -> list[Node]:
     build = Builder(layer.origin)
     x, directions, lengths = unpack(layer)
     if lengths is not None:
@@ -173,12 +185,13 @@ def _expand(layer: Node, choices: Choices | None) -> list[Node]:
         and _can_join(directions, lengths)
         and choices.pick("directions", layer, ("apart", "joined"), "joined" if small else "apart") == "joined"
     ):
-        runs = _unroll_joined(build, x, directions)
+        runs = _unroll_joined(build, x, directions, fuse)
     else:
         names = [""] if len(directions) == 1 else ["forward", "backward"]
         prefix = layer.origin.role
         runs = [
-            _unroll(build.role(f"{prefix} {name}".strip()), x, each, lengths) for name, each in zip(names, directions)
+            _unroll(build.role(f"{prefix} {name}".strip()), x, each, lengths, fuse)
+            for name, each in zip(names, directions)
         ]
     in_time = [output for outputs in zip(*(run.outputs for run in runs)) for output in outputs]
     stacks = [in_time, *zip(*(run.states for run in runs))]
@@ -186,19 +199,22 @@ def _expand(layer: Node, choices: Choices | None) -> list[Node]:
     return [end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer.results)]
 
 
-def unroll_rnn(graph: Graph, choices: Choices | None = None) -> Graph:
+def unroll_rnn(graph: Graph, choices: Choices | None = None, fuse: bool = False) -> Graph:
     expanded: dict[Node, list[Node]] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
         if not node.is_a(ops.Item) or not (layer := node.args[0]).is_a(ops.Recurrent):
             return None
         if layer not in expanded:
-            expanded[layer] = _expand(layer, choices)
+            expanded[layer] = _expand(layer, choices, fuse)
         return expanded[layer][node.as_(ops.Item).index]
 
     return graph.rewrite(rule)
 
 
-def UnrollRNN(choices: Choices | None = None) -> GraphPass:
-    """With `choices`, the two directions of a small layer share each step's operations."""
-    return GraphPass("UnrollRNN", lambda graph: unroll_rnn(graph, choices))
+def UnrollRNN(choices: Choices | None = None, fuse: bool = False) -> GraphPass:
+    """With `choices`, the two directions of a small layer share each step's operations.
+
+    With `fuse`, the usual cells will decompose into the NPU's gating calls.
+    """
+    return GraphPass("UnrollRNN", lambda graph: unroll_rnn(graph, choices, fuse))

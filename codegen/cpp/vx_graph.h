@@ -2,12 +2,14 @@
 #ifndef TVM_VX_GRAPH_H_
 #define TVM_VX_GRAPH_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
 #include <vector>
 
+#include "tim/vx/builtin_op.h"
 #include "tim/vx/context.h"
 #include "tim/vx/graph.h"
 #include "tim/vx/operation.h"
@@ -50,6 +52,18 @@ inline Format FixedPoint(DataType type, int fraction_bits) {
   return {type, tim::vx::QuantType::DYNAMIC_FIXED_POINT, 0, fraction_bits};
 }
 
+// An operation of ovxlib, by its number, with its default parameters.
+class Builtin final : public tim::vx::BuiltinOp {
+ public:
+  Builtin(tim::vx::Graph* graph, uint32_t kind) : BuiltinOp(graph, kind), kind_(kind) {}
+  std::shared_ptr<tim::vx::Operation> Clone(std::shared_ptr<tim::vx::Graph>& graph) const override {
+    return graph->CreateOperation<Builtin>(kind_);
+  }
+
+ private:
+  uint32_t kind_;
+};
+
 class Graph final : public Region {
  public:
   // `weights` has to stay valid until the graph is compiled.
@@ -71,6 +85,15 @@ class Graph final : public Region {
   template <typename Op, typename... Parameters>
   void Apply(Ints inputs, Ints outputs, Parameters... parameters) {
     Bind(*graph_->CreateOperation<Op>(parameters...), inputs, outputs);
+  }
+
+  void ApplyBuiltin(uint32_t kind, Ints inputs, Ints outputs, Ints absent) {
+    auto operation = graph_->CreateOperation<Builtin>(kind);
+    for (size_t at = 0, given = 0; given < inputs.size; ++at) {
+      const bool skipped = std::count(absent.data, absent.data + absent.size, int(at));
+      operation->BindInput(skipped ? graph_->CreateTensorPlaceHolder() : tensors_[inputs.data[given++]]);
+    }
+    Bind(*operation, {}, outputs);
   }
 
   bool Compile() override { return compiled_ = compiled_ || graph_->Compile(); }

@@ -9,7 +9,7 @@ from functools import cached_property
 from tvm_vx import frontend
 from tvm_vx.accuracy.readings import readings
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
-from tvm_vx.calibrate.plan_file import read_plan
+from tvm_vx.calibrate.plan_file import check_plan, read_plan
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
 from tvm_vx.calibrate.statistics import streamed
 from tvm_vx.calibrate.without_data import fp16_risks, plan_without_data
@@ -20,6 +20,7 @@ from tvm_vx.codegen.ports import peel_ports
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices, Decision
 from tvm_vx.ir.formats import is_integer
 from tvm_vx.ir.graph import Graph, Node
@@ -28,7 +29,7 @@ from tvm_vx.options import Options
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.runtime import samples
 from tvm_vx.runtime.ports import Port
-from tvm_vx.target import Target, find_chip, parse_target
+from tvm_vx.target import Target, costs, find_chip, parse_target
 
 log = logging.getLogger(__name__)
 
@@ -81,8 +82,20 @@ class Compilation:
         return self._calibrates or self.options.quantization is not None or self._given_plan is not None
 
     @cached_property
+    def _saved_plan(self) -> Plan | None:
+        return self._given_plan if self.options.quantization is None else read_plan(self.options.quantization)
+
+    @property
+    def _fuses_cells(self) -> bool:
+        """A saved plan names the tensors of one form of cell, and keeps that form."""
+        if plan := self._saved_plan:
+            return any(name.endswith(ops.GatedSum.op) for name in plan.tensors)
+        chip = self.target.chip
+        return self._calibrates and self.options.opt_level > 1 and chip is not None and costs.fusing_cells_pays(chip)
+
+    @cached_property
     def real_graph(self) -> Graph:
-        return self.pipeline.prepare(self.model.graph, calibrated=self.is_planned)
+        return self.pipeline.prepare(self.model.graph, self.is_planned, self._fuses_cells)
 
     @cached_property
     def planner(self) -> Planner | None:
@@ -125,8 +138,8 @@ class Compilation:
 
     @cached_property
     def plan(self) -> Plan:
-        if self.options.quantization is not None:
-            plan = read_plan(self.options.quantization, self.real_graph)
+        if self.options.quantization is not None and (plan := self._saved_plan):
+            check_plan(self.options.quantization, plan, self.real_graph)
             if self.options.keep_numbers and "requantize" in plan.per_channel.values():
                 raise InputError(f"'{self.options.quantization}' requantizes layers, which --keep-numbers forbids.")
             return plan

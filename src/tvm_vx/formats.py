@@ -134,6 +134,10 @@ def precision_name(number_format: Format | None, dtype: str = "float32") -> str:
     return stored.replace("float", "fp")
 
 
+PLENTY_DB = 40.0
+"""Above this, nobody minds a few decibels."""
+
+
 def sqnr_db(reference: Array, result: Array) -> float:
     """Signal to quantization noise ratio. An exact result counts as 200 dB, one with a stray NaN as -200."""
     expected, got = np.asarray(reference, np.float64), np.asarray(result, np.float64)

@@ -40,7 +40,7 @@ class Pipeline:
         if self.opt_level not in range(4):
             raise InputError(f"-O is {self.opt_level}. Give 0, 1, 2 or 3.")
         every = [
-            *self._real_passes(True, True),
+            *self._real_passes(True, True, True),
             *_format_passes(Plan(), "fp16", None),
             *self._form_passes(find_chip("imx8mp"), Choices()),
         ]
@@ -51,10 +51,10 @@ class Pipeline:
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
-    def _real_passes(self, for_npu: bool, calibrated: bool) -> list[GraphPass]:
+    def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool) -> list[GraphPass]:
         return [
             passes.Simplify(),
-            passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None),
+            passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None, fuse_cells),
             # Here, so that calibration sees each part.
             passes.Decompose(),
             # Zero initial states and unused outputs fold away here.
@@ -90,9 +90,9 @@ class Pipeline:
             self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
         return graph
 
-    def prepare(self, graph: Graph, calibrated: bool = False) -> Graph:
+    def prepare(self, graph: Graph, calibrated: bool = False, fuse_cells: bool = False) -> Graph:
         """Rewrites that keep the real-valued result."""
-        return self._run(graph, self._real_passes(self.chip is not None, calibrated))
+        return self._run(graph, self._real_passes(self.chip is not None, calibrated, fuse_cells))
 
     def quantize(self, graph: Graph, plan: Plan, fallback: str) -> Graph:
         """With no chip, only the formats are applied."""

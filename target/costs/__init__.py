@@ -105,6 +105,11 @@ def prefers_direct_layers(chip: Chip) -> bool:
     return chip.stream_processor
 
 
+def fusing_cells_pays(chip: Chip) -> bool:
+    """One call for a recurrent cell spares the shader most of its starts."""
+    return True
+
+
 def copied_elements(copies: int, elements: int) -> int:
     """The cost of moving a tensor in this many pieces, as the elements that one long copy would move meanwhile."""
     return copies * _ELEMENTS_PER_COPY_START + elements

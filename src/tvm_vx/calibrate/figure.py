@@ -6,13 +6,11 @@ import numpy as np
 
 from tvm_vx.accuracy.measure import PartAccuracy
 from tvm_vx.calibrate.sensitivity import Errors, Judge
-from tvm_vx.formats import Array, decibels
+from tvm_vx.formats import PLENTY_DB, Array, decibels
 
 # Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
 _BLOCK = 8
 _LEAST_SET_ASIDE = 4
-# Above this nobody minds a few decibels.
-_PLENTY_DB = 40.0
 _DOUBT_DB = 2.0
 
 
@@ -63,7 +61,7 @@ class Scale:
         # What a run of other samples gives that holds one like the worst of these, or is two deviations off.
         excess = np.maximum((alone.max(0) - alone.mean(0)) / _BLOCK, 2 * alone.std(0) / np.sqrt(_BLOCK))
         unlucky = _db(alone.mean(0, keepdims=True) + excess)
-        if unlucky < min(sqnr_db, _PLENTY_DB) - _DOUBT_DB:
+        if unlucky < min(sqnr_db, PLENTY_DB) - _DOUBT_DB:
             return (
                 f"The samples are too unlike each other to tell the accuracy on others: a few may give {unlucky:.1f} dB"
             )

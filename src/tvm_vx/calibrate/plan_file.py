@@ -1,7 +1,8 @@
 """A quantization plan as a TOML file that users can edit."""
 
+import contextlib
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -136,15 +137,24 @@ def _check_names(plan: Plan, graph: Graph) -> None:
             raise InputError(f"'{name}' has {channels} input channels but {len(layer.input_means)} input means")
 
 
-def read_plan(path: PathLike, graph: Graph) -> Plan:
-    text = read_text(path, "quantization file")
+@contextlib.contextmanager
+def _naming(path: PathLike) -> Iterator[None]:
     try:
-        plan = parse_plan(text)
-        _check_names(plan, graph)
+        yield
     except InputError as error:
         raise InputError(f"The quantization file '{path}' cannot be used: {str(error).rstrip('.')}.") from None
     except (RecursionError, ValueError) as error:
         raise InputError(
             f"The quantization file '{path}' is not valid TOML: {first_line(error)}. Correct it."
         ) from error
-    return plan
+
+
+def read_plan(path: PathLike) -> Plan:
+    text = read_text(path, "quantization file")
+    with _naming(path):
+        return parse_plan(text)
+
+
+def check_plan(path: PathLike, plan: Plan, graph: Graph) -> None:
+    with _naming(path):
+        _check_names(plan, graph)

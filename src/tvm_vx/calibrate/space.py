@@ -44,7 +44,9 @@ class Space:
                 self._per_channel[name].append(node)
         self.required = Exact(layers=frozenset(name for name, nodes in self.layers.items() if nodes[0] in exact))
         # An output's last layers make its scores or its logits, or cannot be told from those that do.
-        self._last = set(in_order(ties.graph.outputs, stop=lambda node: node.is_a(ops.Weighted)))
+        self._last = set(
+            in_order(ties.graph.outputs, stop=lambda node: node.is_a(ops.Weighted) or node.origin.step is not None)
+        )
         owned = {tie: reader for tie in dict.fromkeys(ties.of.values()) if (reader := self._sole_reader(tie))}
         self.units = [
             Unit(tie.names[0], tie) for tie in dict.fromkeys(ties.of.values()) if not tie.pinned and tie not in owned

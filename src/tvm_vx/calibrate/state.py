@@ -9,7 +9,7 @@ from tvm_vx.calibrate.statistics import Numbered
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
 
-_SUMS = (ops.Add, ops.Subtract, ops.Linear)
+_SUMS = (ops.Add, ops.Subtract, ops.Linear, ops.GatedSum)
 _CARRIES_STATE = (
     *_SUMS,
     ops.Movement,
@@ -21,7 +21,7 @@ _CARRIES_STATE = (
     ops.Clip,
     ops.Relu,
 )
-_BOUNDING = (ops.Sigmoid, ops.HardSigmoid, ops.Softmax, ops.Tanh, ops.Sin, ops.Cos)
+_BOUNDING = (ops.Sigmoid, ops.HardSigmoid, ops.Softmax, ops.Tanh, ops.GatedOutput, ops.Sin, ops.Cos)
 _GROWTH = 1.25
 
 

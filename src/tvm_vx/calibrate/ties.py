@@ -25,6 +25,7 @@ _BOUNDED: dict[type[ops.Operator], Range] = {
     ops.HardSigmoid: (0.0, 1.0),
     ops.Softmax: (0.0, 1.0),
     ops.Tanh: (-1.0, 1.0),
+    ops.GatedOutput: (-1.0, 1.0),
 }
 # int16 has bits to spare for data that goes past what calibration saw.
 HEADROOM = 2.0
@@ -38,6 +39,10 @@ def _epsilon(node: Node) -> float:
     return float(
         node.as_(ops.Linear).offset if node.is_a(ops.Linear) else node.as_(ops.Clip).low if node.is_a(ops.Clip) else 0
     )
+
+
+def _is_a_cell_state(node: Node, gating: Node) -> bool:
+    return gating.is_a(ops.GatedSum) and CELL_ROLE in gating.origin.role and node in (gating, gating.args[0])
 
 
 def _hull(ranges: Collection[Range]) -> Range:
@@ -160,7 +165,13 @@ class Ties:
         low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
         full = (float(low), float(high))
         offset = _peak((seen.low, seen.high)) > _PACKED_RATIO * (seen.high - seen.low) > 0
-        return Tie([name], nodes, full if source.is_a(*_BOUNDED) else narrow, full, offset=offset)
+        return Tie(
+            [name],
+            nodes,
+            full if source.is_a(*_BOUNDED) and not source.is_a(ops.Gating) else narrow,
+            full,
+            offset=offset,
+        )
 
     def _own(self, node: Node) -> Tie | None:
         return self.own.get(self.names.get(node, ""))
@@ -197,6 +208,9 @@ class Ties:
         )
         own.exact |= node.is_a(ops.Sqrt) and self._is_divisor(node) and 0 < _epsilon(node.args[0]) < FP16_SMALLEST**2
         own.pinned |= self._is_divisor(node) or own.exact or bool(stepped) or CELL_ROLE in node.origin.role
+        # A gating call takes all its sums in one type, and the shader truncates a cell state that it writes in fp16.
+        own.pinned |= node.is_a(ops.GatedSum) or any(user.is_a(ops.Gating) for user in self.graph.users[node])
+        own.exact |= any(_is_a_cell_state(node, user) for user in (node, *self.graph.users[node]))
         # Squaring doubles the range in bits, and the shader flushes fp16's smallest numbers to zero.
         own.exact |= node.is_a(ops.Square) or any(user.is_a(ops.Sqrt) for user in self.graph.users[node])
 

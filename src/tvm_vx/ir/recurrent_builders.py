@@ -117,7 +117,7 @@ def block_cell(
     sums = build.dense(build.concat([x, h], 1), rows, bias)
     cell = Cell("ifoc", _ACTIVATIONS["lstm"], cell_clip=cell_clip if cell_clip > 0 else None)
     extras = {"peepholes": build.concat(peepholes, 0)} if use_peephole else {}
-    made = ops.LstmCell((), cell, tuple(extras)).parts(Step(build), [sums, c, *extras.values()])
+    made = ops.LstmCell((), cell, extras=tuple(extras)).parts(Step(build), [sums, c, *extras.values()])
     return [made[name] for name in ("i", "cell", "f", "o", "c", "squashed", "hidden")]
 
 

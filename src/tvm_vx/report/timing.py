@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tvm_vx.errors import InputError
+from tvm_vx.formats import PLENTY_DB
 from tvm_vx.report.tables import printable
 from tvm_vx.runtime.package import Package
 
@@ -39,10 +40,15 @@ def _origin(estimate: Mapping[str, Any]) -> str:
     return "from the graph alone" + (", scaled from other chips" if estimate["latency_scaled"] else "")
 
 
+def _decibels(sqnr_db: float) -> str:
+    """A few dozen samples cannot vouch for more than plenty."""
+    return f"over {PLENTY_DB:g} dB" if sqnr_db > PLENTY_DB else f"{sqnr_db:.1f} dB"
+
+
 def compile_summary(package: Package) -> str | None:
     """Without an NPU there is no estimate, and without calibration no accuracy."""
     estimate, calibration = package.manifest.get("estimate"), package.manifest["calibration"]
-    accuracy = calibration and f"{calibration['sqnr_db']:.1f} dB on calibration samples"
+    accuracy = calibration and f"{_decibels(calibration['sqnr_db'])} on calibration samples"
     if calibration and not calibration.get("reached", True):
         accuracy += f" (BELOW THE TARGET of {calibration['min_sqnr']:g} dB, at {printable(calibration['worst_part'])})"
     elif calibration and calibration.get("doubt"):

@@ -7,6 +7,7 @@ from tvm_vx.ir.ops.base import *  # noqa: F403
 from tvm_vx.ir.ops.composite import *  # noqa: F403
 from tvm_vx.ir.ops.conversions import *  # noqa: F403
 from tvm_vx.ir.ops.elementwise import *  # noqa: F403
+from tvm_vx.ir.ops.gates import *  # noqa: F403
 from tvm_vx.ir.ops.layers import *  # noqa: F403
 from tvm_vx.ir.ops.movement import *  # noqa: F403
 from tvm_vx.ir.ops.recurrent import *  # noqa: F403

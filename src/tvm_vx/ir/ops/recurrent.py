@@ -3,18 +3,22 @@
     LSTM   i, f, o = gate(z)    g = candidate(z)    c' = f * c + i * g    h' = o * squash(c')
     GRU    z, r = gate(...)     n = candidate(...)  h' = n + z * (h - n)
 
-Each node of a decomposed cell has a role, by which the steps of a layer share their number formats.
+A cell decomposes into the NPU's gating calls where it is `fused`, and otherwise into plain arithmetic. Each node has
+a role, by which the steps of a layer share their number formats.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from tvm_vx.formats import Shape
 from tvm_vx.ir.cells import CELL_ROLE, Cell, Step
 from tvm_vx.ir.ops.base import Expr, Several
 from tvm_vx.ir.ops.composite import Composite
 from tvm_vx.ir.ops.elementwise import Sigmoid
+from tvm_vx.ir.ops.gates import GatedOutput, GatedSum
 
 if TYPE_CHECKING:
     from tvm_vx.ir.builder import Builder
@@ -45,7 +49,19 @@ class Recurrent(Several, op="recurrent", relax="vx.recurrent"):
 @dataclass(frozen=True)
 class TimeStep(Composite):
     cell: Cell
+    fused: bool = False
     folds = False
+
+    def _sums(self, step: Step, given: "Node", recurrent: "Node", size: int) -> dict[str, list["Node"]]:
+        """Each gate's share of the input's sums and, where they reach that far, of the recurrent ones."""
+        return {
+            name: [
+                step[f"{kind} {name}"].slice(x, 1, at * size, at * size + size)
+                for kind, x in (("input", given), ("recurrent", recurrent))
+                if at * size < x.shape[1]
+            ]
+            for at, name in enumerate(self.cell.gates)
+        }
 
     def to_json(self) -> dict[str, Any]:
         return self.attributes | {"cell": self.cell.to_text()}
@@ -57,7 +73,7 @@ class TimeStep(Composite):
 
 @dataclass(frozen=True)
 class LstmCell(TimeStep, Several, op="lstm_cell", relax="vx.lstm_cell"):
-    """From the gates' summed inputs and the cell state to the hidden state and the next cell state."""
+    """From the input's sums, the recurrent sums and the cell state to the hidden state and the next cell state."""
 
     extras: Sequence[str] = ()
     """Which further operands follow: "peepholes", and the "norm" gains with their "bias"."""
@@ -65,11 +81,16 @@ class LstmCell(TimeStep, Several, op="lstm_cell", relax="vx.lstm_cell"):
     """The candidate's sums have been doubled, and one sigmoid serves every gate: tanh(x) = 2 * sigmoid(2x) - 1."""
 
     def decompose(self, build: "Builder", args: Sequence["Node"]) -> list["Node"]:
-        made = self.parts(Step(build), args)
+        (given, recurrent, state, *more), step = args, Step(build)
+        if self.fused:
+            sums = self._sums(step, given, recurrent, state.shape[1])
+            state = step[CELL_ROLE].op(GatedSum(), state, *sums["f"], *sums["c"], *sums["i"])
+            return [step["hidden"].op(GatedOutput(), state, *sums["o"]), state]
+        made = self.parts(step, [step["sum"].add(given, recurrent), state, *more])
         return [made["hidden"], made["cell"]]
 
     def parts(self, step: Step, args: Sequence["Node"]) -> dict[str, "Node"]:
-        """Each gate, "cell", "squashed" and "hidden"."""
+        """From the whole sums, the cell state and the extras to each gate, "cell", "squashed" and "hidden"."""
         (sums, state, *more), cell = args, self.cell
         names, size, extras = cell.gates, state.shape[1], dict(zip(self.extras, more))
         gate, candidate, squash = cell.activations
@@ -126,6 +147,8 @@ class GruCell(TimeStep, op="gru_cell", relax="vx.gru_cell"):
     def decompose(self, build: "Builder", args: Sequence["Node"]) -> list["Node"]:
         (hidden, projected, recurrent, *weights), cell, step = args, self.cell, Step(build)
         (gate, candidate), size = cell.activations, hidden.shape[1]
+        if self.fused:
+            return [self._fused(step, args)]
         sums = step["gates"].add(*(step["gates"].slice(x, 1, 0, 2 * size) for x in (projected, recurrent)))
         update, reset = step["gate"].split(gate(step["gates"], step.clip(sums, cell.gate_clip, "gates")), 1, 2)
         if cell.linear_before_reset:
@@ -135,3 +158,11 @@ class GruCell(TimeStep, op="gru_cell", relax="vx.gru_cell"):
         total = step["candidate"].add(step["candidate"].slice(projected, 1, 2 * size, None), remembered)
         proposed = candidate(step["candidate"], step.clip(total, cell.gate_clip, "candidate"))
         return [step["hidden"].add(proposed, step["kept"].multiply(update, step["kept"].subtract(hidden, proposed)))]
+
+    def _fused(self, step: Step, args: Sequence["Node"]) -> "Node":
+        hidden, projected, recurrent, *weights = args
+        sums, nothing = self._sums(step, projected, recurrent, hidden.shape[1]), np.zeros(hidden.shape, np.float32)
+        # With no candidate, a gated sum is a product with a gate.
+        remembered = step["reset"].op(GatedSum(), hidden if weights else sums["h"][1], *sums["r"], nothing, nothing)
+        remembered = step["reset"].dense(remembered, weights[0]) if weights else remembered
+        return step["hidden"].op(GatedSum(), hidden, *sums["z"], sums["h"][0], remembered)
