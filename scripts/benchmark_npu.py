@@ -63,7 +63,7 @@ def _figure(entry: corpus.Entry, package: tvm_vx.Package, driver: CycleModel, de
     report = tvm_vx.inspect(package)
     found = tvm_vx.verify(entry.path, package, entry.samples(), device=device, reset_state=not entry.in_order)
     whole = (report.region_runs, report.fallbacks, report.products_on_shader, report.software_ops) == (1, [], 0, 0)
-    sqnr_db = found.outputs[0].sqnr_db
+    sqnr_db = found.outputs[0].overall_db
     return Figure(tally_of(blocks), sqnr_db, whole and sqnr_db >= _floor(entry))
 
 
