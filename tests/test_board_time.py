@@ -11,6 +11,7 @@ import fit_prices
 import numpy as np
 import published
 import pytest
+from doc_sections import section
 from race_prices import LISTS, tally_of
 from support import ROOT, mixed_net, saved
 
@@ -154,3 +155,19 @@ def test_a_boards_time_stands_beside_the_estimate_and_refits_it(vxc, digits_pack
     timing = fit_prices.measured(tmp_path / "t.json")
     refitted = board_of("imx8mp", fit_prices.fit([*published.timings(), timing]))
     assert refitted.milliseconds(timing.work) > 1.2 * board_of("imx8mp").milliseconds(timing.work)
+
+
+def test_a_softmax_costs_by_its_row_until_there_are_many():
+    def classes(*shape):
+        x, y = (Tensor(shape, "uint8") for _ in range(2))
+        return work_of(NpuGraph([x], [y], [Operation("Softmax", [x], [y], {"axis": 1})]))["softmax_class"]
+
+    assert classes(1, 1000) == classes(8, 1000) < classes(4096, 1000) < 4096 * classes(1, 1000) / 8
+
+
+def test_a_script_rewrites_only_its_own_section_of_a_page(tmp_path):
+    rest = "<!-- end -->\nProse.\n<!-- second -->\nKept.\n<!-- end -->\n"
+    (page := tmp_path / "page.md").write_text(f"<!-- first -->\n{rest}")
+    with section(page, "first", write=True):
+        print("New.")
+    assert page.read_text() == f"<!-- first -->\n\nNew.\n\n{rest}"

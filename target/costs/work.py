@@ -16,6 +16,8 @@ Work = dict[str, float]
 # The NN engine multiplies 16-bit numbers a byte by a byte.
 _PASSES_FOR_16_BITS = 4
 _BILINEAR_TAPS = 4
+# One thread walks a whole row. This count is assumed: every timed softmax has one row.
+_SOFTMAX_ROWS_AT_ONCE = 64
 _ADDED_BY_THE_DRIVER = re.compile("COPY|CONCAT|RESHUFFLE")
 
 
@@ -33,7 +35,8 @@ def _elements(block: Block, call: Call) -> Work:
     if _ADDED_BY_THE_DRIVER.search(block.operation):
         return {kind: block.elements}
     if call.call == "Softmax" and block.engine == "SH":
-        return {"softmax_class": block.elements}
+        x = call.inputs[0]
+        return {"softmax_class": block.starts * max(x.shape[call.parameters["axis"]], x.size / _SOFTMAX_ROWS_AT_ONCE)}
     if call.call == "Resize":
         return {kind: _BILINEAR_TAPS * block.elements}
     if call.call == "Transpose" and block.engine == "TP":

@@ -46,7 +46,9 @@ def _changes(estimate: Estimate) -> Iterator[_Change]:
     inputs = {tensor for graph in estimate.graphs.values() for tensor in graph.inputs}
     outputs = {owners.get(tensor) for graph in estimate.graphs.values() for tensor in graph.outputs}
     convolutions = [call for call in calls if call.call in graphs.CONVOLUTIONS]
-    sums = {call.outputs[0]: call.source for call in convolutions if call.outputs[0].dtype != "uint8"}
+    sums: dict[graphs.Tensor, str] = {
+        call.outputs[0]: call.source for call in convolutions if call.outputs[0].dtype != "uint8"
+    }
 
     def named(name: str) -> list[Operation]:
         return [call for call in calls if call.call == name]
