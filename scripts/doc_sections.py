@@ -19,7 +19,7 @@ def section(page: Path, name: str, write: bool) -> Iterator[None]:
     print(printed := stream.getvalue())
     if write:
         pattern = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-        text, count = pattern.subn(lambda _: f"\n{printed}\n", page.read_text())
+        text, count = pattern.subn(lambda _: f"\n{printed}\n", page.read_text(), count=1)
         if not count:
             sys.exit(f"{page} has no section '{name}'.")
         page.write_text(text)
