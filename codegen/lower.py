@@ -1,6 +1,7 @@
 """From a region to its NPU graph. Trying this on one node is the test of whether the NPU can run it."""
 
 import tvm_vx.codegen.ops  # noqa: F401  Importing it fills the table.
+from tvm_vx.codegen.detours import goes_through_fp32
 from tvm_vx.codegen.full_precision import in_full_precision
 from tvm_vx.codegen.lowering import OPS, Lowering, Refusal, blank
 from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
@@ -22,11 +23,12 @@ def _lower_node(lowering: Lowering, node: Node) -> None:
             raise Refusal("the NPU's convolutions have 1 or 2 spatial axes and constant real weights", "Use --freeze.")
         raise Refusal(f"the NPU has no operator for {name}")
     lowering.source = node.origin.source
-    result = in_full_precision(node, lowering.chip)
+    detour = goes_through_fp32(lowering, node)
+    result = in_full_precision(node.with_format(None) if detour else node, lowering.chip)
     for part in in_order([result], stop=node.args.__contains__):
         if part not in node.args and not part.is_const:
             lowering.tensors[part] = OPS[part.name].lower(lowering, part)
-    lowering.tensors[node] = lowering.tensor(result)
+    lowering.tensors[node] = lowering.finish(lowering.tensor(result), node) if detour else lowering.tensor(result)
 
 
 def refusal(node: Node, chip: Chip) -> Refusal | None:

@@ -113,6 +113,10 @@ def float_for(formats: Sequence[Format]) -> Format:
     return FP16 if FP32 not in formats and all(FP16_PEAKS[0] < peak < FP16_PEAKS[1] for peak in peaks) else FP32
 
 
+def _is_too_fine_to_widen(tensor: Tensor) -> bool:
+    return tensor.dtype == "int16" and stored_format(tensor).scale < 2.0**-30
+
+
 def _row_bytes(image: Tensor) -> int:
     """The driver lays a single column on its side."""
     return (image.shape[-1] if image.shape[-1] > 1 else image.shape[-2]) * np.dtype(image.dtype).itemsize
@@ -225,6 +229,10 @@ class Lowering:
             self.emit("Add", [flat, zero], result)
         elif (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
+        elif _is_too_fine_to_widen(tensor) and self.chip.has_fault("fine-int16-conversion"):
+            step = stored_format(tensor).scale
+            codes = self.emit("Linear", [flat], tensor_in(Format.of("int16", 1), flat.shape), gain=1 / step, offset=0.0)
+            self.emit("Linear", [self.copy(codes, FP32)], result, gain=step, offset=0.0)
         else:
             chained = self.base(tensor) in self._data_converted and tensor.dtype in REAL_DTYPES
             source = self.copy(flat) if chained and self.chip.has_fault("chained-conversions") else flat

@@ -11,7 +11,7 @@ import functools
 import multiprocessing
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -57,13 +57,14 @@ def _report(batch: Sequence[Recipe], arguments: argparse.Namespace) -> list[Verd
     return verdicts
 
 
-def _verdicts(chosen: Sequence[Recipe], arguments: argparse.Namespace) -> Iterator[Verdict]:
+def _verdicts(chosen: Sequence[Recipe], arguments: argparse.Namespace) -> list[Verdict]:
     """A chip's graphs stay in one process, where they share the driver's compiled shaders."""
     batches = [[each for each in chosen if each.chip == chip] for chip in arguments.chips]
     report = functools.partial(_report, arguments=arguments)
+    if arguments.jobs == 1:
+        return [each for batch in batches for each in report(batch)]
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for verdicts in (pool.map if arguments.jobs > 1 else map)(report, batches):
-            yield from verdicts
+        return [each for verdicts in pool.map(report, batches) for each in verdicts]
 
 
 def _arguments() -> argparse.Namespace:
@@ -87,7 +88,7 @@ def main() -> int:
     arguments = _arguments()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.graphs)
     chosen = [each for each in recipes(seeds, arguments.chips, arguments.large) if each.mode in arguments.modes]
-    verdicts = list(_verdicts(chosen, arguments))
+    verdicts = _verdicts(chosen, arguments)
     counts = Counter(each.outcome for each in verdicts)
     print(
         f"{len(verdicts)} graphs: {', '.join(f'{counts[outcome]} {outcome}' for outcome in Outcome)}; "

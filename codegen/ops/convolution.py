@@ -25,6 +25,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.formats import is_integer, weight_format
 from tvm_vx.ir.graph import Node
 from tvm_vx.relay_passes.lower_deconv import has_native_form
+from tvm_vx.target import Chip
 
 _LONGEST_NN_AXIS = 8191
 # Where the largest possible sum lies in here, fp16 has room for it and for sums a million times smaller.
@@ -79,13 +80,22 @@ def _on_the_engine(lowering: Lowering, layer: Node) -> _Form:
     return _Form(x, weight_format(weights.value, bias.value, stored_format(x), 0), _written(layer, x, engine["int16"]))
 
 
+def _leaves_the_engine(layer: Node, chip: Chip) -> bool:
+    """Whether the driver gives the layer to the shader, which takes only one type, or else to its software."""
+    (source, weights, _), (down, across) = layer.args, layer.as_(ops.Weighted).strides
+    longest = layer.shape[0] if layer.is_a(ops.Dense) else max(*source.shape[2:], *layer.shape[2:])
+    scales_one_plane = source.shape[1] == 1 and weights.size == weights.shape[0]
+    return (longest > _LONGEST_NN_AXIS and chip.has_fault("long-mixed-convolution")) or (
+        scales_one_plane and down != across and chip.has_fault("strided-mixed-convolution")
+    )
+
+
 def _form(lowering: Lowering, layer: Node) -> _Form:
     (source, weights, _), chip = layer.args, lowering.chip
     if npu_format(source).dtype not in chip.convolutions or not is_integer(weights.format):
         return _on_the_shader(lowering, layer)
     form = _on_the_engine(lowering, layer)
-    longest = layer.shape[0] if layer.is_a(ops.Dense) else max(*source.shape[2:], *layer.shape[2:])
-    if longest > _LONGEST_NN_AXIS and form.x.dtype != form.result.dtype and chip.has_fault("long-mixed-convolution"):
+    if form.x.dtype != form.result.dtype and _leaves_the_engine(layer, chip):
         return _on_the_shader(lowering, layer)
     if form.result == FP16 != npu_format(layer):
         largest = _largest_sum(layer, form.x)

@@ -38,6 +38,7 @@ _UNARY: _Calls = {
     },
     ops.Negative: "Neg",
     ops.Silu: "Swish",
+    ops.Softplus: "SoftRelu",
 }
 _STEPS: _Calls = {kind: kind.__name__ for kind in (ops.Ceil, ops.Floor, ops.Round, ops.Sign)}
 _ARITHMETIC: _Calls = {ops.Add: "Add", ops.Divide: "Div", ops.Multiply: "Multiply", ops.Subtract: "Sub"}
@@ -59,27 +60,12 @@ _COMPARISONS: _Calls = {
     ops.NotEqual: "NotEqual",
 }
 _FLOATS = ("float16", "float32")
-_TABLES_OF_15_BITS = ("Clip", "Erf", "HardSigmoid", "LeakyRelu", "Neg", "Relu")
-_TABLES = (*_TABLES_OF_15_BITS, "Abs", "HardSwish", "Sigmoid", "Swish", "Tanh")
-_FINEST_TABLE_STEP = 2.0**-15
 _TABLE_KNOTS_PER_OCTAVE = 8
-# Past these, softplus(x) and tanh(x) are straight lines to five digits.
-_SOFTPLUS_STRAIGHT, _TANH_STRAIGHT = 16.0, 2.0**-8
-_LARGEST_EXPONENT = 80.0
 
 
 def _real(lowering: Lowering, node: Node) -> Tensor:
     npu_format(node)
     return lowering.tensor(node)
-
-
-def _call(lowering: Lowering, call: str, x: Tensor, *others: Tensor) -> Tensor:
-    """Its result has the shape and format of `x`."""
-    return lowering.emit(call, [x, *others], x.like(x.shape))
-
-
-def _scalar(value: float, beside: Tensor) -> Tensor:
-    return constant(np.full((1, 1), value, np.float32), stored_format(beside))
 
 
 def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
@@ -99,22 +85,9 @@ def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tup
     return operands, rows + merged_shape(shape, runs)
 
 
-def _beyond_the_tables(lowering: Lowering, call: str, x: Tensor, node: Node) -> bool:
-    """Whether the codes stand for values that the driver's table for this call does not reach."""
-    stored, result, chip = stored_format(x), npu_format(node), lowering.chip
-    fused = call == "Relu" and stored == result and lowering.is_convolved(x) and lowering.is_only_reader(node)
-    if call not in _TABLES or stored == FP32 or fused:
-        return False
-    fine = x.dtype == "int16" and stored.scale < _FINEST_TABLE_STEP and call in _TABLES_OF_15_BITS
-    extreme = float_for([each for each in (stored, result) if not each.is_float]) == FP32
-    return (fine and chip.has_fault("fine-int16-tables")) or (extreme and chip.has_fault("table-range"))
-
-
 def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:
     result = npu_format(node)
-    if _beyond_the_tables(lowering, call, x, node):
-        x, result = lowering.convert(x, FP32), FP32
-    elif call in ("Sigmoid", "Tanh") and x.dtype == "float32" and lowering.chip.has_fault("truncating-activations"):
+    if call in ("Sigmoid", "Tanh") and x.dtype == "float32" and lowering.chip.has_fault("truncating-activations"):
         result = result if result.is_float else float_for([result])
     else:
         (x,), result = lowering.mixed([x], result)
@@ -131,28 +104,7 @@ def unary(lowering: Lowering, node: Node) -> Tensor:
         (x,), result = lowering.uniform([lowering.as_matrix(x)], npu_format(node), _FLOATS)
         mirrored = lowering.emit("Linear", [x], x.like(x.shape), gain=-1.0, offset=0.0)
         return lowering.finish(lowering.emit("Maximum", [x, mirrored], tensor_in(result, x.shape)), node)
-    in_fp32 = float_for([stored_format(x), npu_format(node)]) == FP32
-    if node.is_a(ops.Silu) and in_fp32 and lowering.chip.has_fault("swish-table"):
-        x = lowering.as_matrix(lowering.convert(x, FP32))
-        return lowering.finish(_call(lowering, "Multiply", x, _call(lowering, "Sigmoid", x)), node)
-    keeps_tiny_values = float_for([npu_format(node)]) == FP32
-    if node.is_a(ops.Tanh) and keeps_tiny_values and lowering.chip.has_fault("tanh-near-zero"):
-        x = lowering.as_matrix(lowering.convert(x, FP32))
-        tiny = [_call(lowering, "Multiply", x, x), _scalar(_TANH_STRAIGHT**2, x)]
-        choices = [lowering.emit("Less", tiny, Tensor(x.shape, "bool")), x, _call(lowering, "Tanh", x)]
-        return lowering.finish(lowering.emit("Select", choices, x.like(x.shape)), node)
     return _apply(lowering, _UNARY[type(node.operator)], x, node, **node.operator.attributes)
-
-
-@lowers(ops.Softplus)
-def softplus(lowering: Lowering, node: Node) -> Tensor:
-    """Large values go round the driver's own, whose exponential overflows."""
-    x = _real(lowering, node.args[0])
-    if stored_format(x).limits[1] < _LARGEST_EXPONENT or not lowering.chip.has_fault("softplus-overflow"):
-        return _apply(lowering, "SoftRelu", x, node)
-    (x,), _ = lowering.uniform([lowering.as_matrix(x)], npu_format(node), _FLOATS)
-    curved = _call(lowering, "SoftRelu", _call(lowering, "Minimum", x, _scalar(_SOFTPLUS_STRAIGHT, x)))
-    return lowering.finish(_call(lowering, "Maximum", x, curved), node)
 
 
 def _cuts_corners(lowering: Lowering, x: Tensor, node: Node, corners: Sequence[float]) -> bool:
@@ -172,11 +124,14 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     corners = [bound for bound in (low, high) if lowest < bound < highest]
     if not (costs.clips_on_the_shader(lowering.chip, x.dtype, x.size) or _cuts_corners(lowering, x, node, corners)):
         return _apply(lowering, "Clip", x, node, low=low, high=high)
-    if not lowest <= low <= high <= highest:  # The operand's format cannot hold the result.
-        x = lowering.convert(x, FP32)
+    if stored_format(x) != npu_format(node):  # The corners may lie between the operand's codes, or beyond them.
+        (x,), _ = lowering.uniform([x], npu_format(node), _FLOATS)
     x = lowering.as_matrix(x)
     for call, bound, acts in (("Maximum", low, low > lowest), ("Minimum", high, high < highest)):
-        x = _call(lowering, call, x, _scalar(bound, x)) if acts else x
+        if acts:
+            x = lowering.emit(
+                call, [x, constant(np.full((1, 1), bound, np.float32), stored_format(x))], x.like(x.shape)
+            )
     return lowering.finish(x, node)
 
 

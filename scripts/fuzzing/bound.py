@@ -30,7 +30,7 @@ _APPROXIMATED = (ops.Erf, ops.Exp, ops.Sigmoid, ops.Silu, ops.Sin, ops.Softmax, 
 # What the driver computes without tables, and without going through fp16.
 _ARITHMETIC = (ops.Add, ops.Linear, ops.Multiply, ops.Square, ops.Subtract, ops.Weighted)
 _DRIVER_STEPS = {"uint8": 1, "int16": 3}
-_DRIVER_TABLES = 2.0**-9
+_DRIVER_TABLES = 2.0**-8
 _DRIVER_MULTIPLIERS = 2.0**-14
 
 
@@ -60,7 +60,10 @@ class Bound:
         self._runs = [exact_values(graph, sample) for sample in samples]
         self._fallback = TensorPlan(fallback)
         self._peaks = {node: max(_peak(run[node]) for run in self._runs) for node in graph.nodes}
-        self._stored = {node: self._plan.tensors.get(name, self._fallback) for node, name in self._names.items()}
+        self._stored: dict[Node, TensorPlan] = {}
+        for node, name in self._names.items():
+            copied = self._stored.get(node.args[0]) if node.copies_values and not node.is_a(ops.Concat) else None
+            self._stored[node] = self._plan.tensors.get(name, copied or self._fallback)
         # Tensors that share a range may all be as coarse as the largest of them needs.
         self._shared_peaks: dict[tuple[float, float], float] = defaultdict(float)
         for node, stored in self._stored.items():
