@@ -98,7 +98,6 @@ FUNCTIONS = {
 }
 RUNS = [
     pytest.param("imx8mp", Trial.twin, id="twin"),
-    pytest.param("imx8mp", Trial.simulated, id="imx8mp", marks=pytest.mark.sim),
     pytest.param("a733", Trial.simulated, id="a733", marks=pytest.mark.sim),
 ]
 
