@@ -10,7 +10,7 @@ from tvm_vx.codegen.npu_graph import NpuGraph, Operation, Tensor
 from tvm_vx.formats import FP16, FP16_PEAKS, FP32, Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.target import Chip
+from tvm_vx.target import Chip, costs
 
 MAX_EXTENT = 65_535
 MAX_RANK = 4
@@ -220,14 +220,15 @@ class Lowering:
         return self.reshape(tensor, (size // columns, columns)) if size // columns <= MAX_EXTENT else tensor
 
     def copy(self, tensor: Tensor, number_format: Format | None = None) -> Tensor:
-        """A new tensor with the same values. The shader does this in a fraction of DataConvert's cycles."""
+        """A new tensor with the same values."""
         flat = self.as_matrix(tensor)
         result = tensor_in(number_format, flat.shape) if number_format else flat.like(flat.shape)
         kinds = {tensor.dtype, result.dtype}
+        by_shader = (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}
         if kinds == {"uint8", "int16"}:  # Add is the one shader operation that takes this pair.
             zero = constant(np.zeros((1, 1), np.float32), stored_format(tensor))
             self.emit("Add", [flat, zero], result)
-        elif (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}:
+        elif by_shader and not costs.converts_on_the_tp(self.chip, tensor.dtype, result.dtype, tensor.size):
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
         elif _is_too_fine_to_widen(tensor) and self.chip.has_fault("fine-int16-conversion"):
             step = stored_format(tensor).scale

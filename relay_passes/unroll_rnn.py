@@ -6,6 +6,7 @@ y = recurrent(x, W, R)      becomes      p = dense(x, W)                  once, 
                                          y = concat(h1, h2, ...)
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,10 @@ from tvm_vx.ir.graph import Graph, Node, items
 from tvm_vx.ir.recurrent import Direction, Weights, unpack
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.target import costs
+
+# A fused cell squashes its state before it is clipped. Past this, that changes the result by less than 1e-4.
+_TANH_IS_FLAT = 5.0
+_ALIGNED_SUMS = 32
 
 
 @dataclass
@@ -40,8 +45,21 @@ def _shares_one_sigmoid(cell: Cell, weights: Weights) -> bool:
 
 def _has_a_fused_form(cell: Cell, weights: Weights) -> bool:
     usual = cell.gates in ("ifoc", "zrh") and cell.activations == (SIGMOID, TANH, TANH)[: 2 + cell.is_lstm]
-    extras = (weights.peepholes, weights.norm, cell.gate_clip, cell.cell_clip, cell.cell_format, cell.hidden_format)
-    return usual and all(each is None for each in extras)
+    extras = (weights.peepholes, weights.norm, cell.gate_clip, cell.cell_format, cell.hidden_format)
+    return usual and all(each is None for each in extras) and (cell.cell_clip or math.inf) >= _TANH_IS_FLAT
+
+
+def _aligned(build: Builder, weights: Weights, gates: int) -> Weights:
+    """With rows of zeros after each gate's, so that its sums start where the NPU can read them in place."""
+    size = weights.input.shape[0] // gates
+    if not (spare := -size % _ALIGNED_SUMS) or not weights.input.is_const or weights.input.format is not None:
+        return weights
+
+    def padded(x: Node) -> Node:
+        blocks = build.pad(build.reshape(x, (gates, size, -1)), (0, 0, 0), (0, spare, 0))
+        return build.reshape(blocks, (-1, *x.shape[1:]))
+
+    return replace(weights, input=padded(weights.input), bias=weights.bias and padded(weights.bias))
 
 
 def _prepare(build: Builder, cell: Cell, weights: Weights, doubled: bool) -> list[Weights]:
@@ -98,12 +116,13 @@ def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None,
     fused = fuse and _has_a_fused_form(cell, given)
     doubled = not fused and _shares_one_sigmoid(cell, given)
     parts = _prepare(build, cell, given, doubled)
-    weights = parts[0]
+    weights = _aligned(build, parts[0], len(cell.gates)) if fused and steps > batch == 1 else parts[0]
     rows = layer["input"].reshape(x, (steps * batch, -1))
     projected = layer["input"].dense(rows, weights.input, None if weights.norm else weights.bias)
     hidden = weights.initial_hidden or const(np.zeros((batch, given.recurrent.shape[1]), np.float32))
-    state = weights.initial_cell or const(np.zeros((batch, projected.shape[1] // len(cell.gates)), np.float32))
-    outputs = []
+    state = weights.initial_cell or const(np.zeros((batch, given.input.shape[0] // len(cell.gates)), np.float32))
+    state_at_first = np.abs(state.value).max() if state.is_const else math.inf
+    is_carried, outputs = not hidden.is_const, []
     for position, time in enumerate(range(steps)[:: -1 if cell.reverse else 1]):
         step = Step(Builder(replace(build.origin, step=position)))
         now, new_state = step["step input"].slice(projected, 0, time * batch, time * batch + batch), state
@@ -112,7 +131,12 @@ def _unroll(build: Builder, x: Node, direction: Direction, lengths: Node | None,
         else:
             recurrent = step["recurrent"].dense(hidden, weights.recurrent)
             if cell.is_lstm:
-                new, new_state = _lstm_step(step, cell, weights, [now, recurrent, state], fused, doubled)
+                # The state gains at most 1 a step.
+                unclipped = fused and state_at_first + position + 1 <= (cell.cell_clip or 0)
+                form = replace(cell, cell_clip=None) if unclipped else cell
+                # A state port is wide. Under a role of its own, the last step does not widen the others.
+                own = Step(step["carried"]) if fused and is_carried and position == steps - 1 > 0 else step
+                new, new_state = _lstm_step(own, form, weights, [now, recurrent, state], fused, doubled)
             else:
                 sums = step["sum"].add(now, recurrent)
                 new = cell.activations[0](step["hidden"], step.clip(sums, cell.gate_clip, "sum"))

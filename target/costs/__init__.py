@@ -100,14 +100,23 @@ def clips_on_the_shader(chip: Chip, dtype: str, elements: int) -> bool:
     return has_a_table and elements <= _ELEMENTS_CLIPPED_ON_THE_SHADER
 
 
+def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool:
+    """Whether to spare the shader a start. With few elements, the start is all that a conversion costs."""
+    few = elements <= _ELEMENTS_SOONER_ON_THE_SHADER
+    return few and (given, made) == ("float16", "uint8") and not chip.stream_processor
+
+
 def prefers_direct_layers(chip: Chip) -> bool:
     """A stream processor weaves a transposed layer's phases slowly, and can lose by a dense layer's kernel."""
     return chip.stream_processor
 
 
 def fusing_cells_pays(chip: Chip) -> bool:
-    """One call for a recurrent cell spares the shader most of its starts."""
-    return True
+    """One call for a recurrent cell spares the shader most of its starts, but takes its sums in fp16.
+
+    An NN engine that cannot write them would need int16 layers and a conversion after each.
+    """
+    return "float16" in chip.convolutions["uint8"]
 
 
 def copied_elements(copies: int, elements: int) -> int:

@@ -125,7 +125,8 @@ class Planner:
             errors = self._errors(plan(decisions), finish)
             return self._scale.sqnr(errors, strict) >= goal.min_sqnr
 
-        return cheapest(units, narrowing, passes, min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2)))
+        rounds = min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2))
+        return cheapest(units, narrowing, passes, rounds, 10 ** (-goal.min_sqnr / 10))
 
     def _mix(self, space: Space, goal: Goal, finish: Finish, exact: Exact, enough: bool = False) -> Plan | None:
         """The cheapest mix of 8 and 16 bits. `enough` says that uint8 is known to reach the target."""

@@ -38,9 +38,12 @@ def cycles_of(decisions: Decisions) -> float:
 
 
 def cheapest(
-    units: Sequence[Unit], narrowing: bool, passes: Callable[[Decisions], bool], rounds: int
+    units: Sequence[Unit], narrowing: bool, passes: Callable[[Decisions], bool], rounds: int, budget: float
 ) -> Decisions | None:
-    """The cheapest decisions along the price of noise that pass, or None if not even the most accurate do."""
+    """The cheapest decisions along the price of noise that pass, or None if not even the most accurate do.
+
+    `budget` is the noise that the target allows.
+    """
     prices = {0.0}
     for unit in units:
         ordered = sorted(value for key, value in unit.options.items() if narrowing or key not in NARROWER_LEVELS)
@@ -63,7 +66,7 @@ def cheapest(
     # The last step may have bought more than was needed, so see whether an earlier, dearer one can go.
     best = ladder[passing]
     widened = [unit for unit in units if best[unit] == WIDE and FULL_LEVELS in unit.options]
-    noise = sum(unit.options[choice][0] for unit, choice in best.items())
+    noise = max(budget / 2, sum(unit.options[choice][0] for unit, choice in best.items()))
     affordable = [unit for unit in widened if unit.options[FULL_LEVELS][0] < noise]
     for unit in sorted(affordable, key=lambda unit: -unit.options[WIDE][1])[:undoings]:
         if passes(trimmed := {**best, unit: FULL_LEVELS}):

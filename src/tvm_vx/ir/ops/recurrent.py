@@ -54,11 +54,12 @@ class TimeStep(Composite):
 
     def _sums(self, step: Step, given: "Node", recurrent: "Node", size: int) -> dict[str, list["Node"]]:
         """Each gate's share of the input's sums and, where they reach that far, of the recurrent ones."""
+        shares = (("input", given, given.shape[1] // len(self.cell.gates)), ("recurrent", recurrent, size))
         return {
             name: [
-                step[f"{kind} {name}"].slice(x, 1, at * size, at * size + size)
-                for kind, x in (("input", given), ("recurrent", recurrent))
-                if at * size < x.shape[1]
+                step[f"{kind} {name}"].slice(x, 1, at * pitch, at * pitch + size)
+                for kind, x, pitch in shares
+                if at * pitch < x.shape[1]
             ]
             for at, name in enumerate(self.cell.gates)
         }
@@ -85,7 +86,8 @@ class LstmCell(TimeStep, Several, op="lstm_cell", relax="vx.lstm_cell"):
         if self.fused:
             sums = self._sums(step, given, recurrent, state.shape[1])
             state = step[CELL_ROLE].op(GatedSum(), state, *sums["f"], *sums["c"], *sums["i"])
-            return [step["hidden"].op(GatedOutput(), state, *sums["o"]), state]
+            hidden = step["hidden"].op(GatedOutput(), state, *sums["o"])
+            return [hidden, step.clip(state, self.cell.cell_clip, CELL_ROLE)]
         made = self.parts(step, [step["sum"].add(given, recurrent), state, *more])
         return [made["hidden"], made["cell"]]
 
