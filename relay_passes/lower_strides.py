@@ -56,10 +56,8 @@ def _default(node: Node, chip: Chip, options: list[str]) -> str:
     x, weights, _ = node.args
     if chip.native_strides or max(weights.shape[2:]) == 1 or conv.groups > 1:
         return "native"
-    if "space_to_depth" in options and costs.sooner_on_the_shader(chip, x.size):
-        return "space_to_depth"
     divides = not any(np.mod(x.shape[2:], conv.strides))
-    if "space_to_depth" in options and divides and (View.of(x).moves_data or "pool" not in options):
+    if "space_to_depth" in options and divides and View.of(x).moves_data:
         return "space_to_depth"
     extra = costs.stride_overheads(chip, node.products, x.size, node.size)
     return min((form for form in options if divides or form != "space_to_depth"), key=extra.__getitem__)

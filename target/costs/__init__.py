@@ -15,13 +15,15 @@ from tvm_vx.target.chips import Chip
 ENGINES = ("NN", "TP", "SH")
 
 _BYTES_PER_CYCLE = 3.8
-_SHADER_CALL = 500
-_TP_TABLE_CALL = 1_500
-_TP_COPY_CALL = 3_000
 # The vendor's model charges the shader for bytes alone. Where choices are compared, each operation costs this
 # much more to start, and its arithmetic runs at this many operations a cycle.
-_SHADER_START = 200
+_SHADER_START = 2_400
 _SHADER_OPERATIONS_PER_CYCLE = 8
+_SHADER_CALL = 500 + _SHADER_START
+_TP_TABLE_CALL = 1_500
+_TP_COPY_CALL = 3_000
+# What the model's TP cycles are worth on a board: it counts a copy once for each core, and too little for a transpose.
+_TP_COPY_SHARE, _TP_TRANSPOSE_SHARE = 0.25, 1.5
 _SOFTWARE_CALL = 1e9
 _SHADER_PRODUCTS_PER_CYCLE = 4.2
 _GRAPH_RUN = 60_000
@@ -133,9 +135,9 @@ def stride_overheads(chip: Chip, products: int, inputs: int, outputs: int) -> di
     """For each form of a strided convolution. Pooling does four times the work; the others copy the input."""
     work = products / chip.macs_per_cycle
     return {
-        "native": _TP_COPY_CALL + 2 * inputs,
+        "native": _TP_COPY_SHARE * (_TP_COPY_CALL + 2 * inputs),
         "pool": 3 * work + 0.8 * outputs,
-        "space_to_depth": _TP_COPY_CALL + inputs / 4 + 0.8 * work,
+        "space_to_depth": _TP_TRANSPOSE_SHARE * (_TP_COPY_CALL + inputs / 4) + 0.8 * work,
     }
 
 
@@ -157,11 +159,16 @@ def joining_directions_pays(recurrent_weights: int) -> bool:
 
 
 def wide_clip(elements: int) -> float:
-    return _TP_TABLE_CALL + 1.2 * elements
+    return _TP_TABLE_CALL + _TP_COPY_SHARE * 1.2 * elements
 
 
 def wide_result(elements: int, readers: int) -> float:
     return 50 + elements * (1 + readers) / 2 / _BYTES_PER_CYCLE
+
+
+def wide_sum(elements: int) -> float:
+    """The NN engine adds two images in uint8. With either one wider, the shader has to."""
+    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
 
 
 def wide_copy(elements: int) -> float:

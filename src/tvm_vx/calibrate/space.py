@@ -163,6 +163,8 @@ class Space:
                 cycles += costs.wide_result(node.size, len(graph.users[node]))
             elif not node.is_a(ops.Reshape):
                 cycles += costs.wide_copy(node.size)
+            sums = [each for each in (node, *graph.users[node]) if each.is_a(ops.Add) and each.rank == 4]
+            cycles += sum(costs.wide_sum(each.size) for each in sums)
         for layer in self.layers.get(unit.layer or "", ()):
             cycles += costs.wide_layer(self._chip, layer.args[1].size, layer.products)
             cycles += 0 if unit.tie else costs.conversion(layer.args[0].size)
