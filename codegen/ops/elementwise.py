@@ -28,7 +28,6 @@ from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.target import costs
 
 _Calls = dict[type[ops.Operator], str]
 _UNARY: _Calls = {
@@ -122,7 +121,7 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     bounds = node.as_(ops.Clip)
     low, high = max(bounds.low, min(lowest, bounds.high)), min(bounds.high, max(highest, bounds.low))
     corners = [bound for bound in (low, high) if lowest < bound < highest]
-    if not (costs.clips_on_the_shader(lowering.chip, x.dtype, x.size) or _cuts_corners(lowering, x, node, corners)):
+    if not _cuts_corners(lowering, x, node, corners):
         return _apply(lowering, "Clip", x, node, low=low, high=high)
     if stored_format(x) != npu_format(node):  # The corners may lie between the operand's codes, or beyond them.
         (x,), _ = lowering.uniform([x], npu_format(node), _FLOATS)

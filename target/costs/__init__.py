@@ -30,7 +30,6 @@ _GRAPH_RUN = 60_000
 
 # Break-even points, each in the unit that its name gives.
 _ELEMENTS_SOONER_ON_THE_SHADER = 2_048
-_ELEMENTS_CLIPPED_ON_THE_SHADER = 512
 _ELEMENTS_PER_COPY_START = 5_000
 _OUTPUTS_RESCALED_PER_NN_CALL = 1_500
 _WEIGHTS_PER_NN_CALL = 4_096
@@ -92,14 +91,8 @@ def offloading_pays(operations: int, exchanged_elements: int) -> bool:
 
 
 def sooner_on_the_shader(chip: Chip, elements: int) -> bool:
-    """Whether the shader moves this many elements, or looks them up, before the TP engine has started."""
+    """Whether the shader moves this many elements before the TP engine has started."""
     return not chip.stream_processor and elements <= _ELEMENTS_SOONER_ON_THE_SHADER
-
-
-def clips_on_the_shader(chip: Chip, dtype: str, elements: int) -> bool:
-    """Whether a maximum and a minimum cost less than starting a table."""
-    has_a_table = dtype == "float16" or (dtype == "float32" and chip.stream_processor)
-    return has_a_table and elements <= _ELEMENTS_CLIPPED_ON_THE_SHADER
 
 
 def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool:

@@ -101,11 +101,10 @@ class Planner:
 
     def _space(self, goal: Goal) -> tuple[Space, str, Errors]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
-        found, writes_fp16 = [], "float16" in self._chip.convolutions["uint8"]
-        chip = self._chip if goal.precision == "auto" and writes_fp16 else None
+        found = []
         packed = [node for at, node in enumerate(self._graph.outputs) if self._judge.measure.has_unlike_parts(at)]
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
-            ties = Ties(self._graph, self._observed.distributions, method, self._carried, chip, self._in_fp32, packed)
+            ties = Ties(self._graph, self._observed.distributions, method, self._carried, self._in_fp32, packed)
             space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto", self._in_fp32)
             plan = space.plan(space.uniform(FULL_LEVELS))
             found.append((space, method, self._errors(plan, self._roughly)))

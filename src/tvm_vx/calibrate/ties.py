@@ -14,7 +14,6 @@ from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.cells import CELL_ROLE
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import TensorPlan, names
-from tvm_vx.target import Chip, costs
 
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
@@ -31,7 +30,6 @@ _BOUNDED: dict[type[ops.Operator], Range] = {
 HEADROOM = 2.0
 _PACKED_RATIO = 8.0
 _LARGEST_END = 1e29
-_SUMS = (ops.Add, ops.Multiply, ops.Subtract)
 
 
 def _epsilon(node: Node) -> float:
@@ -118,14 +116,10 @@ class Ties:
         distributions: Mapping[str, Distribution],
         method: str,
         carried: Mapping[Node, Node],
-        chip: Chip | None = None,
         exact: Collection[Node] = (),
         wide: Collection[Node] = (),
     ) -> None:
-        """`carried` gives the output that feeds each state input. `exact` stays in fp32, and `wide` out of 8 bits.
-
-        With `chip`, tensors are also pinned where floating point is the faster on it.
-        """
+        """`carried` gives the output that feeds each state input. `exact` stays in fp32, and `wide` out of 8 bits."""
         self.graph, self.names = graph, names(graph)
         self._nodes = [node for node in graph.nodes if node.is_real and not node.is_const and node.format is None]
         self._by_name: dict[str, list[Node]] = defaultdict(list)
@@ -141,9 +135,6 @@ class Ties:
             self._pin(node, node in carried or node in carried.values())
             own = self.own[self.names[node]]
             own.pinned, own.exact = own.pinned or node in exact or node in wide, own.exact or node in exact
-        for node in self._nodes:
-            if chip and node.is_a(*SATURATION) and costs.sooner_on_the_shader(chip, node.size):
-                self._keep_on_the_shader(node)
         self._leaders = {name: name for name in self.own}
         self._tie_copies()
         self.of = self._merged()
@@ -213,25 +204,6 @@ class Ties:
         own.exact |= any(_is_a_cell_state(node, user) for user in (node, *self.graph.users[node]))
         # Squaring doubles the range in bits, and the shader flushes fp16's smallest numbers to zero.
         own.exact |= node.is_a(ops.Square) or any(user.is_a(ops.Sqrt) for user in self.graph.users[node])
-
-    def _keep_on_the_shader(self, function: Node) -> None:
-        """A small sigmoid or tanh of an fp32 sum follows it on the shader, and spares starting the TP engine.
-
-        The shader mixes fp32 only with fp16, so whatever meets the sum leaves uint8 too.
-        """
-        chain = [x := function.args[0]]
-        while x.is_a(ops.Reshape, ops.Slice, ops.Clip):
-            chain.append(x := x.args[0])
-        readers = [user for each in chain for user in self.graph.users[each]]
-        if not x.is_a(*_SUMS) or any(user.is_a(ops.Weighted) for user in readers):
-            return
-        # The shader truncates fp32 to fp16, which would drain a cell state a little at every step.
-        wide = [*chain, *(user for user in readers if user.is_a(*_SUMS))]
-        beside = [function, *(arg for node in wide if node.is_a(*_SUMS) for arg in node.args if not arg.is_const)]
-        if all(map(self._own, (*wide, *beside))):
-            for node in (*wide, *beside):
-                own = self.own[self.names[node]]
-                own.pinned, own.exact = True, own.exact or node in wide
 
     def _leader(self, name: str) -> str:
         while self._leaders[name] != name:
