@@ -61,6 +61,7 @@ def rare_forms():
         net.Mul(x, net.Sigmoid(x)),
         net.PRelu(net.Slice(x, [0], [1], [3]), net.input(4, 1, 1)),
         net.LSTM(sequence, net.weights(1, 12, 6), net.weights(1, 12, 3), *[None] * 4, peepholes, hidden_size=3),
+        net.LSTM(sequence, net.weights(1, 12, 6), net.weights(1, 12, 3), hidden_size=3),
         net.GRU(sequence, net.weights(1, 9, 6), net.weights(1, 9, 3), hidden_size=3, linear_before_reset=1),
     ]
     return saved(net, outputs), net.samples(1)
@@ -97,7 +98,9 @@ def specimens():
     with tempfile.TemporaryDirectory() as scratch:
         for path, sample in [rare_forms(), *(case for op in EVERY_CASE for case in case_files(op, Path(scratch)))]:
             imported = tvm_vx.load(path).graph
-            for graph in (imported, Pipeline(None, disabled=["Decompose"]).prepare(imported)):
+            whole = Pipeline(None, disabled=["Decompose"]).prepare(imported)
+            recurs = any(node.is_a(ops.Recurrent) for node in imported.nodes)
+            for graph in (imported, whole, *([Pipeline(None).prepare(imported, True, True)] if recurs else [])):
                 for node, operands in with_operands(graph, sample):
                     key = node.operator, tuple(arg.dtype for arg in node.args), path
                     if key not in found and counts[node.op] < VARIANTS:
