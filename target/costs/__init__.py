@@ -69,14 +69,16 @@ def by_engine(blocks: Iterable[Block]) -> dict[str, int]:
 
 
 def charged_cycles(blocks: Iterable[Block]) -> float:
-    """The cost by which schedules are compared: the model's cycles, plus the work that it leaves out."""
+    """The cost by which schedules are compared: the model's cycles as a board pays for them."""
 
-    def unmodelled(block: Block) -> float:
+    def charge(block: Block) -> float:
         if block.engine == "SH":
-            return _SHADER_START + block.arithmetic / _SHADER_OPERATIONS_PER_CYCLE
-        return _SOFTWARE_CALL if block.engine == "SW" else 0
+            return block.cycles + _SHADER_START + block.arithmetic / _SHADER_OPERATIONS_PER_CYCLE
+        if block.engine == "TP":
+            return block.cycles * (_TP_TRANSPOSE_SHARE if "TRANS" in block.operation else _TP_COPY_SHARE)
+        return _SOFTWARE_CALL if block.engine == "SW" else block.cycles
 
-    return sum(block.cycles + unmodelled(block) for block in blocks)
+    return sum(map(charge, blocks))
 
 
 # Placement
