@@ -30,9 +30,9 @@ corpus: sdk
 
 fuzz: sdk
 	$(BIN)/python scripts/onnx_node_tests.py
-	$(BIN)/python scripts/differential.py --graphs 2000
-	$(BIN)/python scripts/differential.py --graphs 300 --simulator
-	$(BIN)/python scripts/differential.py --graphs 100 --simulator --large
+	$(BIN)/python scripts/seeded_bugs.py
+	$(BIN)/python scripts/differential.py --graphs 2000 --large 10 --jobs 2
+	$(BIN)/python scripts/differential.py --graphs 700 --large 3 --simulator --jobs 2
 	$(BIN)/python scripts/mutations.py --inputs 10000
 
 # For example: make survey SURVEY="--chips a733 flat-pool"

@@ -13,6 +13,7 @@ from tvm_vx.target import Chip
 _SUMS = ("Add", "Sub")
 _AFFINE = (*_SUMS, "Div", "Multiply")
 _MAY_BECOME_CONVOLUTIONS = (*CONVOLUTIONS, *_SUMS, "Pool2d")
+_FUSING = (*_AFFINE, "Erf", "Exp", "HardSwish", "Linear", "Rsqrt", "Sigmoid", "Sqrt", "Swish", "Tanh")
 
 
 class _Neighbours:
@@ -45,6 +46,20 @@ class _Neighbours:
             return True
         return self._makers[whole].call in CONVOLUTIONS and not _follows_channels(fixed, x, whole)
 
+    def _joins_a_convolution(self, tensor: Tensor, joined: bool = False) -> bool:
+        """The driver makes a concat of convolutions from a grouped one too."""
+        if (maker := self._makers.get(self._source(tensor, "Reshape"))) is None:
+            return False
+        if maker.call == "Concat":
+            return any(self._joins_a_convolution(part, joined=True) for part in maker.inputs)
+        return maker.call == "GroupedConv2d" or (joined and maker.call in CONVOLUTIONS)
+
+    def would_fuse_with_one_part(self, call: Operation, at: int) -> bool:
+        """Whether the call is a function of this operand alone, of which a convolution writes only a part."""
+        x = call.inputs[at]
+        alone = all(each.data is not None or each is x for each in call.inputs)
+        return call.call in _FUSING and alone and x.format is not None and self._joins_a_convolution(x)
+
 
 def _follows_channels(fixed: Tensor, x: Tensor, image: Tensor) -> bool:
     """Whether `fixed`, broadcast over `x`, has one value in all or one for each channel of the image that `x` is."""
@@ -56,15 +71,29 @@ def _follows_channels(fixed: Tensor, x: Tensor, image: Tensor) -> bool:
     return bool((places == np.arange(fixed.size)[:, None, None]).all())
 
 
+def _copy(tensor: Tensor, source: str) -> Operation:
+    return Operation("Linear", [tensor], [tensor.like(tensor.shape)], {"gain": 1.0, "offset": 0.0}, source)
+
+
+def _copy_on_the_shader(codes: Tensor, source: str) -> Operation:
+    lowest = codes.like((1,) * len(codes.shape))
+    lowest.data = np.full(lowest.shape, np.iinfo(codes.dtype).min, codes.dtype)
+    return Operation("Maximum", [codes, lowest], [codes.like(codes.shape)], {}, source)
+
+
 def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
     neighbours, result = _Neighbours(operations), []
     for call in operations:
         inputs = list(call.inputs)
         for at, tensor in enumerate(call.inputs):
-            if (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at)) or (
+            if chip.has_fault("function-after-concat") and neighbours.would_fuse_with_one_part(call, at):
+                result.append(_copy_on_the_shader(tensor, call.source))
+            elif (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at)) or (
                 chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at)
             ):
-                inputs[at] = tensor.like(tensor.shape)
-                result.append(Operation("Linear", [tensor], [inputs[at]], {"gain": 1.0, "offset": 0.0}, call.source))
+                result.append(_copy(tensor, call.source))
+            else:
+                continue
+            (inputs[at],) = result[-1].outputs
         result.append(replace(call, inputs=inputs))
     return result

@@ -69,6 +69,8 @@ class ModelCase:
     """A result under this is wrong."""
     hidden_by: Sequence[str] = ()
     """Other faults whose rules also keep this one away, and so are left out of both runs."""
+    scale: float = 1
+    """Of the inputs."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,41 @@ def _output_read_by_a_convolution(net: Net) -> list[str]:
     return [cut, net.Conv(cut, net.weights(3, 1, 2, 2))]
 
 
+def _three_times_a_square(net: Net) -> Any:
+    x = net.input(1, 1, 6, 8)
+    square = net.Mul(x, x)
+    return net.Add(net.Add(square, square), square)
+
+
+def _offset_for_each_row(net: Net) -> Any:
+    """There are as many rows as channels."""
+    return net.Add(net.Conv(net.input(1, 4, 4, 4), net.weights(4, 4, 1, 1)), net.weights(4, 1, scale=1))
+
+
+def _scalar_added_to_a_slice(raw: RawGraph, with_rule: bool) -> None:
+    """In a model, the pass Simplify makes a `Linear` of a single constant."""
+    y, values = raw.pointwise(*raw.input(_UINT8, 1, 4, 3, 4), 4)
+    part = raw.rows(raw.call("Reshape", y, result=(4, 12), shape=(4, 12)), 1, 2)
+    part = raw.call("Linear", part, gain=1.0, offset=0.0) if with_rule else part
+    raw.output(raw.call("Add", part, _constant(_UINT8, np.full((1, 1), 0.5))), values.reshape(4, 12)[1:3] + 0.5)
+
+
+def _codes(net: Net, values: Array) -> Any:
+    return net.DequantizeLinear(np.rint(values * 64 + 128).astype(np.uint8), 1 / 64, np.uint8(128))
+
+
+def _sigmoid_of_two_branches(net: Net) -> Any:
+    x = net.input(1, 2, 7, 4)
+    return net.Sigmoid(
+        net.Concat(net.Conv(x, net.weights(2, 2, 1, 1)), net.Conv(x, net.weights(2, 2, 3, 3), pads=[1] * 4), axis=1)
+    )
+
+
+def _uint8_to_int16(net: Net, sizes: Shape, kernel: Shape, **window: Any) -> Any:
+    x = _uint8(net, net.input(1, 1, *sizes), 1 / 32)
+    return _int16(net, net.Conv(x, _codes(net, net.weights(2, 1, *kernel, scale=0.5)), **window))
+
+
 CASES: dict[str, list[Case]] = {
     "software-pipelining": [SettingCase(_layer_on_each_row, _without_flag("-swPipeline"))],
     "fc-on-tp": [
@@ -251,5 +288,14 @@ CASES: dict[str, list[Case]] = {
     "long-float-product": [
         ModelCase(lambda net: net.MatMul(net.input(1, 70_000), net.weights(70_000, 2, scale=0.01)), "fp16")
     ],
+    "long-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (8200,), (3,)))],
+    "strided-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 1), strides=[1, 2]))],
+    "repeated-operand": [ModelCase(_three_times_a_square), ModelCase(_three_times_a_square, "int16")],
+    "folded-constant": [ModelCase(_offset_for_each_row), GraphCase(_scalar_added_to_a_slice)],
+    "function-after-concat": [ModelCase(_sigmoid_of_two_branches)],
+    "fine-int16-tables": [ModelCase(lambda net: net.Erf(net.input(4, 64)), "int16", scale=0.02)],
+    "codes-as-fp16": [ModelCase(lambda net: net.Erf(net.input(4, 64)), scale=1e-6)],
+    "table-corners": [ModelCase(lambda net: net.Clip(net.input(4, 64), -0.3, 0.45), "int16", floor_db=72)],
+    "fine-int16-conversion": [ModelCase(lambda net: net.ReduceSum(net.input(4, 64), [1]), "int16", scale=1e-7)],
     "long-softmax": [ModelCase(lambda net: net.Softmax(net.input(1, 8192)), "fp32")],
 }

@@ -59,7 +59,7 @@ class _ChipWithRule(Chip):
 def _trial(case: ModelCase, chip: Chip, folder: Path) -> Trial:
     net = Net()
     path = net.save(case.make(net), folder / "model.onnx")
-    samples = net.samples(2)
+    samples = {name: values * case.scale for name, values in net.samples(2).items()}
     options = {"precision": case.precision, "calibration": samples, "calibration_method": "minmax"}
     return Trial(path, samples, Target(chip), options)
 
@@ -72,7 +72,13 @@ def _model_runs(case: ModelCase, fault: str, chip: Chip, folder: Path) -> tuple[
     if bypass.fallbacks or calls[0] == calls[1]:
         return None
     expected = control.expected()
-    return lambda: worst_db(expected, bypass.simulated()), lambda: worst_db(expected, control.simulated())
+
+    def decibels(trial: Trial) -> float:
+        """The driver's software path counts as a failure: it is very slow, and some boards lack it."""
+        found = worst_db(expected, trial.simulated())
+        return -math.inf if trial.uses_software else found
+
+    return lambda: decibels(bypass), lambda: decibels(control)
 
 
 def _worker_library(header_edit: tuple[str, str] | None = None) -> Path:

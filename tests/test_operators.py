@@ -1,4 +1,3 @@
-import differential
 import pytest
 from operator_cases import CASES, EVERY_CASE, FLOOR_DB, case_files, case_net, complaint
 from support import ROOT
@@ -27,18 +26,3 @@ def test_on_the_simulator_in_every_format(op):
 
 def test_the_operator_page_is_current():
     assert (ROOT / "docs" / "operators.md").read_text() == operators_page()
-
-
-def test_random_graphs_on_the_twin():
-    assert list(differential.failures(range(1000, 1030), simulator=False)) == []
-
-
-@pytest.mark.sim
-def test_random_graphs_on_the_simulator():
-    assert list(differential.failures(range(0, 40, 2), simulator=True)) == []
-
-
-def test_a_failing_graph_shrinks_to_the_step_that_fails():
-    recipe = differential.Recipe(1, (("pad", 1), ("dense", 2), ("softmax", 3), ("clip", 4)))
-    smallest = differential.shrink(recipe, lambda each: any(node.op_type == "Softmax" for node in each.net()[0].nodes))
-    assert smallest.steps == (("softmax", 3),)

@@ -22,9 +22,9 @@ _LARGEST, _LARGEST_OF_LARGE = 1500, 150_000
 _MOST_PRODUCTS = 700_000
 
 
-def _products(net: Net, first_constant: int, shapes: tuple[tuple[int, ...], ...]) -> float:
+def _products(net: Net, first_node: int, first_constant: int, shapes: tuple[tuple[int, ...], ...]) -> float:
     """About how many a layer takes that reads and writes these shapes."""
-    kind, (x, result) = net.nodes[-1].op_type, shapes
+    kind, (x, result) = net.nodes[first_node].op_type, shapes
     if kind not in ("Conv", "ConvTranspose", "MatMul"):
         return 0
     weights = math.prod(net.constants[first_constant].dims)
@@ -69,7 +69,7 @@ class Recipe:
             nodes, constants = len(net.nodes), len(net.constants)
             made = getattr(Maker(net, values, random, self.unit), kind)(*x)
             fits = made and min(made[1]) > 0 and math.prod(made[1]) <= largest
-            if fits and _products(net, constants, (x[1], tuple(made[1]))) <= _MOST_PRODUCTS:
+            if fits and _products(net, nodes, constants, (x[1], tuple(made[1]))) <= _MOST_PRODUCTS:
                 values.append((made[0], tuple(made[1])))
                 extra += [made[0]] * (random.random() < 0.15)
             else:

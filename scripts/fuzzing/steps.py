@@ -101,6 +101,14 @@ class Maker:
             *sizes,
         )
 
+    def branches(self, x: str, shape: Shape) -> Made:
+        """Two convolutions side by side, joined and then activated, as in a detector's head."""
+        if len(shape) not in (3, 4):
+            return None
+        counts = [self._int(1, 3) for _ in range(2)]
+        parts = [self.net.Conv(x, self.net.weights(count, shape[1], *[1] * (len(shape) - 2))) for count in counts]
+        return self.activation(self.net.Concat(*parts, axis=1), self._along(shape, 1, sum(counts)))
+
     def long_filter(self, x: str, shape: Shape) -> Made:
         """Around the largest kernels that the NN engines take."""
         if len(shape) not in (3, 4):

@@ -21,6 +21,7 @@ from tvm_vx.formats import FP16_PEAKS, Array, decibels
 _USEFUL_DB = 20
 # A bound of more than this share of an output's size would let gross errors through.
 _LOOSE = 0.25
+_LARGEST_STEADY_ANGLE = 2.0**13
 
 
 class Outcome(StrEnum):
@@ -38,6 +39,7 @@ class Verdict:
     reason: str = ""
     loose: bool = False
     """Whether the bound of some output says little."""
+    crashed: bool = False
 
 
 def _rms(values: Array) -> float:
@@ -98,7 +100,11 @@ class _Judge:
         if trial.uses_software:
             yield "the driver used its software path"
         if self.loose:
-            yield from (f"the simulator leaves the twin: {each}" for each in trial.departures())
+            # The sine of a large number turns the last bit of its operand into many steps.
+            chaotic = ("sin",) if self.bound.largest > _LARGEST_STEADY_ANGLE else ()
+            yield from (
+                f"the simulator leaves the twin: {each}" for each in trial.departures() if each.op not in chaotic
+            )
 
 
 def compiled(recipe: Recipe, folder: Path) -> Trial:
@@ -137,4 +143,4 @@ def verdict(recipe: Recipe, simulator: bool) -> Verdict:
             return _judged(recipe, simulator, Path(folder))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1].name
-            return Verdict(Outcome.WRONG, f"{type(error).__name__} in {place}: {first_line(error)}")
+            return Verdict(Outcome.WRONG, f"{type(error).__name__} in {place}: {first_line(error)}", crashed=True)

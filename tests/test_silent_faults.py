@@ -1,0 +1,103 @@
+"""Models that the driver, or a format inside one node's calls, once got wrong with no error."""
+
+import numpy as np
+import pytest
+from support import calibrated, calls, saved
+from trial import Trial, worst_db
+
+from tvm_vx.ir import ops
+from tvm_vx.ir.plan import LayerPlan, Plan, TensorPlan, names
+
+pytestmark = pytest.mark.sim
+
+
+def check(trial, floor):
+    assert trial.fallbacks == []
+    assert worst_db(trial.expected(), trial.simulated()) >= floor
+    assert not trial.uses_software
+
+
+def scaled_samples(net, scale):
+    return {name: values * np.float32(scale) for name, values in net.samples(2).items()}
+
+
+def planned(net, output, scale, target, layers, results):
+    """The input and the layers have one precision, and every computed tensor has another."""
+
+    def plan(graph):
+        wide, narrow = (TensorPlan(each, -5 * scale, 5 * scale) for each in (results, layers))
+        tensors = {name: narrow if node.is_a(ops.Input) else wide for node, name in names(graph).items()}
+        return Plan(
+            tensors, {name: LayerPlan(narrow) for node, name in names(graph).items() if node.is_a(ops.Weighted)}
+        )
+
+    return Trial(saved(net, output), scaled_samples(net, scale), target, planned_by=plan)
+
+
+def test_a_long_convolution_from_uint8_to_int16(net):
+    y = net.Conv(net.input(1, 1, 8200, 1), net.weights(1, 1, 3, 1))
+    check(calibrated(net, y, net.samples(1), "s905d3", precision="int16"), 30)
+
+
+def test_a_tall_column_of_too_many_bytes_falls_back(net):
+    y = net.Conv(net.input(1, 1, 33_000, 1), net.weights(1, 1, 3, 1))
+    assert "65,535 bytes" in planned(net, y, 1, "t527", "int16", "int16").fallbacks[0]["reason"]
+
+
+def test_a_strided_scaling_of_one_plane_stays_out_of_software(net):
+    y = net.Conv(net.input(1, 1, 6, 6), np.ones((2, 1, 1, 1), np.float32), strides=[1, 2])
+    check(planned(net, y, 1, "imx8mp", "uint8", "int16"), 30)
+
+
+@pytest.mark.parametrize(
+    ("target", "layers", "results", "scale", "floor"),
+    [
+        ("imx8mp", "uint8", "fp32", 1e6, 30),
+        ("imx8mp", "int16", "fp32", 1e-6, 60),
+        ("s905d3", "int16", "int16", 1e6, 60),
+        ("s905d3", "int16", "int16", 1e-6, 60),
+        ("a311d", "int16", "fp32", 1e-7, 55),
+        ("a311d", "int16", "uint8", 1, 30),
+    ],
+)
+def test_a_convolution_keeps_what_its_format_holds(net, target, layers, results, scale, floor):
+    y = net.Conv(net.input(1, 3, 5, 5), net.weights(4, 3, 3, 3), net.weights(4, scale=0.3 * scale))
+    check(planned(net, y, scale, target, layers, results), floor)
+
+
+def test_an_operand_that_is_repeated_and_then_added(net):
+    product = net.Mul(net.input(1, 2, 6, 8), net.input(1, 2, 6, 8))
+    check(calibrated(net, net.Sub(net.Mul(product, product), product)), 25)
+
+
+def test_a_square_alone_needs_no_copy(net):
+    x = net.Tanh(net.input(1, 2, 6, 8))
+    assert "Linear" not in calls(calibrated(net, net.Mul(x, x)))
+
+
+@pytest.mark.parametrize(("target", "kind", "shape"), [("imx8mp", "Add", (4,)), ("a733", "Mul", (4, 3, 4))])
+def test_a_constant_that_does_not_follow_a_convolutions_channels(net, target, kind, shape):
+    y = net.Conv(net.input(1, 4, 3, 4), net.weights(4, 4, 1, 1))
+    check(calibrated(net, net.node(kind, y, net.weights(*shape, scale=1)), target=target), 25)
+
+
+def test_a_function_of_a_grouped_convolution(net):
+    y = net.Tanh(net.Conv(net.input(1, 6, 7, 4), net.weights(4, 3, 1, 1), group=2))
+    check(calibrated(net, y, target="a733"), 25)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "scale", "floor"),
+    [
+        ("Relu", "int16", 0.01, 60),
+        ("HardSwish", "int16", 1e6, 60),
+        ("Tanh", "uint8", 1e-6, 30),
+        ("Softplus", "uint8", 100, 30),
+    ],
+)
+def test_a_function_of_codes_at_any_scale(net, kind, precision, scale, floor):
+    check(planned(net, net.node(kind, net.input(4, 64)), scale, "imx8mp", precision, precision), floor)
+
+
+def test_a_clip_keeps_its_corners_in_int16(net):
+    check(planned(net, net.Clip(net.input(4, 64), -1.3, 1.7), 1, "imx8mp", "int16", "int16"), 75)
