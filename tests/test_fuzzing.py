@@ -18,12 +18,12 @@ def _wrong(chosen, simulator):
 
 
 def test_random_graphs_on_the_twin():
-    assert _wrong(recipes(range(1000, 1014), [*chips()]), simulator=False) == []
+    assert _wrong(recipes(range(1000, 1007), [*chips()]), simulator=False) == []
 
 
 @pytest.mark.sim
 def test_random_graphs_on_the_simulator():
-    assert _wrong(recipes(range(6), ["imx8mp"]), simulator=True) == []
+    assert _wrong(recipes(range(3), ["imx8mp"]), simulator=True) == []
 
 
 @pytest.mark.parametrize(

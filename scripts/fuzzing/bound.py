@@ -92,10 +92,10 @@ class Bound:
         return min(stored.format.scale, _MOST_SLACK * reach / _STEPS_TO_PEAK[stored.precision])
 
     def _in_fp16(self, value: Interval, peak: float) -> Interval:
-        rounded = value.widened(0, _FP16_ROUNDING * (2 if self._allowed.driver else 1))
-        if self._allowed.forced_fp16:
-            return rounded.or_flushed(FP16_SMALLEST)
-        return rounded.or_flushed(min(FP16_SMALLEST, _HARMLESS_FLUSH * peak))
+        least = FP16_SMALLEST if self._allowed.forced_fp16 else min(FP16_SMALLEST, _HARMLESS_FLUSH * peak)
+        rounding = _FP16_ROUNDING * (2 if self._allowed.driver else 1)
+        # A number under the least is either flushed, or kept on the grid that the least has.
+        return value.widened(rounding * least, rounding).or_flushed(least)
 
     def _rounded(self, value: Interval, node: Node, stored: TensorPlan) -> Interval:
         if stored.format is None:
