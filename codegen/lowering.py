@@ -14,6 +14,7 @@ from tvm_vx.target import Chip
 
 MAX_EXTENT = 65_535
 MAX_RANK = 4
+_COARSEST_INT16_STEP = 2.0**49
 REAL_DTYPES = ("uint8", "int16", "float16", "float32")
 CONVOLUTIONS = ("Conv2d", "DeConv2d", "GroupedConv2d")
 _WINDOWED = (*CONVOLUTIONS, "Pool2d")
@@ -76,6 +77,8 @@ def npu_format(node: Node) -> Format:
             f"the NPU takes 16-bit codes only with a power-of-two scale, not this {stored.dtype} format",
             "Compile the float model with --precision int16.",
         )
+    if stored.dtype == "int16" and stored.scale > _COARSEST_INT16_STEP:
+        raise Refusal("its values pass 10¹⁹, where the driver's shifts for int16 overflow", "Use fp32 for it.")
     return stored
 
 
@@ -113,8 +116,8 @@ def float_for(formats: Sequence[Format]) -> Format:
     return FP16 if FP32 not in formats and all(FP16_PEAKS[0] < peak < FP16_PEAKS[1] for peak in peaks) else FP32
 
 
-def _is_too_fine_to_widen(tensor: Tensor) -> bool:
-    return tensor.dtype == "int16" and stored_format(tensor).scale < 2.0**-30
+def _has_an_extreme_step(tensor: Tensor) -> bool:
+    return tensor.dtype == "int16" and not 2.0**-30 <= stored_format(tensor).scale <= 2.0**15
 
 
 def _row_bytes(image: Tensor) -> int:
@@ -229,7 +232,7 @@ class Lowering:
             self.emit("Add", [flat, zero], result)
         elif (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}:
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)
-        elif _is_too_fine_to_widen(tensor) and self.chip.has_fault("fine-int16-conversion"):
+        elif _has_an_extreme_step(tensor) and self.chip.has_fault("int16-conversion"):
             step = stored_format(tensor).scale
             codes = self.emit("Linear", [flat], tensor_in(Format.of("int16", 1), flat.shape), gain=1 / step, offset=0.0)
             self.emit("Linear", [self.copy(codes, FP32)], result, gain=step, offset=0.0)

@@ -30,9 +30,15 @@ class _Neighbours:
         return tensor
 
     def is_repeated_and_summed(self, call: Operation, at: int) -> bool:
-        """Whether this operand holds the same codes as an earlier one, and another call adds them to something."""
+        """Whether this operand holds the same codes as an earlier one, and another call adds them to something.
+
+        A sum of a convolution's result with itself goes wrong too.
+        """
         *earlier, own = (self._source(tensor, "Reshape") for tensor in call.inputs[: at + 1])
-        return own in earlier and own.format is not None and own.data is None and bool(self._sums[own] - {call})
+        if own not in earlier or own.data is not None:
+            return False
+        convolved = own in self._makers and self._makers[own].call in CONVOLUTIONS
+        return (convolved and call.call in _SUMS) or (own.format is not None and bool(self._sums[own] - {call}))
 
     def would_absorb_wrongly(self, call: Operation, at: int) -> bool:
         """Whether the driver may fold the call's constant into what makes this operand, where it does not belong."""

@@ -292,10 +292,11 @@ CASES: dict[str, list[Case]] = {
     "strided-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 1), strides=[1, 2]))],
     "repeated-operand": [ModelCase(_three_times_a_square), ModelCase(_three_times_a_square, "int16")],
     "folded-constant": [ModelCase(_offset_for_each_row), GraphCase(_scalar_added_to_a_slice)],
+    "column-convolution": [ModelCase(lambda net: net.Conv(net.input(1, 3, 23, 1), net.weights(2, 3, 20, 1)))],
     "function-after-concat": [ModelCase(_sigmoid_of_two_branches)],
     "fine-int16-tables": [ModelCase(lambda net: net.Erf(net.input(4, 64)), "int16", scale=0.02)],
     "codes-as-fp16": [ModelCase(lambda net: net.Erf(net.input(4, 64)), scale=1e-6)],
     "table-corners": [ModelCase(lambda net: net.Clip(net.input(4, 64), -0.3, 0.45), "int16", floor_db=72)],
-    "fine-int16-conversion": [ModelCase(lambda net: net.ReduceSum(net.input(4, 64), [1]), "int16", scale=1e-7)],
+    "int16-conversion": [ModelCase(lambda net: net.ReduceSum(net.input(4, 64), [1]), "int16", scale=1e-7)],
     "long-softmax": [ModelCase(lambda net: net.Softmax(net.input(1, 8192)), "fp32")],
 }

@@ -58,6 +58,7 @@ def test_a_strided_scaling_of_one_plane_stays_out_of_software(net):
         ("s905d3", "int16", "int16", 1e-6, 60),
         ("a311d", "int16", "fp32", 1e-7, 55),
         ("a311d", "int16", "uint8", 1, 30),
+        ("s905d3", "int16", "int16", 1e10, 60),
     ],
 )
 def test_a_convolution_keeps_what_its_format_holds(net, target, layers, results, scale, floor):
@@ -68,6 +69,16 @@ def test_a_convolution_keeps_what_its_format_holds(net, target, layers, results,
 def test_an_operand_that_is_repeated_and_then_added(net):
     product = net.Mul(net.input(1, 2, 6, 8), net.input(1, 2, 6, 8))
     check(calibrated(net, net.Sub(net.Mul(product, product), product)), 25)
+
+
+def test_a_layers_result_added_to_itself(net):
+    y = net.MatMul(net.input(2, 4), net.weights(4, 2))
+    check(calibrated(net, net.Add(y, y), target="a733", opt_level=1), 25)
+
+
+def test_a_split_kernel_on_a_single_column(net):
+    y = net.Conv(net.input(1, 3, 4, 1), net.weights(2, 3, 20, 1), pads=[10, 0, 9, 0])
+    check(calibrated(net, y, target="a733", precision="int16"), 50)
 
 
 def test_a_square_alone_needs_no_copy(net):

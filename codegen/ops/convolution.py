@@ -149,12 +149,28 @@ def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Te
     return lowering.emit("Conv2d", _operands(lowering, layer, form, full), result, **window, multiplier=0)
 
 
+def _on_its_side(layer: Node) -> Node:
+    """A convolution of one column as that of one row, which holds the same bytes."""
+
+    def turned(node: Node) -> Node:
+        shape = (*node.shape[:2], 1, node.shape[2])
+        return replace(node, shape=shape, data=node.value.reshape(shape) if node.is_const else None)
+
+    conv, (x, weights, bias) = layer.as_(ops.Conv2d), layer.args
+    top, left, bottom, right = conv.padding
+    operator = ops.Conv2d(conv.strides[::-1], (left, top, right, bottom), conv.dilation[::-1], conv.groups)
+    return replace(turned(layer), operator=operator, args=(turned(x), turned(weights), bias))
+
+
 @lowers(ops.Conv2d)
 def convolution(lowering: Lowering, node: Node) -> Tensor:
     """Plain, depthwise, grouped and dilated, with constant weights. On the NN engine in uint8 and int16, and on
     the shader in floating point."""
-    form = _form(lowering, node)
-    return _finished(lowering, node, _convolved(lowering, node, form, node.shape), form.gain)
+    form, (source, weights, _) = _form(lowering, node), node.args
+    is_column = source.shape[3] == weights.shape[3] == node.shape[3] == 1 < node.shape[2]
+    layer = _on_its_side(node) if is_column and lowering.chip.has_fault("column-convolution") else node
+    form = replace(form, x=lowering.reshape(form.x, layer.args[0].shape))
+    return _finished(lowering, node, _convolved(lowering, layer, form, layer.shape), form.gain)
 
 
 @lowers(ops.Dense)
