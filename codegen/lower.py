@@ -65,10 +65,10 @@ def lower_region(region: Graph, chip: Chip) -> NpuGraph:
             lowering.tensors[node] = lowering.convert(lowering.tensor(node.args[0]), node.as_(ops.Coding).format)
         elif node not in lowering.tensors and not node.is_const:
             _lower_node(lowering, node)
-    for node in region.outputs:
-        tensor = lowering.tensor(node)
-        if lowering.claim(tensor) or (lowering.is_read(tensor) and chip.has_fault("unwritten-output")):
-            tensor = lowering.copy(tensor)
-        lowering.graph.outputs.append(tensor)
+    # First, since the copy for one output may be what reads another.
+    results = [lowering.copy(each) if lowering.claim(each) else each for each in map(lowering.tensor, region.outputs)]
+    for tensor in results:
+        unwritten = lowering.is_read(tensor) and chip.has_fault("unwritten-output")
+        lowering.graph.outputs.append(lowering.copy(tensor) if unwritten else tensor)
     lowering.graph.operations = separated(_needed(lowering.graph.operations, lowering.graph.outputs), chip)
     return lowering.graph

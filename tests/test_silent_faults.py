@@ -81,6 +81,11 @@ def test_a_split_kernel_on_a_single_column(net):
     check(calibrated(net, y, target="a733", precision="int16"), 50)
 
 
+def test_one_result_as_two_outputs(net):
+    y = net.Conv(net.input(1, 4, 1, 1), net.weights(3, 4, 1, 1))
+    check(calibrated(net, [y, net.Reshape(y, [3])], target="a733", precision="int16"), 50)
+
+
 def test_a_square_alone_needs_no_copy(net):
     x = net.Tanh(net.input(1, 2, 6, 8))
     assert "Linear" not in calls(calibrated(net, net.Mul(x, x)))

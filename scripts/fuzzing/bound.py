@@ -44,6 +44,8 @@ class Allowances:
     """The user asked for fp16, whatever it flushes to zero."""
     driver: bool = False
     """The driver's own arithmetic, which truncates and uses tables."""
+    onnxruntime: bool = False
+    """Its plain RNN makes a tanh from a sigmoid, which rounds small results to multiples of 2**-23."""
 
 
 def _peak(values: Array) -> float:
@@ -153,6 +155,8 @@ class Bound:
             # A resize finds its positions in fp32 too.
             drift = 4 * max(node.args[0].shape) * _peak(operands[0].magnitude) if node.is_a(ops.Resize2d) else 0
             return ((terms + 12) * total + drift) * _FP32_ROUNDING
+        if node.is_a(ops.Tanh) and node.origin.op_type == "RNN" and self._allowed.onnxruntime:
+            return 8 * _FP32_ROUNDING * (1 + 4 * result.magnitude)
         if node.is_a(ops.Linear):
             return 4 * _FP32_ROUNDING * abs(node.as_(ops.Linear).offset)
         if node.is_a(ops.HardSigmoid, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Softplus):

@@ -52,7 +52,7 @@ class _Judge:
         self._trial, self._recipe, self._expected = trial, recipe, trial.expected()
         source = passes.Decompose().on_graph(passes.UnrollRNN(None).on_graph(compilation.model.graph))
         # onnxruntime rounds too.
-        self._slack = [each.magnitude for each in Bound(source, samples).errors()]
+        self._slack = [each.magnitude for each in Bound(source, samples).errors(Allowances(onnxruntime=True))]
         self._in_fp32 = Bound(compilation.real_graph, samples).errors()
         self.bound = Bound(compilation.real_graph, samples, compilation.plan, compilation.fallback_precision)
         self._cut_ranges = compilation.outcome is not None and compilation.outcome.method != "minmax"
