@@ -44,6 +44,8 @@ class Allowances:
     """The user asked for fp16, whatever it flushes to zero."""
     driver: bool = False
     """The driver's own arithmetic, which truncates and uses tables."""
+    onnxruntime: bool = False
+    """Its plain RNN makes a tanh from a sigmoid, which rounds small results to multiples of 2**-23."""
 
 
 def _peak(values: Array) -> float:
@@ -92,10 +94,10 @@ class Bound:
         return min(stored.format.scale, _MOST_SLACK * reach / _STEPS_TO_PEAK[stored.precision])
 
     def _in_fp16(self, value: Interval, peak: float) -> Interval:
-        rounded = value.widened(0, _FP16_ROUNDING * (2 if self._allowed.driver else 1))
-        if self._allowed.forced_fp16:
-            return rounded.or_flushed(FP16_SMALLEST)
-        return rounded.or_flushed(min(FP16_SMALLEST, _HARMLESS_FLUSH * peak))
+        least = FP16_SMALLEST if self._allowed.forced_fp16 else min(FP16_SMALLEST, _HARMLESS_FLUSH * peak)
+        rounding = _FP16_ROUNDING * (2 if self._allowed.driver else 1)
+        # A number under the least is either flushed, or kept on the grid that the least has.
+        return value.widened(rounding * least, rounding).or_flushed(least)
 
     def _rounded(self, value: Interval, node: Node, stored: TensorPlan) -> Interval:
         if stored.format is None:
@@ -153,6 +155,8 @@ class Bound:
             # A resize finds its positions in fp32 too.
             drift = 4 * max(node.args[0].shape) * _peak(operands[0].magnitude) if node.is_a(ops.Resize2d) else 0
             return ((terms + 12) * total + drift) * _FP32_ROUNDING
+        if node.is_a(ops.Tanh) and node.origin.op_type == "RNN" and self._allowed.onnxruntime:
+            return 8 * _FP32_ROUNDING * (1 + 4 * result.magnitude)
         if node.is_a(ops.Linear):
             return 4 * _FP32_ROUNDING * abs(node.as_(ops.Linear).offset)
         if node.is_a(ops.HardSigmoid, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Softplus):
