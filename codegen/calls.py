@@ -93,6 +93,7 @@ CALLS: dict[str, dict[str, Kind]] = {
         "kernel": HEIGHT_WIDTH,
         "strides": HEIGHT_WIDTH,
     },
+    "Prelu": {"axis": AXIS},
     "Reshape": {"shape": SIZES},
     "Resize": {
         "type": _enum("tim::vx::ResizeType", "nearest", "bilinear"),

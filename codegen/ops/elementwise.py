@@ -68,7 +68,7 @@ def _real(lowering: Lowering, node: Node) -> Tensor:
     return lowering.tensor(node)
 
 
-def _aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
+def aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
     """Operands that broadcast to `shape`, and the result's shape, with as few axes as can be."""
     if max(shape, default=1) > (limit := lowering.longest_row):
         whole = with_short_axes(shape, (), limit)[0]
@@ -180,7 +180,7 @@ def arithmetic(lowering: Lowering, node: Node) -> Tensor:
         operands, result = lowering.mixed(operands, wanted)
     else:
         operands, result = lowering.uniform(operands, wanted, _FLOATS)
-    operands, shape = _aligned(lowering, operands, node.shape)
+    operands, shape = aligned(lowering, operands, node.shape)
     return lowering.finish(lowering.emit((_ARITHMETIC | _ONE_TYPE)[kind], operands, tensor_in(result, shape)), node)
 
 
@@ -188,7 +188,7 @@ def arithmetic(lowering: Lowering, node: Node) -> Tensor:
 def floor_divide(lowering: Lowering, node: Node) -> Tensor:
     """In fp32; integers run on the CPU. A quotient past 4,096 can be off by one, unless the operands are whole."""
     operands = [lowering.convert(_real(lowering, arg), FP32) for arg in node.args]
-    (a, b), shape = _aligned(lowering, operands, node.shape)
+    (a, b), shape = aligned(lowering, operands, node.shape)
 
     def call(name: str, *inputs: Tensor) -> Tensor:
         return lowering.emit(name, inputs, tensor_in(FP32, np.broadcast_shapes(*(x.shape for x in inputs))))
@@ -206,25 +206,6 @@ def floor_divide(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(quotient, node)
 
 
-@lowers(ops.PRelu)
-def prelu(lowering: Lowering, node: Node) -> Tensor:
-    """As `relu(x) + slope * minimum(x, 0)`, or as one maximum where no slope is above 1."""
-    (x, slope), result = lowering.uniform([_real(lowering, arg) for arg in node.args], npu_format(node), _FLOATS)
-    (x, slope), shape = _aligned(lowering, [x, slope], node.shape)
-
-    def call(name: str, *operands: Tensor) -> Tensor:
-        return lowering.emit(name, operands, tensor_in(result, shape))
-
-    if x.shape != shape:
-        raise Refusal("its slope is larger than its input")
-    if node.args[1].is_const and node.args[1].value.max() <= 1:
-        return lowering.finish(call("Maximum", x, call("Multiply", x, slope)), node)
-    zero = constant(np.zeros([1] * len(shape), np.float32), result)
-    return lowering.finish(
-        call("Add", call("Maximum", x, zero), call("Multiply", call("Minimum", x, zero), slope)), node
-    )
-
-
 @lowers(*_COMPARISONS)
 def compare(lowering: Lowering, node: Node) -> Tensor:
     """Of real numbers, in floating point."""
@@ -232,7 +213,7 @@ def compare(lowering: Lowering, node: Node) -> Tensor:
     if any(arg.is_const and not np.isfinite(arg.value).all() for arg in node.args):
         raise Refusal("it tests for infinity, which the NPU's formats do not keep")
     exact = FP16 if all(tensor.dtype == "float16" for tensor in operands) else FP32
-    operands, shape = _aligned(lowering, [lowering.convert(tensor, exact) for tensor in operands], node.shape)
+    operands, shape = aligned(lowering, [lowering.convert(tensor, exact) for tensor in operands], node.shape)
     return lowering.finish(lowering.emit(_COMPARISONS[type(node.operator)], operands, Tensor(shape, "bool")), node)
 
 
@@ -241,7 +222,7 @@ def logic(lowering: Lowering, node: Node) -> Tensor:
     """On booleans."""
     if any(arg.dtype != "bool" for arg in node.args):
         raise Refusal("its operands are not booleans")
-    operands, shape = _aligned(lowering, [lowering.tensor(arg) for arg in node.args], node.shape)
+    operands, shape = aligned(lowering, [lowering.tensor(arg) for arg in node.args], node.shape)
     return lowering.finish(lowering.emit(type(node.operator).__name__, operands, Tensor(shape, "bool")), node)
 
 
@@ -250,7 +231,7 @@ def select(lowering: Lowering, node: Node) -> Tensor:
     """Between real numbers, in floating point: the driver mixes up codes of different scales."""
     dtypes = _FLOATS if lowering.chip.has_fault("select-of-codes") else REAL_DTYPES
     values, result = lowering.uniform([_real(lowering, arg) for arg in node.args[1:]], npu_format(node), dtypes)
-    operands, shape = _aligned(lowering, [lowering.tensor(node.args[0]), *values], node.shape)
+    operands, shape = aligned(lowering, [lowering.tensor(node.args[0]), *values], node.shape)
     return lowering.finish(lowering.emit("Select", operands, tensor_in(result, shape)), node)
 
 
