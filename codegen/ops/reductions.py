@@ -18,6 +18,7 @@ from tvm_vx.codegen.ops.movement import around, sliced
 from tvm_vx.formats import FP32, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
+from tvm_vx.target import costs
 
 
 def _neighbours(axes: Shape, shape: Shape, limit: int) -> list[list[int]]:
@@ -88,24 +89,20 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
     )
     runs, shape = _neighbours(axes, whole, lowering.longest_row), list(whole)
     refused, wanted = lowering.chip.has_fault("reductions"), npu_format(node)
-    kinds = {wanted.dtype, npu_format(source).dtype}
+    kinds, count = {wanted.dtype, npu_format(source).dtype}, source.size // node.size
     if (
         node.is_a(ops.ReduceMean)
         and node.rank == 4
         and tuple(node.as_(ops.Reduction).axes) == (2, 3)
-        # An odd count has no ties, and the driver would make a slow convolution of a small pool.
+        # An odd count has no ties and a large one has few, so they need no pool.
         and (
-            (kinds == {"uint8"} and (refused or source.size // node.size % 2 == 0))
+            (kinds == {"uint8"} and (refused or (count % 2 == 0 and costs.pools_cheaply(count))))
             or (refused and "float32" not in kinds)
         )
     ):
         return _averaged_planes(lowering, node)
     dtypes: tuple[str, ...] = ("float16", "float32")
-    long_sum = (
-        node.is_a(ops.ReduceSum)
-        and source.size // node.size > _LONGEST_FP16_SUM
-        and lowering.chip.has_fault("fp16-sum")
-    )
+    long_sum = node.is_a(ops.ReduceSum) and count > _LONGEST_FP16_SUM and lowering.chip.has_fault("fp16-sum")
     # In 16 bits the driver makes a convolution of it, whose rows are everything after the axis.
     long_rows = math.prod(whole[axes[-1] + 1 :]) > lowering.longest_row
     if not node.is_a(ops.ReduceMax, ops.ReduceMin) and (

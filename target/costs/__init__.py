@@ -36,6 +36,12 @@ _WEIGHTS_PER_TWO_TRANSPOSES = 32_768
 _WEIGHTS_WORTH_JOINING = 16_384
 _CPU_OPERATIONS_PER_GRAPH_RUN = 50_000
 _SLICES_PER_GATHER = 16
+_OUTPUTS_RESCALED_ON_THE_CHIP = 90_000
+_OUTPUTS_WORTH_A_RUN = 16_384
+_CHANNELS_RESCALED_TOGETHER = 96
+_CHANNELS_RESCALED_CHEAPLY = 8
+_PIXELS_WORTH_A_LAYER = 16_384
+_LARGEST_POOL_AS_A_KERNEL = 64
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,28 @@ def stride_overheads(chip: Chip, products: int, inputs: int, outputs: int) -> di
 
 def splitting_beats_rescaling(layers: int, outputs: int) -> bool:
     return (layers - 1) * _OUTPUTS_RESCALED_PER_NN_CALL < outputs
+
+
+def channels_rescaled_together(chip: Chip, channels: int, pixels: int, separable: bool) -> int:
+    """How many of a layer's channels one convolution should multiply back, or 0 where the shader does it sooner.
+
+    The driver keeps a chain of convolutions on the chip tile by tile, but sends the shader's large operands to DDR.
+    The multiplying convolution's work grows with the square of its channels. A channel on its own needs none, which
+    pays if it is large and the layer is `separable`: each channel reads only its own input, with no stride.
+    """
+    if chip.stream_processor or channels * pixels <= _OUTPUTS_RESCALED_ON_THE_CHIP:
+        return 0
+    alone = separable and pixels >= _PIXELS_WORTH_A_LAYER and channels > _CHANNELS_RESCALED_CHEAPLY
+    return 1 if alone else _CHANNELS_RESCALED_TOGETHER
+
+
+def runs_beat_the_shader(runs: int, outputs: int) -> bool:
+    return runs * _OUTPUTS_WORTH_A_RUN <= outputs
+
+
+def pools_cheaply(window: int) -> bool:
+    """The driver makes a larger window into one dense layer for each channel."""
+    return window <= _LARGEST_POOL_AS_A_KERNEL
 
 
 def merging_rows_pays(layers: int, weights: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tvm_vx.target.chips import Chip
-from tvm_vx.target.costs import Block
+from tvm_vx.target.costs import Block, pools_cheaply
 from tvm_vx.target.costs.graph import CONVOLUTIONS, Call, Graph, Tensor, buffers, is_view
 from tvm_vx.target.costs.prices import board_of
 
@@ -18,7 +18,6 @@ _WEIGHTS_SAMPLED = 4_096
 # The rest were read from the driver's schedules.
 _SHARE_LEFT_BY_TILING = 0.45
 _READS_BY_A_CONVOLUTION = 1.6
-_LARGEST_POOL_AS_A_KERNEL = 64
 _POOL_AS_FC_READS = 8
 
 
@@ -84,7 +83,7 @@ def _steps(call: Call, engine: str, chip: Chip, traffic: _Traffic) -> Iterator[t
     x, elements = call.inputs[0], call.outputs[0].size
     ddr_bytes = sum(map(traffic.of, (*call.inputs, *call.outputs)))
     stride = math.prod(call.parameters.get("strides", ()))
-    if call.call == "Pool2d" and engine == "NN" and math.prod(call.parameters["kernel"]) > _LARGEST_POOL_AS_A_KERNEL:
+    if call.call == "Pool2d" and engine == "NN" and not pools_cheaply(math.prod(call.parameters["kernel"])):
         ddr_bytes += _POOL_AS_FC_READS * x.byte_size
     elif call.call == "DeConv2d" and not chip.stream_processor:
         yield "TP", "UPSAMPLE", elements, 2 * traffic.of(call.outputs[0])
