@@ -2,7 +2,8 @@
 
     conv(x, w[a scale for each channel])      becomes      conv(x, w[one scale]) * scales
 
-rescale       the codes stay as they are under one scale; the shader multiplies each channel back.
+rescale       the codes stay as they are under one scale; the shader multiplies each channel back, or for a large
+              result a second convolution does.
 split         one layer for each run of channels with equal scales. Exact; for a few long runs.
 requantize    new codes under one scale. The cheapest, and the only one that changes the numbers.
 """
@@ -16,6 +17,7 @@ import numpy as np
 from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.channel_gains import ChannelCodes, accurate_runs, with_gains
 from tvm_vx.ir.formats import is_integer, rounded_weights
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import LayerPlan, TensorPlan, names
@@ -68,7 +70,22 @@ def _usable_scales(layer: Node, stored: Format, peak: float, step: float | None)
     return np.maximum(scales, np.maximum(np.abs(bias.value) / (128 * taps * peak), min(unseen, scales.max())))
 
 
-def _rescaled(layer: Node, stored: Format, chip: Chip | None) -> Node:
+def _rescaled_on_the_engine(layer: Node, codes: ChannelCodes, chip: Chip) -> Node | None:
+    x, result, engine = layer.args[0].format, layer.format, chip.convolutions
+    if not (x and result and all(each.dtype == "uint8" and each.axis is None for each in (x, result))):
+        return None
+    if not (layer.is_a(ops.Conv2d) and "int16" in engine["uint8"] and "uint8" in engine.get("int16", ())):
+        return None
+    conv, (batch, channels, height, width) = layer.as_(ops.Conv2d), layer.shape
+    is_depthwise = conv.groups == layer.args[0].shape[1] == channels
+    widest = costs.channels_rescaled_together(chip, channels, height * width, is_depthwise and max(conv.strides) == 1)
+    if not widest or batch > 1 or not (is_depthwise or conv.groups == 1):
+        return None
+    runs = accurate_runs(codes, x, result, widest)
+    return with_gains(layer, codes, runs) if costs.runs_beat_the_shader(len(runs), layer.size) else None
+
+
+def _rescaled(layer: Node, stored: Format, chip: Chip | None, optimize: bool) -> Node:
     build, (x, weights, bias) = Builder(layer.origin), layer.args
     assert x.format is not None
     peak, result = max(map(abs, x.format.limits)), layer.format if is_integer(layer.format) else None
@@ -77,6 +94,9 @@ def _rescaled(layer: Node, stored: Format, chip: Chip | None) -> Node:
     low, high = min(steps.min(), 0), max(steps.max(), 0)
     if high - low > 255:
         return layer  # The channels' zero points are too far apart for one.
+    codes = ChannelCodes(steps, scales, offsets)
+    if optimize and chip and (convolved := _rescaled_on_the_engine(layer, codes, chip)):
+        return convolved
     sums = np.abs(steps).reshape(len(steps), -1).sum(1) * peak + np.abs(offsets)
     # The one scale keeps the largest sum inside fp16, and a step of the result well above its smallest number.
     resolving = scales.max() * 16 * FP16_SMALLEST / (result.scale if result else _STEP_OF_A_REAL)
@@ -85,14 +105,15 @@ def _rescaled(layer: Node, stored: Format, chip: Chip | None) -> Node:
     if chip and result and "float16" not in chip.convolutions["uint8"]:
         # Sums past the result's range may saturate, which leaves int16 enough bits for the rest.
         between = Format.int16(0, 1.01 * shared * np.minimum(sums, max(map(abs, result.limits)) / scales).max())
-    filters = const(steps * shared, Format.of("uint8", shared, -low))
-    raw = replace(layer.with_args(x, filters, const(offsets * shared)), format=between)
+    raw = replace(layer.with_args(x, *codes.filters(shared)), format=between)
     gains = const(np.reshape(scales / shared, (1, -1, *[1] * (layer.rank - 2))))
     fits = gains.value.min() >= FP16_SMALLEST and gains.value.max() <= _FP16_TOP
     return build.multiply(raw, gains.with_format(FP16 if fits else None)).with_format(layer.format)
 
 
-def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None, chip: Chip | None = None) -> Graph:
+def lower_per_channel(
+    graph: Graph, forms: Mapping[str, str] | None = None, chip: Chip | None = None, optimize: bool = True
+) -> Graph:
     named = names(graph)
 
     def rule(node: Node, old: Node) -> Node | None:
@@ -102,11 +123,16 @@ def lower_per_channel(graph: Graph, forms: Mapping[str, str] | None = None, chip
         if form == "requantize":
             return requantized(node)
         splits = form == "split" and node.as_(ops.Windowed).groups == 1
-        return _split(node, stored) if splits else _rescaled(node, stored, chip)
+        return _split(node, stored) if splits else _rescaled(node, stored, chip, optimize)
 
     return graph.rewrite(rule)
 
 
-def LowerPerChannel(forms: Mapping[str, str] | None = None, chip: Chip | None = None) -> GraphPass:
-    """`forms` gives the form of layers by their name in a plan; the others get the cheaper exact one."""
-    return GraphPass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms, chip))
+def LowerPerChannel(
+    forms: Mapping[str, str] | None = None, chip: Chip | None = None, optimize: bool = True
+) -> GraphPass:
+    """`forms` gives the form of layers by their name in a plan; the others get the cheaper exact one.
+
+    Without `optimize`, only the shader rescales.
+    """
+    return GraphPass("LowerPerChannel", lambda graph: lower_per_channel(graph, forms, chip, optimize))

@@ -17,13 +17,13 @@ DEFAULT_OPT_LEVEL = 2
 _REQUIRED = ("Quantize", "UnrollRNN")
 
 
-def _format_passes(plan: Plan, fallback: str, chip: Chip | None) -> list[GraphPass]:
+def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool = True) -> list[GraphPass]:
     return [
         passes.Quantize(plan, fallback),
         passes.MoveToUint8(),
         # Before anything comes between a layer and its ReLU.
         passes.DropClips(),
-        passes.LowerPerChannel(plan.per_channel, chip),
+        passes.LowerPerChannel(plan.per_channel, chip, optimize),
         passes.SeparateOffsets(),
     ]
 
@@ -96,7 +96,9 @@ class Pipeline:
 
     def quantize(self, graph: Graph, plan: Plan, fallback: str) -> Graph:
         """With no chip, only the formats are applied."""
-        return self._run(graph, _format_passes(plan, fallback, self.chip)[: None if self.chip else 1])
+        return self._run(
+            graph, _format_passes(plan, fallback, self.chip, self.opt_level > 1)[: None if self.chip else 1]
+        )
 
     def lower(self, graph: Graph, choices: Choices) -> Graph:
         """Give each layer of a quantized graph the form in which the chip runs it best."""
