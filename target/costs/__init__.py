@@ -15,20 +15,21 @@ from tvm_vx.target.chips import Chip
 ENGINES = ("NN", "TP", "SH")
 
 _BYTES_PER_CYCLE = 3.8
-_SHADER_CALL = 500
-_TP_TABLE_CALL = 1_500
-_TP_COPY_CALL = 3_000
 # The vendor's model charges the shader for bytes alone. Where choices are compared, each operation costs this
 # much more to start, and its arithmetic runs at this many operations a cycle.
-_SHADER_START = 200
+_SHADER_START = 2_400
 _SHADER_OPERATIONS_PER_CYCLE = 8
+_SHADER_CALL = 500 + _SHADER_START
+_TP_TABLE_CALL = 1_500
+_TP_COPY_CALL = 3_000
+# What the model's TP cycles are worth on a board: it counts a copy once for each core, and too little for a transpose.
+_TP_COPY_SHARE, _TP_TRANSPOSE_SHARE = 0.25, 1.5
 _SOFTWARE_CALL = 1e9
 _SHADER_PRODUCTS_PER_CYCLE = 4.2
 _GRAPH_RUN = 60_000
 
 # Break-even points, each in the unit that its name gives.
 _ELEMENTS_SOONER_ON_THE_SHADER = 2_048
-_ELEMENTS_CLIPPED_ON_THE_SHADER = 512
 _ELEMENTS_PER_COPY_START = 5_000
 _OUTPUTS_RESCALED_PER_NN_CALL = 1_500
 _WEIGHTS_PER_NN_CALL = 4_096
@@ -74,14 +75,16 @@ def by_engine(blocks: Iterable[Block]) -> dict[str, int]:
 
 
 def charged_cycles(blocks: Iterable[Block]) -> float:
-    """The cost by which schedules are compared: the model's cycles, plus the work that it leaves out."""
+    """The cost by which schedules are compared: the model's cycles as a board pays for them."""
 
-    def unmodelled(block: Block) -> float:
+    def charge(block: Block) -> float:
         if block.engine == "SH":
-            return _SHADER_START + block.arithmetic / _SHADER_OPERATIONS_PER_CYCLE
-        return _SOFTWARE_CALL if block.engine == "SW" else 0
+            return block.cycles + _SHADER_START + block.arithmetic / _SHADER_OPERATIONS_PER_CYCLE
+        if block.engine == "TP":
+            return block.cycles * (_TP_TRANSPOSE_SHARE if "TRANS" in block.operation else _TP_COPY_SHARE)
+        return _SOFTWARE_CALL if block.engine == "SW" else block.cycles
 
-    return sum(block.cycles + unmodelled(block) for block in blocks)
+    return sum(map(charge, blocks))
 
 
 # Placement
@@ -96,14 +99,14 @@ def offloading_pays(operations: int, exchanged_elements: int) -> bool:
 
 
 def sooner_on_the_shader(chip: Chip, elements: int) -> bool:
-    """Whether the shader moves this many elements, or looks them up, before the TP engine has started."""
+    """Whether the shader moves this many elements before the TP engine has started."""
     return not chip.stream_processor and elements <= _ELEMENTS_SOONER_ON_THE_SHADER
 
 
-def clips_on_the_shader(chip: Chip, dtype: str, elements: int) -> bool:
-    """Whether a maximum and a minimum cost less than starting a table."""
-    has_a_table = dtype == "float16" or (dtype == "float32" and chip.stream_processor)
-    return has_a_table and elements <= _ELEMENTS_CLIPPED_ON_THE_SHADER
+def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool:
+    """Whether to spare the shader a start. With few elements, the start is all that a conversion costs."""
+    few = elements <= _ELEMENTS_SOONER_ON_THE_SHADER
+    return few and (given, made) == ("float16", "uint8") and not chip.stream_processor
 
 
 def prefers_direct_layers(chip: Chip) -> bool:
@@ -112,8 +115,11 @@ def prefers_direct_layers(chip: Chip) -> bool:
 
 
 def fusing_cells_pays(chip: Chip) -> bool:
-    """One call for a recurrent cell spares the shader most of its starts."""
-    return True
+    """One call for a recurrent cell spares the shader most of its starts, but takes its sums in fp16.
+
+    An NN engine that cannot write them would need int16 layers and a conversion after each.
+    """
+    return "float16" in chip.convolutions["uint8"]
 
 
 def copied_elements(copies: int, elements: int) -> int:
@@ -130,9 +136,9 @@ def stride_overheads(chip: Chip, products: int, inputs: int, outputs: int) -> di
     """For each form of a strided convolution. Pooling does four times the work; the others copy the input."""
     work = products / chip.macs_per_cycle
     return {
-        "native": _TP_COPY_CALL + 2 * inputs,
+        "native": _TP_COPY_SHARE * (_TP_COPY_CALL + 2 * inputs),
         "pool": 3 * work + 0.8 * outputs,
-        "space_to_depth": _TP_COPY_CALL + inputs / 4 + 0.8 * work,
+        "space_to_depth": _TP_TRANSPOSE_SHARE * (_TP_COPY_CALL + inputs / 4) + 0.8 * work,
     }
 
 
@@ -176,11 +182,16 @@ def joining_directions_pays(recurrent_weights: int) -> bool:
 
 
 def wide_clip(elements: int) -> float:
-    return _TP_TABLE_CALL + 1.2 * elements
+    return _TP_TABLE_CALL + _TP_COPY_SHARE * 1.2 * elements
 
 
 def wide_result(elements: int, readers: int) -> float:
     return 50 + elements * (1 + readers) / 2 / _BYTES_PER_CYCLE
+
+
+def wide_sum(elements: int) -> float:
+    """The NN engine adds two images in uint8. With either one wider, the shader has to."""
+    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
 
 
 def wide_copy(elements: int) -> float:

@@ -101,11 +101,10 @@ class Planner:
 
     def _space(self, goal: Goal) -> tuple[Space, str, Errors]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
-        found, writes_fp16 = [], "float16" in self._chip.convolutions["uint8"]
-        chip = self._chip if goal.precision == "auto" and writes_fp16 else None
+        found = []
         packed = [node for at, node in enumerate(self._graph.outputs) if self._judge.measure.has_unlike_parts(at)]
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
-            ties = Ties(self._graph, self._observed.distributions, method, self._carried, chip, self._in_fp32, packed)
+            ties = Ties(self._graph, self._observed.distributions, method, self._carried, self._in_fp32, packed)
             space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto", self._in_fp32)
             plan = space.plan(space.uniform(FULL_LEVELS))
             found.append((space, method, self._errors(plan, self._roughly)))
@@ -125,7 +124,8 @@ class Planner:
             errors = self._errors(plan(decisions), finish)
             return self._scale.sqnr(errors, strict) >= goal.min_sqnr
 
-        return cheapest(units, narrowing, passes, min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2)))
+        rounds = min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2))
+        return cheapest(units, narrowing, passes, rounds, 10 ** (-goal.min_sqnr / 10))
 
     def _mix(self, space: Space, goal: Goal, finish: Finish, exact: Exact, enough: bool = False) -> Plan | None:
         """The cheapest mix of 8 and 16 bits. `enough` says that uint8 is known to reach the target."""
