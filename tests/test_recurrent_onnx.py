@@ -169,7 +169,7 @@ def test_an_unrolled_lstm_depends_on_every_step():
 @pytest.mark.parametrize(("target", "hidden", "copies"), [("imx8mp", 16, 0), ("imx8mp", 13, 3), ("a733", 13, 0)])
 def test_a_misaligned_time_slice_is_copied_where_the_chip_needs_it(target, hidden, copies):
     net, outputs, samples = layer("LSTM", batch=1, hidden=hidden)
-    (graph,) = calibrated(net, outputs[1], samples, target).lowered.npu_graphs.values()
+    (graph,) = calibrated(net, outputs[1], samples, target, opt_level=1).lowered.npu_graphs.values()
     assert (
         sum(
             call.parameters == {"gain": 1.0, "offset": 0.0} and call.outputs[0].size == 4 * hidden
@@ -179,9 +179,9 @@ def test_a_misaligned_time_slice_is_copied_where_the_chip_needs_it(target, hidde
     )
 
 
-def test_one_sigmoid_and_one_convolution_serve_a_step():
+def test_one_sigmoid_and_one_convolution_serve_an_unrolled_step():
     net, outputs, samples = layer("LSTM", batch=1, extras=["given_states"])
-    made = calls(calibrated(net, outputs, samples))
+    made = calls(calibrated(net, outputs, samples, opt_level=1))
     assert (made["Conv2d"], made["Sigmoid"], made["Tanh"]) == (1 + 4, 4, 4)
 
 
@@ -193,7 +193,7 @@ def test_a_long_sequence_loops_over_one_chunk():
     runs = [node["name"] for node in trial.lowered.partitioned.main.nodes if node.op == "call"]
     assert trial.fallbacks == []
     assert max(map(runs.count, runs)) >= steps // CHUNK_STEPS - 2
-    assert calls(trial)["Tanh"] <= 3 * CHUNK_STEPS
+    assert 0 < calls(trial)["CoupledCell"] <= 2 * 3 * CHUNK_STEPS
     assert worst_db(trial.expected(), trial.simulated()) >= 20
 
 

@@ -149,10 +149,14 @@ def _naming(path: PathLike) -> Iterator[None]:
         ) from error
 
 
-def read_plan(path: PathLike) -> Plan:
+def read_plan(path: PathLike, graph: Graph | None = None) -> Plan:
+    """With `graph`, the plan has to fit it."""
     text = read_text(path, "quantization file")
     with _naming(path):
-        return parse_plan(text)
+        plan = parse_plan(text)
+    if graph is not None:
+        check_plan(path, plan, graph)
+    return plan
 
 
 def check_plan(path: PathLike, plan: Plan, graph: Graph) -> None:

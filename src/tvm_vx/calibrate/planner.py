@@ -9,7 +9,7 @@ from tvm_vx.calibrate.figure import Figure, Scale
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.search import WIDE, Decisions, Unit, cheapest, cycles_of
 from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
-from tvm_vx.calibrate.space import Exact, Space
+from tvm_vx.calibrate.space import Exact, Space, weights_under
 from tvm_vx.calibrate.state import accumulating_tensors, growing_tensors
 from tvm_vx.calibrate.statistics import observe
 from tvm_vx.calibrate.ties import Ties
@@ -174,11 +174,14 @@ class Planner:
         """The source nodes whose formats in `plan` do the most harm."""
         ties = Ties(self._graph, self._observed.distributions, "minmax", self._carried)
         planned = {tie: stored for name, tie in ties.of.items() if (stored := plan.tensors[name].format)}
-        noises = self._judge.sensitivities(
-            [Change(dict.fromkeys(tie.nodes, stored)) for tie, stored in planned.items()]
-        )
-        worst = sorted(zip(noises, planned), key=lambda pair: -pair[0])
-        return list(dict.fromkeys(tie.nodes[0].origin.source for _, tie in worst))[:_NAMED_LAYERS]
+        changes = [(tie.nodes[0], Change(dict.fromkeys(tie.nodes, stored))) for tie, stored in planned.items()]
+        for name, layer in plan.layers.items():
+            if given := layer.input.format:
+                steps = [node for node, own in ties.names.items() if own == name]
+                changes.append((steps[0], Change({}, dict.fromkeys(steps, given), weights_under(steps, layer))))
+        noises = self._judge.sensitivities([change for _, change in changes])
+        worst = sorted(zip(noises, changes), key=lambda pair: -pair[0])
+        return list(dict.fromkeys(node.origin.source for _, (node, _) in worst))[:_NAMED_LAYERS]
 
     def _shortfall(self, plan: Plan, figure: Figure, goal: Goal) -> str:
         nodes = ", ".join(f"'{name}'" for name in self._noisiest(plan)) or "that the model quantized"

@@ -146,13 +146,7 @@ class Space:
         plan, nodes = self._layer_plan(unit.layer, "uint8"), self.layers[unit.layer]
         if unit.tie is None and (own := plan.input.format):
             activations = Change(input_roundings=dict.fromkeys(nodes, own))
-        return activations, Change(weights=self._rounded_weights(nodes, plan))
-
-    @staticmethod
-    def _rounded_weights(steps: list[Node], plan: LayerPlan) -> dict[Node, tuple[Node, Node]]:
-        rounded = {node.args[1]: node for node in steps}
-        made = {weights: rounded_weights(node, plan.input.format, plan) for weights, node in rounded.items()}
-        return {node: made[node.args[1]] for node in steps}
+        return activations, Change(weights=weights_under(nodes, plan))
 
     def _widening_cycles(self, unit: Unit) -> float:
         graph, cycles = self._ties.graph, 0.0
@@ -221,7 +215,7 @@ class Space:
         for name, nodes in self.layers.items():
             if given := wide.layers[name].input.format:
                 stored = wide.tensors[name].format if name in wide.tensors else None
-                weights = self._rounded_weights(nodes, wide.layers[name])
+                weights = weights_under(nodes, wide.layers[name])
                 change = Change(dict.fromkeys(nodes, stored) if stored else {}, dict.fromkeys(nodes, given), weights)
                 changes[Unit(name, layer=name)] = change, sum(costs.float_layer(node.products) for node in nodes)
         noises = judge.sensitivities([change for change, _ in changes.values()])
@@ -241,3 +235,10 @@ def _known_range(x: Node) -> tuple[float, float]:
     if x.is_const:
         return float(x.value.min()), float(x.value.max())
     return x.format.limits if x.format and x.format.axis is None else (0.0, 0.0)
+
+
+def weights_under(steps: list[Node], plan: LayerPlan) -> dict[Node, tuple[Node, Node]]:
+    """The rounded weights and bias of each time step of a layer."""
+    rounded = {node.args[1]: node for node in steps}
+    made = {weights: rounded_weights(node, plan.input.format, plan) for weights, node in rounded.items()}
+    return {node: made[node.args[1]] for node in steps}

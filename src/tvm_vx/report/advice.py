@@ -55,11 +55,13 @@ def _changes(estimate: Estimate) -> Iterator[_Change]:
 
     floats = [call for call in convolutions if "float" in call.inputs[0].dtype]
     wide = [call for call in convolutions if call.inputs[0].dtype == "int16"]
-    for subject, remedy, chosen in (
-        ("Floating-point products on the shader", "uint8, with --calibration,", floats),
-        ("Products in int16", "uint8, by a lower --min-sqnr,", wide),
+    ports = [tensor for graph in estimate.graphs.values() for tensor in (*graph.inputs, *graph.outputs)]
+    converting: Work = {"converted_element": sum(port.size for port in ports if port.dtype == "float32")}
+    for subject, remedy, chosen, added in (
+        ("Floating-point products on the shader", "uint8, with --calibration,", floats, converting),
+        ("Products in int16", "uint8, by a lower --min-sqnr,", wide, {}),
     ):
-        yield _Change(subject, remedy, chosen, total(_in_uint8(estimate, call) for call in chosen))
+        yield _Change(subject, remedy, chosen, total([added, *(_in_uint8(estimate, call) for call in chosen)]))
     rescales = [
         call
         for call in named("Multiply")

@@ -69,7 +69,8 @@ class TimeStep(Composite):
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        return cls(**content | {"cell": Cell.from_text(content["cell"])})
+        fields: dict[str, Any] = {**content, "cell": Cell.from_text(content["cell"])}
+        return cls(**fields)
 
 
 @dataclass(frozen=True)
