@@ -184,7 +184,9 @@ def test_auto_widens_only_the_layer_that_needs_it(net):
 
 def test_a_target_out_of_reach_is_said_with_the_layers(net):
     y, samples = touchy_net(net)
-    (note,) = tvm_vx.compile(saved(net, y), "imx8mp", calibration=samples, min_sqnr=120).manifest["notes"]
+    (note,) = tvm_vx.compile(saved(net, y), "imx8mp", calibration=samples, precision="int16", min_sqnr=120).manifest[
+        "notes"
+    ]
     assert "120 dB is not reached" in note
     assert "'touchy'" in note
 
