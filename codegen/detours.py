@@ -1,5 +1,6 @@
 """Which nodes are computed in fp32 and then rounded, because the driver's call for their formats loses the values."""
 
+from tvm_vx.codegen.full_precision import has_fp32_sums
 from tvm_vx.codegen.lowering import Lowering, float_for, npu_format, stored_format, wider
 from tvm_vx.formats import FP32
 from tvm_vx.ir import ops
@@ -7,12 +8,24 @@ from tvm_vx.ir.graph import Node
 
 _TABLES_OF_15_BITS = (ops.Clip, ops.Erf, ops.HardSigmoid, ops.LeakyRelu, ops.Negative, ops.Relu)
 _TABLES = (*_TABLES_OF_15_BITS, ops.Abs, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Tanh)
-_THROUGH_FP16 = (*_TABLES, ops.ReduceMax, ops.ReduceMin, ops.Resize2d)
+_THROUGH_FP16 = (*_TABLES, ops.AvgPool2d, ops.ReduceMax, ops.ReduceMin, ops.Resize2d)
 _FINEST_TABLE_STEP = 2.0**-15
 _LARGEST_EXPONENT = 80
+# Half the ratio that fails, since uint8 codes are widened on the way.
+_MOST_UNLIKE_STEPS = 2**14
+
+
+def _adds_unlike_steps(node: Node) -> bool:
+    steps = [arg.format.scale for arg in node.args if arg.format and not arg.format.is_float]
+    has_int16 = any(each.format and each.format.dtype == "int16" for each in (node, *node.args))
+    return has_int16 and len(steps) == 2 and max(steps) >= _MOST_UNLIKE_STEPS * min(steps)
 
 
 def goes_through_fp32(lowering: Lowering, node: Node) -> bool:
+    if node.is_a(ops.Gating):
+        return has_fp32_sums(node)
+    if node.is_a(ops.Add, ops.Subtract) and node.format is not None:
+        return _adds_unlike_steps(node) and lowering.chip.has_fault("unlike-int16-sum")
     if not node.is_a(*_THROUGH_FP16, ops.Softplus) or node.format is None:
         return False
     x, result, chip = lowering.tensor(node.args[0]), npu_format(node), lowering.chip

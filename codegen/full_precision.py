@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from tvm_vx.codegen.lowering import float_for, npu_format
+from tvm_vx.formats import FP32
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node, in_order
@@ -72,11 +74,30 @@ def _in_stages(build: Builder, node: Node) -> Node:
     return x
 
 
+def has_fp32_sums(node: Node) -> bool:
+    """Of a gating node. The driver's call for it is good only to fp16's range."""
+    return float_for([npu_format(arg) for arg in node.args[1:] if not arg.is_const]) == FP32
+
+
+def _gated(build: Builder, node: Node, chip: Chip) -> Node:
+    def function(operator: ops.Operator, x: Node) -> Node:
+        return in_full_precision(build.op(operator, x), chip)
+
+    state, sums = node.args[0], [build.add(*pair) for pair in zip(node.args[1::2], node.args[2::2])]
+    gate = function(ops.Sigmoid(), sums[0])
+    if node.is_a(ops.GatedOutput):
+        return build.multiply(gate, function(ops.Tanh(), state))
+    taken = function(ops.Sigmoid(), sums[2]) if sums[2:] else build.linear(gate, -1, 1)
+    return build.add(build.multiply(gate, state), build.multiply(taken, function(ops.Tanh(), sums[1])))
+
+
 def in_full_precision(node: Node, chip: Chip) -> Node:
     """The same value from the same operands, as nodes that are each lowered to the driver's plain call."""
     if not node.is_real or node.format or not node.args or not node.args[0].is_real:
         return node
     build, x = Builder(node.origin), node.args[0]
+    if node.is_a(ops.Gating) and has_fp32_sums(node):
+        return _gated(build, node, chip)
     result = (_without_tables(build, node) if chip.has_fault("fp32-tables") else None) or node
     if node.is_a(ops.Tanh) and chip.has_fault("small-tanh"):
         return _where_below(build, x, _SMALL, x, result)

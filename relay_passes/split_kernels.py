@@ -31,13 +31,27 @@ def _fold_height(node: Node) -> Node | None:
     return build.like(node, *flat, bias)
 
 
-def _split(node: Node, limit: int) -> Node:
-    build, (x, weights, bias) = Builder(node.origin), node.args
+def _largest_sum(layer: Node, given: Format) -> float:
+    _, weights, bias = layer.args
+    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, dtype=np.float64) * max(map(abs, given.limits))
+    return float((sums + np.abs(bias.value)).max())
+
+
+def _as_written(term: Node, chip: Chip) -> Node:
+    """An engine that writes no fp16 writes int16, and the twin has to round as it does."""
+    given = term.args[0].format
+    if given is None or "float16" in chip.convolutions["uint8"]:
+        return term.with_format(FP16)
+    return term.with_format(Format.int16(0, _largest_sum(term, given) * 1.001))
+
+
+def _split(node: Node, chip: Chip) -> Node:
+    build, (x, weights, bias), limit = Builder(node.origin), node.args, chip.kernel_limit
     axis = next((axis for axis in (0, 1) if weights.shape[2 + axis] > limit), None)
     if axis is None:
         return node
     if folded := _fold_height(node):
-        return _split(folded, limit)
+        return _split(folded, chip)
     conv = node.as_(ops.Conv2d)
     padding, step = list(conv.padding), conv.dilation[axis]
     edges = [[amount if each == 2 + axis else 0 for each in range(4)] for amount in padding[axis::2]]
@@ -49,7 +63,7 @@ def _split(node: Node, limit: int) -> Node:
         offsets = bias if total is None else const(np.zeros_like(bias.value))
         filters = rearranged(weights, weights.value.take(taps, 2 + axis))
         term = build.op(replace(conv, padding=padding), part, filters, offsets)
-        term = _split(term.with_format(FP16), limit)
+        term = _split(_as_written(term, chip), chip)
         total = term if total is None else build.add(total, term).with_format(FP16)
     assert total is not None
     return total.with_format(node.format)
@@ -57,9 +71,7 @@ def _split(node: Node, limit: int) -> Node:
 
 def _gain(layer: Node, given: Format) -> float:
     """A power of two, which changes no code of the weights."""
-    _, weights, bias = layer.args
-    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, dtype=np.float64) * max(map(abs, given.limits))
-    largest = float((sums + np.abs(bias.value)).max())
+    largest = _largest_sum(layer, given)
     typical = max(map(abs, layer.format.limits)) if layer.format and not layer.format.is_float else largest / _SLACK
     if not largest or (largest < FP16_PEAKS[1] and typical > FP16_PEAKS[0] * _SLACK):
         return 1.0
@@ -77,10 +89,10 @@ def split_kernels(graph: Graph, chip: Chip) -> Graph:
         given = node.args[0].format if node.is_a(ops.Conv2d) else None
         if given is None or given.is_float:
             return None
-        plain = _split(node, chip.kernel_limit)
+        plain = _split(node, chip)
         if plain.is_a(ops.Conv2d) or (gain := _gain(node, given)) == 1:
             return plain
-        sums = _split(_scaled(node, gain), chip.kernel_limit)
+        sums = _split(_scaled(node, gain), chip)
         return Builder(node.origin).linear(sums, 1 / gain).with_format(node.format)
 
     return graph.rewrite(rule)

@@ -177,6 +177,15 @@ def _three_times_a_square(net: Net) -> Any:
     return net.Add(net.Add(square, square), square)
 
 
+def _average_of_padded_rows(net: Net) -> Any:
+    return net.AveragePool(net.input(1, 3, 7, 5), kernel_shape=[2, 1], pads=[1, 0, 1, 0], count_include_pad=1)
+
+
+def _large_plus_small(net: Net) -> Any:
+    x = net.input(2, 4, 2, 3)
+    return net.Add(net.Mul(x, np.float32(2**15)), net.Neg(x))
+
+
 def _offset_for_each_row(net: Net) -> Any:
     """There are as many rows as channels."""
     return net.Add(net.Conv(net.input(1, 4, 4, 4), net.weights(4, 4, 1, 1)), net.weights(4, 1, scale=1))
@@ -290,6 +299,9 @@ CASES: dict[str, list[Case]] = {
     ],
     "long-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (8200,), (3,)))],
     "strided-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 1), strides=[1, 2]))],
+    "two-tap-row": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 2)))],
+    "rows-padded-average": [ModelCase(_average_of_padded_rows, "fp16")],
+    "unlike-int16-sum": [ModelCase(_large_plus_small, "int16")],
     "repeated-operand": [ModelCase(_three_times_a_square), ModelCase(_three_times_a_square, "int16")],
     "folded-constant": [ModelCase(_offset_for_each_row), GraphCase(_scalar_added_to_a_slice)],
     "column-convolution": [ModelCase(lambda net: net.Conv(net.input(1, 3, 23, 1), net.weights(2, 3, 20, 1)))],

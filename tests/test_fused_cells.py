@@ -78,3 +78,12 @@ def test_wide_sums_agree_with_the_twin_on_a_chip_that_writes_no_fp16(net):
     parts = [net.MatMul(x, net.weights(96, 8, scale=scale)) for scale in (0.001, 1.0)]
     trial = calibrated(net, net.Concat(*parts, axis=1), target="a311d", precision="auto", min_sqnr=60)
     assert worst_db(trial.twin(), trial.simulated()) >= 55
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("scale", [1e-6, 1e-4, 1e-2])
+def test_faint_signals_are_not_flushed(kind, scale):
+    net, outputs, samples = layer(kind, steps=3, batch=1, hidden=4)
+    faint = {name: values * np.float32(scale) for name, values in samples.items()}
+    check_simulated(calibrated(net, outputs, faint, precision="auto"), floor=28)

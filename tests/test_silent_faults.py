@@ -39,6 +39,44 @@ def test_a_long_convolution_from_uint8_to_int16(net):
     check(calibrated(net, y, net.samples(1), "s905d3", precision="int16"), 30)
 
 
+@pytest.mark.parametrize(("target", "results"), [("s905d3", "int16"), ("a311d", "uint8")])
+def test_a_kernel_of_two_taps_stays_on_the_nn_engine(net, target, results):
+    trial = planned(net, net.Conv(net.input(1, 4, 9), net.weights(4, 4, 2, scale=0.3)), 1, target, "uint8", results)
+    check(trial, 30)
+    assert trial.products_on_shader == 0
+
+
+def test_an_average_of_codes_past_fp16(net):
+    y = net.AveragePool(net.input(2, 2, 4), kernel_shape=[2], strides=[2], pads=[0, 1], count_include_pad=1)
+    check(calibrated(net, y, scaled_samples(net, 1e5)), 30)
+
+
+def test_the_twin_rounds_a_split_kernel_as_a_chip_without_fp16_sums_does(net):
+    y = net.Conv(net.input(1, 8, 40), net.weights(2, 8, 33))
+    trial = calibrated(net, y, target="a311d", precision="int16")
+    assert worst_db(trial.twin(), trial.simulated()) >= worst_db(trial.expected(), trial.twin()) + 3
+
+
+def test_a_layer_on_a_single_value_stays_out_of_software(net):
+    check(planned(net, net.Conv(net.input(1, 1, 1), net.weights(14, 1, 1)), 1, "imx8mp", "uint8", "int16"), 30)
+
+
+@pytest.mark.parametrize("precision", ["int16", "fp16"])
+def test_an_average_counts_padding_that_is_only_above_and_below(net, precision):
+    y = net.AveragePool(net.input(1, 3, 7, 5), kernel_shape=[3, 1], pads=[1, 0, 1, 0], count_include_pad=1)
+    check(calibrated(net, y, precision=precision), 50)
+
+
+def test_a_sum_of_large_and_small_int16_images(net):
+    x = net.input(2, 4, 2, 3)
+    check(calibrated(net, net.Add(net.Mul(x, np.float32(2**15)), net.Neg(x)), precision="int16"), 50)
+
+
+def test_values_past_any_planned_range_stay_in_fp32(net):
+    x = net.input(4, 8)
+    check(calibrated(net, net.Mul(x, x), scaled_samples(net, 1e15), precision="int16"), 50)
+
+
 def test_a_tall_column_of_too_many_bytes_falls_back(net):
     y = net.Conv(net.input(1, 1, 33_000, 1), net.weights(1, 1, 3, 1))
     assert "65,535 bytes" in planned(net, y, 1, "t527", "int16", "int16").fallbacks[0]["reason"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tvm_vx.codegen.full_precision import has_fp32_sums
 from tvm_vx.codegen.lowering import Lowering, Refusal, lowers, npu_format, stored_format, tensor_in
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.formats import FP16, FP32, Format
@@ -20,9 +21,8 @@ def _matrix(lowering: Lowering, tensor: Tensor, node: Node) -> Tensor:
 
 
 def _pairs(lowering: Lowering, node: Node, operands: Sequence[Node]) -> list[Pair]:
-    """The call takes all its sums in one type. Past fp16's range a gate is shut or open, so fp16 always serves."""
-    wanted = FP32 if all(each.format is None for each in operands if not each.is_const) else FP16
-    sums = [_matrix(lowering, lowering.convert(lowering.tensor(each), wanted), node) for each in operands]
+    """The call takes all its sums in fp16. Those that fp16 would not hold are spelled out, and do not get here."""
+    sums = [_matrix(lowering, lowering.convert(lowering.tensor(each), FP16), node) for each in operands]
     return list(zip(sums[::2], sums[1::2]))
 
 
@@ -31,9 +31,9 @@ def _cell(
 ) -> tuple[Tensor, Tensor]:
     """The hidden and the cell state. `gates` are the forget gate, the candidate, the output gate and any input gate."""
     forget, candidate, output, *taking = gates
-    in_order, in_fp32 = [*taking, forget, candidate, output], forget[0].dtype == "float32"
-    state = _matrix(lowering, lowering.convert(state, FP32 if in_fp32 or npu_format(node) != FP16 else FP16), node)
-    written = FP32 if in_fp32 else FP16 if hidden == FP32 else hidden
+    in_order = [*taking, forget, candidate, output]
+    state = _matrix(lowering, lowering.convert(state, FP16 if npu_format(node) == FP16 else FP32), node)
+    written = FP16 if hidden == FP32 else hidden
     results = [tensor_in(written, state.shape), state.like(state.shape), tensor_in(written, state.shape)]
     operands = [*(pair[0] for pair in in_order), state, *(pair[1] for pair in in_order)]
     lowering.emit("LstmCell" if taking else "CoupledCell", operands, results[0], *results[1:])
@@ -52,7 +52,8 @@ def gated_sum(lowering: Lowering, node: Node) -> Tensor:
 def gated_output(lowering: Lowering, node: Node) -> Tensor:
     """An LSTM's hidden state, in the same call as its cell state."""
     state = node.args[0]
-    if not state.is_a(ops.GatedSum) or not all(arg.is_const or arg in lowering.tensors for arg in state.args):
+    has_operands = state.is_a(ops.GatedSum) and all(arg.is_const or arg in lowering.tensors for arg in state.args)
+    if not has_operands or has_fp32_sums(state):
         gate, x = _pairs(lowering, node, node.args[1:])[0], _matrix(lowering, lowering.tensor(state), node)
         x = lowering.convert(x, stored_format(gate[0]))
         opened = lowering.emit("Sigmoid", [lowering.emit("Add", gate, x.like(x.shape))], x.like(x.shape))

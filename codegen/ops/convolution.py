@@ -84,9 +84,9 @@ def _leaves_the_engine(layer: Node, chip: Chip) -> bool:
     """Whether the driver gives the layer to the shader, which takes only one type, or else to its software."""
     (source, weights, _), (down, across) = layer.args, layer.as_(ops.Weighted).strides
     longest = layer.shape[0] if layer.is_a(ops.Dense) else max(*source.shape[2:], *layer.shape[2:])
-    scales_one_plane = source.shape[1] == 1 and weights.size == weights.shape[0]
+    strides_one_plane = source.shape[1] == 1 and weights.size == weights.shape[0] and down != across
     return (longest > _LONGEST_NN_AXIS and chip.has_fault("long-mixed-convolution")) or (
-        scales_one_plane and down != across and chip.has_fault("strided-mixed-convolution")
+        (strides_one_plane or source.size == source.shape[0]) and chip.has_fault("strided-mixed-convolution")
     )
 
 
@@ -130,6 +130,9 @@ def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Te
     window, groups = {"padding": conv.padding, "strides": conv.strides, "dilation": conv.dilation}, conv.groups
     filters = weights.reshape(*weights.shape, 1, 1) if layer.is_a(ops.Dense) else weights
     result = tensor_in(form.result, shape)
+    if filters.shape[2:] == (1, 2) and not form.weights.is_float and lowering.chip.has_fault("two-tap-row"):
+        filters = np.pad(filters, [(0, 0)] * 3 + [(0, 1)])
+        window["padding"] = (*conv.padding[:3], conv.padding[3] + conv.dilation[1])
     if form.weights.is_float and filters[0].size > MAX_EXTENT and lowering.chip.has_fault("long-float-product"):
         raise Refusal(f"the shader is wrong on sums of over {MAX_EXTENT:,} products", "Use uint8 or int16 for it.")
     if groups == 1 or groups == x.shape[1]:

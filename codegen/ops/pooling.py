@@ -36,10 +36,11 @@ def max_pool(lowering: Lowering, node: Node) -> Tensor:
 def average_pool(lowering: Lowering, node: Node) -> Tensor:
     """int16 goes through fp16, because the driver's int16 average is wrong."""
     dtypes = _NOT_INT16 if lowering.chip.has_fault("int16-average-pool") else REAL_DTYPES
+    pool = node.as_(ops.AvgPool2d)
+    if pool.count_pad and pool.padding[0] and not pool.padding[1] and lowering.chip.has_fault("rows-padded-average"):
+        dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), dtypes)
-    return _pooled(
-        lowering, node, x, tensor_in(result, node.shape), "AVG" if node.as_(ops.AvgPool2d).count_pad else "AVG_ANDROID"
-    )
+    return _pooled(lowering, node, x, tensor_in(result, node.shape), "AVG" if pool.count_pad else "AVG_ANDROID")
 
 
 @lowers(ops.Resize2d)

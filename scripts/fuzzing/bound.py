@@ -162,6 +162,8 @@ class Bound:
         if node.is_a(ops.HardSigmoid, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Softplus):
             gated = operands[0].magnitude if node.is_a(ops.HardSwish, ops.Silu) else 1
             return 8 * _FP32_ROUNDING * (gated + result.magnitude)
+        if node.is_a(ops.Gating):
+            return 32 * _FP32_ROUNDING * sum(each.magnitude for each in (result, *operands))
         if node.is_a(ops.Softmax):
             return (node.shape[node.as_(ops.Softmax).axis] + 128) * _FP32_ROUNDING * result.magnitude
         return 32 * _FP32_ROUNDING * result.magnitude if node.is_a(*_APPROXIMATED) else 0

@@ -146,7 +146,7 @@ class Ties:
 
     def _single(self, name: str, seen: Distribution, method: str, saturated: Range, wanted: Range) -> Tie:
         nodes = self._by_name[name]
-        if not seen.is_finite:
+        if not seen.is_finite or HEADROOM * _peak((seen.low, seen.high)) > _LARGEST_END:
             return Tie([name], nodes, pinned=True, exact=True)
         narrow, source = seen.range(method, saturated), nodes[0]
         while source.copies_values and not source.is_a(ops.Concat):
