@@ -77,6 +77,12 @@ def test_values_past_any_planned_range_stay_in_fp32(net):
     check(calibrated(net, net.Mul(x, x), scaled_samples(net, 1e15), precision="int16"), 50)
 
 
+def test_a_softmax_keeps_the_fine_steps_of_large_int16_logits(net):
+    y, samples = net.Softmax(net.input(4, 8)), net.samples(2)
+    trial = calibrated(net, y, {name: values + 100 for name, values in samples.items()}, precision="int16")
+    check(trial, 45)
+
+
 def test_a_tall_column_of_too_many_bytes_falls_back(net):
     y = net.Conv(net.input(1, 1, 33_000, 1), net.weights(1, 1, 3, 1))
     assert "65,535 bytes" in planned(net, y, 1, "t527", "int16", "int16").fallbacks[0]["reason"]

@@ -40,6 +40,8 @@ def _rows(lowering: Lowering, x: Tensor, outer: int, extent: int) -> tuple[Tenso
 
 
 _LONGEST_FP16_SUM = 16
+# Rounding a larger logit to fp16 moves its probability by more than half a percent.
+_LARGEST_LOGIT_IN_FP16 = 16
 _LONGEST_SOFTMAX = 8191
 _PAIRWISE: dict[type[ops.Operator], str] = {
     ops.ReduceMax: "Maximum",
@@ -140,6 +142,8 @@ def softmax(lowering: Lowering, node: Node) -> Tensor:
     """Along any axis. Over at most 8,191 values where the driver has the fault `long-softmax`."""
     if lowering.chip.has_fault("long-softmax") and node.shape[node.as_(ops.AlongAxis).axis] > _LONGEST_SOFTMAX:
         raise Refusal(f"this chip gets a softmax over more than {_LONGEST_SOFTMAX:,} values wrong")
-    (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16", "float32"))
+    x = lowering.tensor(node.args[0])
+    is_fine = x.dtype == "int16" and stored_format(x).limits[1] > _LARGEST_LOGIT_IN_FP16
+    (x,), result = lowering.uniform([x], npu_format(node), ("float32",) if is_fine else ("uint8", "float16", "float32"))
     rows, axis = _rows(lowering, x, *around(x.shape, node.as_(ops.AlongAxis).axis)[:2])
     return lowering.finish(lowering.emit("Softmax", [rows], tensor_in(result, rows.shape), beta=1.0, axis=axis), node)
