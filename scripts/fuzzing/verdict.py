@@ -29,8 +29,8 @@ class Outcome(StrEnum):
     WARNED = "warned"
     """Within the bound, and the compiler said that it misses the accuracy target."""
     REFUSED = "refused"
-    """With a clear error, or by leaving a part to the CPU; then the result is within the bound too. So is a graph that has
-    no finite result to compare with."""
+    """With a clear error, or by leaving a part to the CPU; then the result is within the bound too. So is a graph
+    with no finite result to compare with."""
     WRONG = "wrong"
 
 
@@ -127,7 +127,7 @@ def _judged(recipe: Recipe, simulator: bool, folder: Path) -> Verdict:
     except InputError as error:
         return Verdict(Outcome.REFUSED, first_line(error))
     judge = _Judge(trial, recipe)
-    if judge.bound.largest > np.finfo(np.float32).max:
+    if judge.bound.largest > float(np.finfo(np.float32).max):
         return Verdict(Outcome.REFUSED, "the source model itself overflows fp32")
     if recipe.mode == "fp16" and judge.bound.largest > FP16_PEAKS[1]:
         # Whoever forces fp16 on such numbers is promised nothing.
