@@ -64,7 +64,7 @@ class _Neighbours:
         """Whether the call is a function of this operand alone, of which a convolution writes only a part."""
         x = call.inputs[at]
         alone = all(each.data is not None or each is x for each in call.inputs)
-        return call.call in _FUSING and alone and x.format is not None and self._joins_a_convolution(x)
+        return call.call in _FUSING and alone and x.dtype != "float32" and self._joins_a_convolution(x)
 
 
 def _follows_channels(fixed: Tensor, x: Tensor, image: Tensor) -> bool:
@@ -81,10 +81,10 @@ def _copy(tensor: Tensor, source: str) -> Operation:
     return Operation("Linear", [tensor], [tensor.like(tensor.shape)], {"gain": 1.0, "offset": 0.0}, source)
 
 
-def _copy_on_the_shader(codes: Tensor, source: str) -> Operation:
-    lowest = codes.like((1,) * len(codes.shape))
-    lowest.data = np.full(lowest.shape, np.iinfo(codes.dtype).min, codes.dtype)
-    return Operation("Maximum", [codes, lowest], [codes.like(codes.shape)], {}, source)
+def _copy_on_the_shader(x: Tensor, source: str) -> Operation:
+    lowest = x.like((1,) * len(x.shape))
+    lowest.data = np.full(lowest.shape, np.iinfo(x.dtype).min if x.format else np.finfo(x.dtype).min, x.dtype)
+    return Operation("Maximum", [x, lowest], [x.like(x.shape)], {}, source)
 
 
 def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:

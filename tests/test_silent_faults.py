@@ -161,3 +161,10 @@ def test_a_function_of_codes_at_any_scale(net, kind, precision, scale, floor):
 
 def test_a_clip_keeps_its_corners_in_int16(net):
     check(planned(net, net.Clip(net.input(4, 64), -1.3, 1.7), 1, "imx8mp", "int16", "int16"), 75)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (5, 4)])
+def test_fp16_sums_of_a_grouped_convolution_are_converted_whole(net, sizes):
+    grouped = net.Conv(net.input(1, 4, *sizes), net.weights(2, 2, 3, 1, scale=0.3), group=2, pads=[0, 0, 2, 0])
+    trial = planned(net, net.Conv(grouped, net.weights(2, 2, 1, 1, scale=0.5)), 1, "a733", "uint8", "fp16")
+    check(trial, worst_db(trial.expected(), trial.twin()) - 1)

@@ -35,7 +35,7 @@ def max_pool(lowering: Lowering, node: Node) -> Tensor:
 @lowers(ops.AvgPool2d)
 def average_pool(lowering: Lowering, node: Node) -> Tensor:
     """int16 goes through fp16, because the driver's int16 average is wrong."""
-    dtypes = _NOT_INT16 if lowering.chip.has_fault("int16-average-pool") else REAL_DTYPES
+    dtypes: tuple[str, ...] = _NOT_INT16 if lowering.chip.has_fault("int16-average-pool") else REAL_DTYPES
     pool = node.as_(ops.AvgPool2d)
     if pool.count_pad and pool.padding[0] and not pool.padding[1] and lowering.chip.has_fault("rows-padded-average"):
         dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")

@@ -3,6 +3,7 @@
 Nothing here reads the quantized graph, so a mistake in making it cannot widen its own bound.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tvm_vx.formats import FP16_SMALLEST, Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import LayerPlan, Plan, TensorPlan, names
+from tvm_vx.target import Chip
 
 _FP32_ROUNDING, _FP16_ROUNDING = 2.0**-24, 2.0**-11
 _FP32_SMALLEST = 2.0**-126
@@ -56,8 +58,14 @@ class Bound:
     """With no plan, it is the bound of computing in fp32."""
 
     def __init__(
-        self, graph: Graph, samples: Sequence[Mapping[str, Array]], plan: Plan | None = None, fallback: str = "fp32"
+        self,
+        graph: Graph,
+        samples: Sequence[Mapping[str, Array]],
+        plan: Plan | None = None,
+        fallback: str = "fp32",
+        chip: Chip | None = None,
     ) -> None:
+        self._chip = chip
         self._graph, self._names, self._plan = graph, names(graph), plan or Plan()
         self._runs = [exact_values(graph, sample) for sample in samples]
         self._fallback = TensorPlan(fallback)
@@ -168,6 +176,19 @@ class Bound:
             return (node.shape[node.as_(ops.Softmax).axis] + 128) * _FP32_ROUNDING * result.magnitude
         return 32 * _FP32_ROUNDING * result.magnitude if node.is_a(*_APPROXIMATED) else 0
 
+    def _partial_sums_error(self, node: Node, operands: Sequence[Interval]) -> Array | float:
+        """A kernel that is too large for the engine is summed in pieces, and each piece is rounded to 16 bits."""
+        layer = self._plan.layers.get(self._names[node])
+        if self._chip is None or layer is None or layer.input.precision not in _STEPS_TO_PEAK:
+            return 0
+        pieces = math.prod(math.ceil(taps / self._chip.kernel_limit) for taps in node.args[1].shape[2:])
+        x, weights, bias = (each.magnitude for each in operands)
+        error = 2 * _FP16_ROUNDING * node.operator.evaluate([x, weights, bias])
+        if "float16" not in self._chip.convolutions["uint8"]:
+            reach = max(map(abs, (layer.input.low, layer.input.high))) * 2
+            error = error + (weights.reshape(bias.size, -1).sum(1) * reach + bias).max() / _STEPS_TO_PEAK["int16"]
+        return pieces * error if pieces > 1 else 0
+
     def _by_the_driver(self, node: Node, result: Interval) -> Interval:
         stored, reach = self._stored[node], self._reach(node, self._stored[node])
         if node.is_a(ops.Weighted):
@@ -188,6 +209,8 @@ class Bound:
         if keeps_values and all(self._stored.get(arg) == stored for arg in node.data_args):
             return result
         result = result.widened(self._arithmetic_error(node, operands, result))
+        if node.is_a(ops.Conv2d):
+            result = result.widened(self._partial_sums_error(node, operands))
         if node.is_a(ops.Clip, ops.HardSigmoid, ops.HardSwish) and not node.args[0].is_const:
             # Its operand may saturate at the code nearest to the corner.
             result = result.widened(self._step(node.args[0], self._stored[node.args[0]]))

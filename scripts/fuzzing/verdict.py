@@ -55,7 +55,9 @@ class _Judge:
         # onnxruntime rounds too.
         self._slack = [each.magnitude for each in Bound(source, samples).errors(Allowances(onnxruntime=True))]
         self._in_fp32 = Bound(compilation.real_graph, samples).errors()
-        self.bound = Bound(compilation.real_graph, samples, compilation.plan, compilation.fallback_precision)
+        self.bound = Bound(
+            compilation.real_graph, samples, compilation.plan, compilation.fallback_precision, compilation.target.chip
+        )
         self._cut_ranges = compilation.outcome is not None and compilation.outcome.method != "minmax"
         self.warned = compilation.outcome is not None and compilation.outcome.shortfall is not None
         self.loose = False
