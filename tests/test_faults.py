@@ -5,9 +5,19 @@ import pytest
 from fault_cases import CASES
 from support import ROOT
 from survey_faults import Finding, survey, try_fault
+from trial import stop_drivers
 
 from tvm_vx.target import chips, find_chip
 from tvm_vx.target.faults import faults
+
+
+@pytest.fixture
+def own_drivers(monkeypatch):
+    """A fault may hang the driver instead of crashing it, or damage it for the tests that follow."""
+    stop_drivers()
+    monkeypatch.setenv("TVM_VX_DRIVER_TIMEOUT", "60")
+    yield
+    stop_drivers()
 
 
 def test_the_fault_page_is_current(vxc):
@@ -51,11 +61,11 @@ def test_a_reproducer_is_right_with_the_rule_and_wrong_only_where_the_fault_is(f
 
 
 @pytest.mark.sim
-def test_the_survey_fails_on_a_chip_that_lacks_a_rule_and_outlives_a_crash(capsys):
+def test_the_survey_fails_on_a_chip_that_lacks_a_rule_and_outlives_a_crash(capsys, own_drivers):
     unlisted = replace(find_chip("a733"), name="unlisted")
     assert survey(["long-32-bit-rows", "one-axis-maximum"], [unlisted]) == 1
     table, details = capsys.readouterr()
-    assert "the driver crashed" in details
+    assert re.search("the driver (crashed|gave no answer)", details)
     assert "| long-32-bit-rows | present |\n| one-axis-maximum | present |" in table
     assert "`long-32-bit-rows` is present on `unlisted`" in table
     assert "`one-axis-maximum`" not in table

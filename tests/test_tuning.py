@@ -27,7 +27,7 @@ from tvm_vx.tuning.records import FAILED, Record, Records
 def strided_net(seed=0, tail="Relu"):
     """A model whose default form of stride is not the best."""
     net = Net(seed)
-    y = net.Conv(net.input(1, 16, 31, 31), net.weights(64, 16, 3, 3), strides=[2, 2])
+    y = net.Conv(net.input(1, 16, 31, 31), net.weights(8, 16, 3, 3), strides=[2, 2])
     return saved(net, net.node(tail, y)), {"calibration": net.samples(4), "precision": "uint8", "opt_level": 1}
 
 
