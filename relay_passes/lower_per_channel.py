@@ -102,7 +102,7 @@ def _rescaled(layer: Node, stored: Format, chip: Chip | None, optimize: bool) ->
     resolving = scales.max() * 16 * FP16_SMALLEST / (result.scale if result else _STEP_OF_A_REAL)
     shared = 2.0 ** np.floor(np.log2(min(_FP16_TOP / (sums.max() or 1), resolving)))
     between = FP16
-    if chip and result and "float16" not in chip.convolutions["uint8"]:
+    if chip and result and not chip.writes_fp16:
         # Sums past the result's range may saturate, which leaves int16 enough bits for the rest.
         between = Format.int16(0, 1.01 * shared * np.minimum(sums, max(map(abs, result.limits)) / scales).max())
     raw = replace(layer.with_args(x, *codes.filters(shared)), format=between)

@@ -4,7 +4,6 @@ conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is 
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan, names
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.rounding import tidy_rounding
+from tvm_vx.ir.weights import amplified
 
 _FP16_LARGEST = 2.0**15
 # Rounding alone leaves over 60 dB; weights that fall under this have lost values to zero.
@@ -50,11 +50,10 @@ def _is_rescalable(layer: Node) -> bool:
 def _with_fp32_result(layer: Node) -> Node:
     """The NN engine's sums come out in 16 bits. So they are scaled to fill those, and get their bias afterwards."""
     build, (x, weights, bias) = Builder(layer.origin), layer.args
-    assert x.format is not None and weights.format is not None
+    assert x.format is not None
     largest = float(np.abs(weights.value).reshape(bias.size, -1).sum(1).max()) * max(map(abs, x.format.limits))
     gain = 2.0 ** math.floor(math.log2(_FP16_LARGEST / (largest or 1)))
-    stored = replace(weights.format, scales=tuple(scale * gain for scale in weights.format.scales))
-    sums = layer.with_args(x, const(weights.value * gain, stored), const(np.zeros_like(bias.value))).with_format(FP16)
+    sums = layer.with_args(x, amplified(weights, gain), const(np.zeros_like(bias.value))).with_format(FP16)
     offsets = const(bias.value.reshape(1, -1, *[1] * (layer.rank - 2)))
     return build.add(build.linear(sums, 1 / gain), offsets)
 

@@ -14,7 +14,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
-from tvm_vx.ir.weights import rearranged
+from tvm_vx.ir.weights import amplified, largest_sum, rearranged
 from tvm_vx.target import Chip
 
 # How far real sums usually stay below the largest that are possible.
@@ -31,18 +31,12 @@ def _fold_height(node: Node) -> Node | None:
     return build.like(node, *flat, bias)
 
 
-def _largest_sum(layer: Node, given: Format) -> float:
-    _, weights, bias = layer.args
-    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, dtype=np.float64) * max(map(abs, given.limits))
-    return float((sums + np.abs(bias.value)).max())
-
-
 def _as_written(term: Node, chip: Chip) -> Node:
     """An engine that writes no fp16 writes int16, and the twin has to round as it does."""
     given = term.args[0].format
-    if given is None or "float16" in chip.convolutions["uint8"]:
+    if given is None or chip.writes_fp16:
         return term.with_format(FP16)
-    return term.with_format(Format.int16(0, _largest_sum(term, given) * 1.001))
+    return term.with_format(Format.int16(0, largest_sum(term, given) * 1.001))
 
 
 def _split(node: Node, chip: Chip) -> Node:
@@ -71,7 +65,7 @@ def _split(node: Node, chip: Chip) -> Node:
 
 def _gain(layer: Node, given: Format) -> float:
     """A power of two, which changes no code of the weights."""
-    largest = _largest_sum(layer, given)
+    largest = largest_sum(layer, given)
     typical = max(map(abs, layer.format.limits)) if layer.format and not layer.format.is_float else largest / _SLACK
     if not largest or (largest < FP16_PEAKS[1] and typical > FP16_PEAKS[0] * _SLACK):
         return 1.0
@@ -80,8 +74,7 @@ def _gain(layer: Node, given: Format) -> float:
 
 def _scaled(layer: Node, gain: float) -> Node:
     x, weights, bias = layer.args
-    stored = weights.format and replace(weights.format, scales=tuple(scale * gain for scale in weights.format.scales))
-    return replace(layer, args=(x, const(weights.value * gain, stored), const(bias.value * gain)), format=FP16)
+    return replace(layer, args=(x, amplified(weights, gain), const(bias.value * gain)), format=FP16)
 
 
 def split_kernels(graph: Graph, chip: Chip) -> Graph:

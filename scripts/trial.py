@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_vx.calibrate.interpreter import Interpreter, Kernels
+from tvm_vx.calibrate.interpreter import Kernels
 from tvm_vx.codegen import cycles
 from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import machine_for
@@ -110,15 +110,6 @@ class Trial:
 
     def twin(self) -> list[Array]:
         return self._run(offloaded=False)
-
-    def unrounded(self) -> list[Array]:
-        """The fully lowered graph with no format on any tensor and no weight rounded. For models with no state."""
-        compilation = self.compilation
-        interpreter = Interpreter(compilation.pipeline.lower(compilation.real_graph, Choices(self.fixed)), _kernels)
-        return [
-            np.stack(column)
-            for column in zip(*([each.copy() for each in interpreter.run(sample)] for sample in self.each_sample()))
-        ]
 
     def _driver(self) -> Driver:
         assert self.compilation.target.chip is not None

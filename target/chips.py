@@ -30,6 +30,11 @@ class Chip:
     ignored_faults: frozenset[str] = frozenset()
     """Faults whose rules are not followed, so that a survey can see whether the driver still has them."""
 
+    @property
+    def writes_fp16(self) -> bool:
+        """Whether the NN engine can give the sums of a uint8 layer in fp16."""
+        return "float16" in self.convolutions["uint8"]
+
     def has_fault(self, name: str) -> bool:
         return faults()[name].affects(self.name) and name not in self.ignored_faults
 

@@ -24,6 +24,7 @@ from tvm_vx.formats import FP16, FP32, Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.formats import is_integer, weight_format
 from tvm_vx.ir.graph import Node
+from tvm_vx.ir.weights import largest_sum
 from tvm_vx.relay_passes.lower_deconv import has_native_form
 from tvm_vx.target import Chip
 
@@ -43,10 +44,8 @@ class _Form:
     """A power of two by which the call's result is too large. It changes no code of the weights."""
 
 
-def _largest_sum(layer: Node, x: Tensor) -> float:
-    _, weights, bias = layer.args
-    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, np.float64) * max(map(abs, stored_format(x).limits))
-    return float((sums + np.abs(bias.value)).max()) * 1.001
+def _sum_limit(layer: Node, x: Tensor) -> float:
+    return largest_sum(layer, stored_format(x)) * 1.001
 
 
 def _on_the_shader(lowering: Lowering, layer: Node) -> _Form:
@@ -63,7 +62,7 @@ def _written(layer: Node, x: Tensor, writable: Sequence[str]) -> Format:
         return wanted
     if wanted.dtype == "uint8":
         return wider(tensor_in(wanted, layer.shape))
-    return FP16 if "float16" in writable else Format.int16(0, _largest_sum(layer, x))
+    return FP16 if "float16" in writable else Format.int16(0, _sum_limit(layer, x))
 
 
 def _on_the_engine(lowering: Lowering, layer: Node) -> _Form:
@@ -98,7 +97,7 @@ def _form(lowering: Lowering, layer: Node) -> _Form:
     if form.x.dtype != form.result.dtype and _leaves_the_engine(layer, chip):
         return _on_the_shader(lowering, layer)
     if form.result == FP16 != npu_format(layer):
-        largest = _largest_sum(layer, form.x)
+        largest = _sum_limit(layer, form.x)
         if largest and not _ROOMY_IN_FP16[0] <= largest <= _ROOMY_IN_FP16[1]:
             return replace(form, gain=2.0 ** math.floor(math.log2(_ROOMY_IN_FP16[1] / largest)))
     return form

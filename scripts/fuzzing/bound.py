@@ -184,7 +184,7 @@ class Bound:
         pieces = math.prod(math.ceil(taps / self._chip.kernel_limit) for taps in node.args[1].shape[2:])
         x, weights, bias = (each.magnitude for each in operands)
         error = 2 * _FP16_ROUNDING * node.operator.evaluate([x, weights, bias])
-        if "float16" not in self._chip.convolutions["uint8"]:
+        if not self._chip.writes_fp16:
             reach = max(map(abs, (layer.input.low, layer.input.high))) * 2
             error = error + (weights.reshape(bias.size, -1).sum(1) * reach + bias).max() / _STEPS_TO_PEAK["int16"]
         return pieces * error if pieces > 1 else 0

@@ -152,8 +152,7 @@ class Compilation:
 
     @property
     def _carried(self) -> dict[Node, Node]:
-        graph, feeds = self.real_graph, self.model.feeds
-        return {node: graph.outputs[feeds[node.name]] for node in graph.inputs if node.name in feeds}
+        return self.real_graph.carried(self.model.feeds)
 
     @property
     def fallback_precision(self) -> str:

@@ -119,7 +119,7 @@ def fusing_cells_pays(chip: Chip) -> bool:
 
     An NN engine that cannot write them would need int16 layers and a conversion after each.
     """
-    return "float16" in chip.convolutions["uint8"]
+    return chip.writes_fp16
 
 
 def copied_elements(copies: int, elements: int) -> int:

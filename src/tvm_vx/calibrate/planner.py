@@ -76,7 +76,7 @@ class Planner:
         self._watched = watched = Watched(graph, outputs, readings)
         reference = Interpreter(watched.graph, self.kernels)
         self._observed = observed = observe(reference, samples, inputs, feeds)
-        self._carried = {node: graph.outputs[feeds[node.name]] for node in graph.inputs if node.name in feeds}
+        self._carried = graph.carried(feeds)
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
         self._tried: dict[Hashable, Errors] = {}
         visible = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}

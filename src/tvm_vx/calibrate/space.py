@@ -99,7 +99,7 @@ class Space:
                 in_int16 |= self._ties_at(layer.args[0] for layer in self.layers[unit.layer] if choice == WIDE)
             elif unit.layer and choice == REQUANTIZED:
                 plan.per_channel[unit.layer] = REQUANTIZED
-        if not (writes_fp16 := "float16" in self._chip.convolutions["uint8"]):
+        if not self._chip.writes_fp16:
             in_int16 |= self._ties_at(nodes[0] for nodes in self.layers.values())
         in_fp32 = exact.ties | self._ties_at(
             node for name in exact.layers for layer in self.layers[name] for node in (layer, layer.args[0])
@@ -110,14 +110,14 @@ class Space:
                 "fp32" if tie in in_fp32 else tie.widest if tie.pinned else chosen if tie in widened else "uint8"
             )
             by_nn = name in plan.layers and name not in exact.layers
-            unwritten = precision == "fp32" or (precision == "fp16" and not writes_fp16)
+            unwritten = precision == "fp32" or (precision == "fp16" and not self._chip.writes_fp16)
             plan.tensors[name] = self._widest_sums(name) if by_nn and unwritten else tie.plan(precision)
         return plan
 
     def _widest_sums(self, layer: str) -> TensorPlan:
         """The NN engine writes no fp32, on some chips no fp16, and the twin has to round as it does."""
         own = replace(self._ties.own[layer], exact=False)
-        in_fp16 = own.floating == "fp16" and not own.offset and "float16" in self._chip.convolutions["uint8"]
+        in_fp16 = own.floating == "fp16" and not own.offset and self._chip.writes_fp16
         return own.plan("fp16" if in_fp16 else "int16")
 
     def _ties_at(self, nodes: Iterable[Node]) -> set[Tie]:

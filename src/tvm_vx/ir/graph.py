@@ -178,6 +178,10 @@ class Graph:
     def used_once(self, node: Node) -> bool:
         return len(self.users[node]) + self.is_output(node) == 1
 
+    def carried(self, feeds: Mapping[str, int]) -> dict[Node, Node]:
+        """Each state input with the output that feeds it. `feeds` gives that output's position by the input's name."""
+        return {node: self.outputs[feeds[node.name]] for node in self.inputs if node.name in feeds}
+
     def onwards(self, starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
         """`starts`, and what is computed from them through nodes that pass."""
         reached = set(starts)

@@ -1,5 +1,7 @@
 """Changing the weights of a dense layer or a convolution."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tvm_vx.formats import Array, Format
@@ -23,6 +25,19 @@ def response(weights: Array, inputs: Array, layer: Node) -> Array:
     """What weights in the layer's shape add to each output channel, on average, for constant input channels."""
     total = (weights * along_inputs(inputs, layer)).reshape(len(weights), -1).sum(1, dtype=np.float64)
     return np.asarray(total / np.prod(layer.as_(ops.Windowed).strides) if layer.is_a(ops.Conv2dTranspose) else total)
+
+
+def largest_sum(layer: Node, given: Format) -> float:
+    """The most that a layer can give for an input in this format."""
+    _, weights, bias = layer.args
+    sums = np.abs(weights.value).reshape(bias.size, -1).sum(1, dtype=np.float64) * max(map(abs, given.limits))
+    return float((sums + np.abs(bias.value)).max())
+
+
+def amplified(weights: Node, gain: float) -> Node:
+    """The same codes, under scales that are `gain` times as large."""
+    stored = weights.format and replace(weights.format, scales=tuple(scale * gain for scale in weights.format.scales))
+    return const(weights.value * gain, stored)
 
 
 def with_weights(layer: Node, weights: Array, bias: Array) -> Node:
