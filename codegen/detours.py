@@ -5,9 +5,10 @@ from tvm_vx.codegen.lowering import Lowering, float_for, npu_format, stored_form
 from tvm_vx.formats import FP32
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
+from tvm_vx.relay_passes.recognise_composites import is_one_call
 
 _TABLES_OF_15_BITS = (ops.Clip, ops.Erf, ops.HardSigmoid, ops.LeakyRelu, ops.Negative, ops.Relu)
-_TABLES = (*_TABLES_OF_15_BITS, ops.Abs, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Tanh)
+_TABLES = (*_TABLES_OF_15_BITS, ops.Abs, ops.Gelu, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Tanh)
 _THROUGH_FP16 = (*_TABLES, ops.AvgPool2d, ops.ReduceMax, ops.ReduceMin, ops.Resize2d)
 _FINEST_TABLE_STEP = 2.0**-15
 _LARGEST_EXPONENT = 80
@@ -24,6 +25,9 @@ def _adds_unlike_steps(node: Node) -> bool:
 def goes_through_fp32(lowering: Lowering, node: Node) -> bool:
     if node.is_a(ops.Gating):
         return has_fp32_sums(node)
+    if node.is_a(ops.LayerNorm):
+        formats = [npu_format(node.args[0]), npu_format(node)]
+        return not is_one_call(node) or formats[0].dtype == "int16" or float_for(formats) == FP32
     if node.is_a(ops.Add, ops.Subtract) and node.format is not None:
         return _adds_unlike_steps(node) and lowering.chip.has_fault("unlike-int16-sum")
     if not node.is_a(*_THROUGH_FP16, ops.Softplus) or node.format is None:

@@ -91,11 +91,21 @@ def _gated(build: Builder, node: Node, chip: Chip) -> Node:
     return build.add(build.multiply(gate, state), build.multiply(taken, function(ops.Tanh(), sums[1])))
 
 
+def _spelled_out(build: Builder, node: Node, chip: Chip) -> Node:
+    (result,), made = node.as_(ops.Composite).decompose(build, node.args), dict(zip(node.args, node.args))
+    for part in in_order([result], stop=node.args.__contains__):
+        if part not in made:
+            made[part] = in_full_precision(part.with_args(*(made[arg] for arg in part.args)), chip)
+    return made[result]
+
+
 def in_full_precision(node: Node, chip: Chip) -> Node:
     """The same value from the same operands, as nodes that are each lowered to the driver's plain call."""
     if not node.is_real or node.format or not node.args or not node.args[0].is_real:
         return node
     build, x = Builder(node.origin), node.args[0]
+    if isinstance(node.operator, ops.Composite):
+        return _spelled_out(build, node, chip)
     if node.is_a(ops.Gating) and has_fp32_sums(node):
         return _gated(build, node, chip)
     result = (_without_tables(build, node) if chip.has_fault("fp32-tables") else None) or node

@@ -137,6 +137,7 @@ class Lowering:
         self.longest_row = MAX_EXTENT // element_bytes
         """For arithmetic, which the driver may give to an engine that counts the limit in bytes."""
         self._converted: dict[tuple[Tensor, Format], Tensor] = {}
+        self._widened_from: dict[Tensor, Tensor] = {}
         self._reshaped_from: dict[Tensor, Tensor] = {}
         self._claimed: set[Tensor] = set()
         self._data_converted: set[Tensor] = set()
@@ -246,10 +247,18 @@ class Lowering:
     def convert(self, tensor: Tensor, number_format: Format) -> Tensor:
         if stored_format(tensor) == number_format:
             return tensor
+        if (narrow := self._widened_from.get(self.base(tensor))) is not None:
+            return self.convert(self.reshape(narrow, tensor.shape), number_format)
         if (tensor, number_format) not in self._converted:
             fixed = tensor.data is not None and constant(stored_format(tensor).decode(tensor.data), number_format)
-            self._converted[tensor, number_format] = fixed or self.copy(tensor, number_format)
+            self._converted[tensor, number_format] = result = fixed or self.copy(tensor, number_format)
+            if (tensor.dtype, result.dtype) == ("float16", "float32") and not fixed:
+                self._widened_from[self.base(result)] = tensor
         return self._converted[tensor, number_format]
+
+    def before_widening(self, tensor: Tensor) -> Tensor | None:
+        """The fp16 tensor of which this one is the fp32 copy."""
+        return self._widened_from.get(self.base(tensor))
 
     def finish(self, tensor: Tensor, node: Node) -> Tensor:
         """`tensor` in the node's shape and format."""

@@ -7,12 +7,13 @@ Made here, each part gets a format of its own and can fold into its neighbours. 
 every other pass whole, and a back end that has no call for it spells it out in fp32.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from tvm_vx.ir.decomposition import decomposed
+from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.passes import GraphPass
 
 
-def Decompose(keep: Collection[str] = ()) -> GraphPass:
-    """`keep` takes any of "gelu", "layer_norm", "lstm_cell" and "gru_cell"."""
-    return GraphPass("Decompose", lambda graph: decomposed(graph, keep))
+def Decompose(keep: Collection[str] = (), stays: Callable[[Node], bool] | None = None) -> GraphPass:
+    """`keep` takes any of "gelu", "layer_norm", "lstm_cell" and "gru_cell", and `stays` picks single nodes."""
+    return GraphPass("Decompose", lambda graph: decomposed(graph, keep, stays))

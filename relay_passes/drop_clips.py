@@ -1,37 +1,70 @@
-"""Drop a ReLU or clip whose number format already saturates at its limits.
+"""Drop a ReLU or clip whose number format already saturates at its limits, or can be made to.
 
-relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that format
+    relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that format
+    clip(conv(x), 0, 6) in uint8 up to 20         becomes      relu(conv(x)) on the same grid, with 6 as the top code
+
+A clip of an LSTM's cell state costs as much as the cell. One that calibration never saw act stays on every few
+steps only, which still keeps the state from running away.
 """
 
 import math
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
+from tvm_vx.formats import Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.plan import names
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.relay_passes.simplify import simplify
 
+_STEPS_BETWEEN_CLIPS = 8
 
-def drop_clips(graph: Graph) -> Graph:
-    def rule(node: Node, _: Node) -> Node | None:
-        limits, stored = clip_limits(node), node.format
-        if limits is None or stored is None or stored.is_float or stored.axis is not None:
+
+def _topped(layer: Node, stored: Format, high: float) -> Node:
+    spare = 255 - int(stored.encode(np.array(high)))
+    shifted = replace(stored, zero_points=(stored.zero_point + spare,))
+    return Builder(layer.origin).op(ops.Relu(), layer.with_format(shifted)).with_format(shifted)
+
+
+def _simpler(node: Node, can_shift: bool) -> Node | None:
+    limits, stored, x = clip_limits(node), node.format, node.args[0]
+    if limits is None or stored is None or stored.is_float or stored.axis is not None:
+        return None
+    ends, codes = stored.encode(np.array(limits)), np.iinfo(stored.dtype)
+    low = -math.inf if ends[0] == codes.min else limits[0]
+    high = math.inf if ends[1] == codes.max else limits[1]
+    build = Builder(node.origin)
+    if (low, high) == (-math.inf, math.inf):
+        return build.rounded(x, stored)
+    if (low, high) == (0, math.inf) != limits:
+        return build.op(ops.Relu(), x).with_format(stored)
+    if can_shift and stored == x.format and stored.dtype == "uint8" and limits[0] == 0 and high < math.inf:
+        return replace(_topped(x, stored, high), origin=node.origin)
+    return None
+
+
+def drop_clips(graph: Graph, unreached: Collection[str] = ()) -> Graph:
+    named = names(graph) if unreached else {}
+
+    def rule(node: Node, old: Node) -> Node | None:
+        if not node.is_a(ops.Relu, ops.Clip):
             return None
-        ends, codes = stored.encode(np.array(limits)), np.iinfo(stored.dtype)
-        low = -math.inf if ends[0] == codes.min else limits[0]
-        high = math.inf if ends[1] == codes.max else limits[1]
-        build = Builder(node.origin)
-        if (low, high) == (-math.inf, math.inf):
-            return build.rounded(node.args[0], stored)
-        return (
-            build.op(ops.Relu(), node.args[0]).with_format(stored) if (low, high) == (0, math.inf) != limits else None
-        )
+        users, step = graph.users[old], node.origin.step
+        if named.get(old) in unreached and step is not None and (step + 1) % _STEPS_BETWEEN_CLIPS:
+            is_inside = all(user.origin.step is not None for user in users) and not graph.is_output(old)
+            return node.args[0] if is_inside and node.format == node.args[0].format else None
+        # A copy would have to take the new format too.
+        is_private = node.args[0].is_a(ops.Weighted) and graph.used_once(old.args[0])
+        return _simpler(node, is_private and bool(users) and all(user.is_a(ops.Weighted, ops.Add) for user in users))
 
     return simplify(graph.rewrite(rule))
 
 
-def DropClips() -> GraphPass:
-    return GraphPass("DropClips", drop_clips)
+def DropClips(unreached: Collection[str] = ()) -> GraphPass:
+    """`unreached` names clips of cell states, as a plan does."""
+    return GraphPass("DropClips", lambda graph: drop_clips(graph, unreached))

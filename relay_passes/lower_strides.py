@@ -46,8 +46,10 @@ def _space_to_depth(node: Node) -> Node:
 
 
 def _pool(node: Node) -> Node:
-    build = Builder(node.origin)
-    every = build.like(node, *node.args, operator=replace(node.as_(ops.Conv2d), strides=(1, 1)))
+    build, conv = Builder(node.origin), replace(node.as_(ops.Conv2d), strides=(1, 1))
+    # The driver merges the pool only into a result of even size.
+    odd = np.mod(conv.result_shape([arg.shape for arg in node.args])[2:], 2)
+    every = build.like(node, *node.args, operator=replace(conv, padding=np.add(conv.padding, [0, 0, *odd]).tolist()))
     return build.op(ops.MaxPool2d(kernel=(1, 1), strides=(2, 2), padding=(0, 0, 0, 0)), every)
 
 
@@ -59,7 +61,7 @@ def _default(node: Node, chip: Chip, options: list[str]) -> str:
     divides = not any(np.mod(x.shape[2:], conv.strides))
     if "space_to_depth" in options and divides and View.of(x).moves_data:
         return "space_to_depth"
-    extra = costs.stride_overheads(chip, node.products, x.size, node.size)
+    extra = costs.stride_overheads(chip, node.products, weights.size, x.size, node.size)
     return min((form for form in options if divides or form != "space_to_depth"), key=extra.__getitem__)
 
 

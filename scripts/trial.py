@@ -73,7 +73,7 @@ class Trial:
         with _quiet():
             self.compilation = Compilation(self.path, self.target, Options(**self.options), self.planned_by and Plan())
             if self.planned_by:
-                self.compilation.plan = self.planned_by(self.compilation.real_graph)
+                self.compilation.plan = self.compilation.made_safe(self.planned_by(self.compilation.real_graph))
             self.quantized = self.compilation.quantized(self.compilation.plan)
             self.lowered = self.compilation.lowered(self.quantized)
             self.fixed = {key: self.choices[key[0]] for key in self.lowered.choices.offers if key[0] in self.choices}

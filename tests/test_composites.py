@@ -4,7 +4,7 @@ import functools
 
 import pytest
 from onnx_graphs import Net
-from support import calibrated, on_cpu, saved
+from support import calibrated, calls, check_simulated, on_cpu, saved
 from trial import Trial, worst_db
 
 from tvm_vx import relay_passes as passes
@@ -62,3 +62,41 @@ def test_on_the_simulator(net, target, precision, floor):
     assert worst_db(trial.expected(), trial.twin()) >= floor
     assert worst_db(trial.expected(), trial.simulated()) >= floor
     assert (trial.fallbacks, trial.uses_software) == ([], False)
+
+
+def exact_gelu(net, x):
+    return net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5)
+
+
+def tanh_gelu(net, x):
+    inner = net.Mul(net.Add(x, net.Mul(net.Pow(x, 3.0), 0.044715)), 0.7978845608)
+    return net.Mul(net.Mul(x, 0.5), net.Add(net.Tanh(inner), 1.0))
+
+
+def spelled_norm(net, x):
+    centred = net.Sub(x, net.ReduceMean(x, [-1]))
+    spread = net.Sqrt(net.Add(net.ReduceMean(net.Pow(centred, 2.0), [-1]), 1e-5))
+    return net.Add(net.Mul(net.Div(centred, spread), net.weights(24)), net.weights(24))
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("target", ["imx8mp", "a733"])
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (exact_gelu, "Gelu"),
+        (tanh_gelu, "Gelu"),
+        (lambda net, x: net.Gelu(x), "Gelu"),
+        (spelled_norm, "LayerNormalization"),
+    ],
+)
+def test_one_call_however_it_was_exported(net, make, call, target):
+    x = net.input(1, 10, 24)
+    trial = calibrated(net, make(net, x), target=target)
+    assert set(calls(check_simulated(trial, floor=30))) - {"Reshape"} == {call}
+
+
+def test_a_function_that_is_nearly_gelu_stays_as_it_is(net):
+    x = net.input(1, 24)
+    trial = calibrated(net, net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 1.42)), 1.0)), 0.5))
+    assert "Gelu" not in calls(trial)

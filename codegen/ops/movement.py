@@ -194,9 +194,12 @@ def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
 def concat(lowering: Lowering, node: Node) -> Tensor:
     """Free along the outermost axis."""
     parts = [_data(lowering, arg) for arg in node.args]
-    if node.is_real:
+    halves = [narrow for part in parts if (narrow := lowering.before_widening(part))]
+    if len(halves) == len(parts):  # One conversion serves them all.
+        parts = [lowering.reshape(narrow, part.shape) for narrow, part in zip(halves, parts)]
+    elif node.is_real:
         parts = [lowering.convert(part, npu_format(node)) for part in parts]
-    return _joined(lowering, parts, node.as_(ops.AlongAxis).axis)
+    return lowering.finish(_joined(lowering, parts, node.as_(ops.AlongAxis).axis), node)
 
 
 def _masked_pad(lowering: Lowering, x: Tensor, widths: list[tuple[int, int]], fill: float) -> Tensor:

@@ -6,6 +6,7 @@ import math
 from tvm_vx.codegen.lowering import (
     Lowering,
     Refusal,
+    float_for,
     lowers,
     npu_format,
     stored_format,
@@ -15,7 +16,7 @@ from tvm_vx.codegen.lowering import (
 )
 from tvm_vx.codegen.npu_graph import Tensor
 from tvm_vx.codegen.ops.movement import around, sliced
-from tvm_vx.formats import FP32, Shape
+from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 from tvm_vx.target import costs
@@ -113,7 +114,10 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
         dtypes = ("float32",)
     elif not node.is_a(ops.ReduceSum) and not refused and len(runs) == 1:
         dtypes = ("uint8", *dtypes)
-    (x,), result = lowering.uniform([lowering.tensor(source)], wanted, dtypes)
+    x, result = lowering.tensor(source), float_for([wanted, npu_format(source)])
+    widens = node.is_a(ops.ReduceMean) and x.dtype == dtypes[0] == "uint8" != wanted.dtype and result == FP16
+    if not widens:
+        (x,), result = lowering.uniform([x], wanted, dtypes)
     for run in runs:
         rows, axis = _rows(lowering, x, math.prod(shape[: run[0]]), math.prod(shape[run[0] : run[-1] + 1]))
         shape[run[0] : run[-1] + 1] = [1] * len(run)

@@ -4,6 +4,7 @@ Nothing here reads the quantized graph, so a mistake in making it cannot widen i
 """
 
 import math
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _MOST_SLACK = 8
 _HARMLESS_FLUSH = 2.0**-5
 # A uint8 operand of these may be cut off here, which moves the result by under half a step.
 _SATURATED = {ops.Sigmoid: 6.25, ops.Tanh: 3.15}
+_FADED = {ops.Silu: -8.0, ops.Gelu: -3.1}
 _APPROXIMATED = (ops.Erf, ops.Exp, ops.Sigmoid, ops.Silu, ops.Sin, ops.Softmax, ops.Softplus, ops.Tanh)
 # What the driver computes without tables, and without going through fp16.
 _ARITHMETIC = (ops.Add, ops.Linear, ops.Multiply, ops.Square, ops.Subtract, ops.Weighted)
@@ -136,7 +138,10 @@ class Bound:
             step = 2 * max(max(_peak(weights.low) or 1, _SMALLEST_RANGE) / 2**15, least_step)
         # Shaped rounding moves a tap to make up for its neighbours, and the bias makes up for the input's mean.
         error = 0.501 * step * float(np.prod(np.add(layer.correlation, 1))) ** 2
-        correction = error * weights.low[0].size * max(map(abs, layer.input_means), default=0)
+        if layer.nudges:  # Learned rounding, which the plan spells out.
+            steps = np.frombuffer(zlib.decompress(layer.nudges[4:]), np.int8).reshape(weights.low.shape)
+            error = error + np.abs(steps) * step
+        correction = np.max(error) * weights.low[0].size * max(map(abs, layer.input_means), default=0)
         return [x, weights.widened(error), bias.widened(correction + step * stored.format.scale)]
 
     def _operand(self, node: Node, arg: Node, value: Interval) -> Interval:
@@ -149,6 +154,8 @@ class Bound:
         step = self._step(arg, self._stored[arg])
         if self._stored[arg].precision == "uint8" and (edge := _SATURATED.get(type(node.operator))):
             value = value.or_clipped(step - edge, edge - step)
+        if self._stored[arg].precision == "uint8" and (edge := _FADED.get(type(node.operator))):
+            value = value.or_clipped(edge + step, math.inf)
         if self._allowed.driver and kinds != {"fp32"} and not node.copies_values:
             if node.is_a(*_ARITHMETIC):
                 return value.widened(0, _DRIVER_MULTIPLIERS)
@@ -167,8 +174,11 @@ class Bound:
             return 8 * _FP32_ROUNDING * (1 + 4 * result.magnitude)
         if node.is_a(ops.Linear):
             return 4 * _FP32_ROUNDING * abs(node.as_(ops.Linear).offset)
-        if node.is_a(ops.HardSigmoid, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Softplus):
-            gated = operands[0].magnitude if node.is_a(ops.HardSwish, ops.Silu) else 1
+        if node.is_a(ops.LayerNorm):
+            blurred = [operands[0].widened(0, (node.shape[-1] + 16) * _FP32_ROUNDING), *operands[1:]]
+            return result_interval(node, blurred).radius - result.radius + 32 * _FP32_ROUNDING * result.magnitude
+        if node.is_a(ops.Gelu, ops.HardSigmoid, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Softplus):
+            gated = operands[0].magnitude if node.is_a(ops.Gelu, ops.HardSwish, ops.Silu) else 1
             return 8 * _FP32_ROUNDING * (gated + result.magnitude)
         if node.is_a(ops.Gating):
             return 32 * _FP32_ROUNDING * sum(each.magnitude for each in (result, *operands))

@@ -21,6 +21,7 @@ _TURNS: dict[type[ops.Operator], Sequence[float]] = {
     **dict.fromkeys((ops.Clip, ops.Convert, ops.Erf, ops.Exp, ops.HardSigmoid, ops.Linear, ops.Negative), ()),
     **dict.fromkeys((ops.Relu, ops.Sigmoid, ops.Softplus, ops.Tanh), ()),
     **dict.fromkeys((ops.Abs, ops.LeakyRelu, ops.Square), (0.0,)),
+    ops.Gelu: (-0.7517915, -0.7524614),  # Exact, and by tanh.
     ops.HardSwish: (-1.5,),
     ops.Silu: (-1.2784645427610738,),
 }
@@ -87,6 +88,14 @@ def _share(own: Array, others: Array, axis: int) -> Array:
     return np.asarray(1 / (1 + np.exp(rest - own)))
 
 
+def _normalised(x: Interval, epsilon: float) -> Interval:
+    centred = x.middle - x.middle.mean(-1, keepdims=True)
+    moved = x.radius + x.radius.mean(-1, keepdims=True)
+    spread, blur = (np.sqrt(np.mean(each**2, -1, keepdims=True)) for each in (centred, x.radius))
+    divisors = [np.sqrt(each**2 + epsilon) for each in (np.maximum(spread - blur, 0), spread + blur)]
+    return _hull([end / divisor for end in (centred - moved, centred + moved) for divisor in divisors])
+
+
 def _result(node: Node, operands: Sequence[Interval]) -> Interval:
     def at(*values: Array) -> Array:
         return node.operator.evaluate(values)
@@ -99,6 +108,9 @@ def _result(node: Node, operands: Sequence[Interval]) -> Interval:
         middle = at(x.middle, weights.middle, bias.middle)
         spread = at(x.radius, weights.magnitude, bias.radius) + at(np.abs(x.middle), weights.radius, 0 * bias.radius)
         return Interval(middle - spread, middle + spread)
+    if node.is_a(ops.LayerNorm):
+        _, gain, *offset = (each.middle for each in operands)
+        return _hull([end * gain + sum(offset) for end in _normalised(x, node.as_(ops.LayerNorm).epsilon)])
     if node.is_a(ops.Softmax):
         axis = node.as_(ops.Softmax).axis
         return Interval(_share(x.low, x.high, axis), _share(x.high, x.low, axis))

@@ -50,7 +50,7 @@ class Maker:
         return np.float32(self._pick([1] * 10 + [1e-3, 1e3]))
 
     def activation(self, x: str, shape: Shape) -> Made:
-        names = "Relu Relu Sigmoid Tanh HardSwish HardSigmoid LeakyRelu Abs Neg Elu Softplus Softsign Erf Sin"
+        names = "Relu Relu Sigmoid Tanh HardSwish HardSigmoid LeakyRelu Abs Neg Elu Softplus Softsign Erf Sin Gelu"
         return self.net.node(self._pick(names.split()), x), shape
 
     def clip(self, x: str, shape: Shape) -> Made:
@@ -213,6 +213,9 @@ class Maker:
         return made, [1 if axis in axes else extent for axis, extent in enumerate(shape)]
 
     def softmax(self, x: str, shape: Shape) -> Made:
+        if shape[-1] > 2 and self._int(0, 2) == 0:
+            terms = (self.net.weights(shape[-1]) for _ in range(2))
+            return self.net.LayerNormalization(x, *terms), shape
         return self.net.Softmax(x, axis=self._int(0, len(shape) - 1)), shape
 
     def resize(self, x: str, shape: Shape) -> Made:

@@ -3,20 +3,22 @@
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tvm_vx import frontend
-from tvm_vx.accuracy.readings import readings
+from tvm_vx.calibrate.channels import plan_channels
+from tvm_vx.calibrate.divisors import with_safe_divisors
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
-from tvm_vx.calibrate.plan_file import check_plan, read_plan
+from tvm_vx.calibrate.plan_file import check_channels, check_plan, read_plan
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
-from tvm_vx.calibrate.statistics import streamed
+from tvm_vx.calibrate.statistics import Previewed, streamed
 from tvm_vx.calibrate.without_data import fp16_risks, plan_without_data
 from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.partition import Partitioned, partition
 from tvm_vx.codegen.ports import peel_ports
+from tvm_vx.codegen.pricing import work_of
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
@@ -24,12 +26,13 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices, Decision
 from tvm_vx.ir.formats import is_integer
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import Plan
+from tvm_vx.ir.plan import Arrangement, Plan
 from tvm_vx.options import Options
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.runtime import samples
 from tvm_vx.runtime.ports import Port
 from tvm_vx.target import Target, costs, find_chip, parse_target
+from tvm_vx.target.costs.prices import board_of
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +66,7 @@ class Compilation:
         self.notes: list[str] = []
         """What the user should know about the result. Each is logged as a warning and kept in the package."""
         self.outcome: Outcome | None = None
+        self.kernels = Kernels()
         nodes = self.model.graph.nodes
         self.is_quantized = any(is_integer(node.format) for node in nodes if not node.is_const)
         in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
@@ -94,23 +98,49 @@ class Compilation:
         return self._calibrates and self.options.opt_level > 1 and chip is not None and costs.fusing_cells_pays(chip)
 
     @cached_property
+    def _prepared(self) -> Graph:
+        optimized = self.target.chip is not None and self.options.opt_level > 1
+        whole = self._saved_plan.arrangement.whole_operators if self._saved_plan else optimized
+        return self.pipeline.prepare(self.model.graph, self.is_planned, self._fuses_cells, whole)
+
+    @cached_property
+    def _samples(self) -> Previewed:
+        model = self.model
+        assert self.options.calibration is not None
+        visible = [port for port in model.inputs if not port.internal]
+        return Previewed(samples.stream(self.options.calibration, visible, [*model.state.values()], [*model.frozen]))
+
+    @cached_property
+    def _arrangement(self) -> Arrangement:
+        if not self._calibrates:
+            return self._saved_plan.arrangement if self._saved_plan else Arrangement()
+        reference = Interpreter(self._prepared, self.kernels)
+        found = plan_channels(reference, self._samples.runs(reference, self.model.inputs, self.model.feeds))
+        return replace(found, whole_operators=any(node.is_a(ops.Composite) for node in self._prepared.nodes))
+
+    @cached_property
     def real_graph(self) -> Graph:
-        return self.pipeline.prepare(self.model.graph, self.is_planned, self._fuses_cells)
+        if self.options.quantization is not None:
+            check_channels(self.options.quantization, self._arrangement, self._prepared)
+        return self.pipeline.arrange(self._prepared, self._arrangement)
 
     @cached_property
     def planner(self) -> Planner | None:
-        if not self._calibrates or self.options.calibration is None:
+        if not self._calibrates:
             return None
-        model = self.model
-        visible = [port for port in model.inputs if not port.internal]
-        stream = samples.stream(self.options.calibration, visible, list(model.state.values()), list(model.frozen))
         chip = self.target.chip or find_chip("imx8mp")
-        parts = readings(model.graph, model.feeds.values())
-        return Planner(self.real_graph, model.inputs, model.outputs, parts, model.feeds, stream, chip, self.finished)
+        return Planner(self.real_graph, self.model, self._arrangement, self._samples, chip, self)
 
     def finished(self, graph: Graph, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> Graph:
         """A real-valued graph after every remaining pass."""
         return self.pipeline.lower(self.pipeline.quantize(graph, plan, self.fallback_precision), Choices(fixed or {}))
+
+    def cycles(self, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> float:
+        """The estimated cost of one inference."""
+        chip, graph = self.target.chip or find_chip("imx8mp"), self.finished(self.real_graph, plan, fixed)
+        parts = partition(peel_ports(graph, self.model.inputs, self.model.outputs)[0], chip)
+        graphs = {name: lower_region(region, chip) for name, region in parts.regions.items()}
+        return board_of(chip.name).cautious_cycles(work_of(parts, graphs, chip))
 
     def measure_again(self, plan: Plan, fixed: Mapping[Decision, str]) -> None:
         """For a plan or choices that tuning found, since the figure has to be that of what is shipped."""
@@ -136,13 +166,19 @@ class Compilation:
             12 if level > 2 else 7,
         )
 
+    def made_safe(self, written: Plan) -> Plan:
+        plan, widened = with_safe_divisors(written, self.real_graph)
+        if widened:
+            self.note(f"The plan could round the divisor '{widened[0]}' to zero, so {len(widened)} such are in fp32.")
+        return plan
+
     @cached_property
     def plan(self) -> Plan:
         if self.options.quantization is not None and (plan := self._saved_plan):
             check_plan(self.options.quantization, plan, self.real_graph)
             if self.options.keep_numbers and "requantize" in plan.per_channel.values():
                 raise InputError(f"'{self.options.quantization}' requantizes layers, which --keep-numbers forbids.")
-            return plan
+            return self.made_safe(plan)
         if self.planner is None:
             if self.target.chip and self.options.precision == "auto" and not self.is_planned:
                 return plan_without_data(self.real_graph, self._carried)

@@ -3,13 +3,16 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.plan import Plan
+from tvm_vx.ir.formats import is_integer
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.plan import Arrangement, Plan
 from tvm_vx.ir.relax.passes import GraphPass
+from tvm_vx.relay_passes.recognise_composites import is_one_call
 from tvm_vx.target import Chip, costs, find_chip
 
 DEFAULT_OPT_LEVEL = 2
@@ -17,12 +20,21 @@ DEFAULT_OPT_LEVEL = 2
 _REQUIRED = ("Quantize", "UnrollRNN")
 
 
+def _stays_whole(calibrated: bool, node: Node) -> bool:
+    """Without samples, only where the source model has given it formats."""
+    return is_one_call(node) and (calibrated or (is_integer(node.format) and is_integer(node.args[0].format)))
+
+
+def _channel_passes(plan: Arrangement) -> list[GraphPass]:
+    return [passes.Balance(plan.factors), passes.GroupChannels(plan.groups)]
+
+
 def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool = True) -> list[GraphPass]:
     return [
         passes.Quantize(plan, fallback),
         passes.MoveToUint8(),
         # Before anything comes between a layer and its ReLU.
-        passes.DropClips(),
+        passes.DropClips(plan.unreached_clips),
         passes.LowerPerChannel(plan.per_channel, chip, optimize),
         passes.SeparateOffsets(),
     ]
@@ -40,7 +52,8 @@ class Pipeline:
         if self.opt_level not in range(4):
             raise InputError(f"-O is {self.opt_level}. Give 0, 1, 2 or 3.")
         every = [
-            *self._real_passes(True, True, True),
+            *self._real_passes(True, True, True, True),
+            *_channel_passes(Arrangement()),
             *_format_passes(Plan(), "fp16", None),
             *self._form_passes(find_chip("imx8mp"), Choices()),
         ]
@@ -51,12 +64,13 @@ class Pipeline:
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
-    def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool) -> list[GraphPass]:
+    def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool, whole: bool) -> list[GraphPass]:
         return [
             passes.Simplify(),
             passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None, fuse_cells),
+            *([passes.RecogniseComposites()] if whole and calibrated else []),
             # Here, so that calibration sees each part.
-            passes.Decompose(),
+            passes.Decompose(stays=partial(_stays_whole, calibrated) if whole else None),
             # Zero initial states and unused outputs fold away here.
             passes.Simplify(),
             passes.FuseActivations(),
@@ -76,6 +90,7 @@ class Pipeline:
         direct = costs.prefers_direct_layers(chip)
         return [
             passes.LowerDeconv(choices, "subpixel" if self.opt_level and not direct else "native"),
+            passes.TrimKernels(),
             passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),
             # After the strides, whose removal can shrink a kernel enough.
             passes.SplitKernels(chip),
@@ -90,9 +105,13 @@ class Pipeline:
             self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
         return graph
 
-    def prepare(self, graph: Graph, calibrated: bool = False, fuse_cells: bool = False) -> Graph:
-        """Rewrites that keep the real-valued result."""
-        return self._run(graph, self._real_passes(self.chip is not None, calibrated, fuse_cells))
+    def prepare(self, graph: Graph, calibrated: bool = False, fuse_cells: bool = False, whole: bool = False) -> Graph:
+        """Rewrites that keep the real-valued result. With `whole`, LayerNorm and GELU are one node each."""
+        return self._run(graph, self._real_passes(self.chip is not None, calibrated, fuse_cells, whole))
+
+    def arrange(self, graph: Graph, plan: Arrangement) -> Graph:
+        """Rewrites that keep the result too, and that calibration chooses."""
+        return self._run(graph, _channel_passes(plan))
 
     def quantize(self, graph: Graph, plan: Plan, fallback: str) -> Graph:
         """With no chip, only the formats are applied."""

@@ -132,12 +132,12 @@ def slices_beat_a_gather(slices: int) -> bool:
     return slices <= _SLICES_PER_GATHER
 
 
-def stride_overheads(chip: Chip, products: int, inputs: int, outputs: int) -> dict[str, float]:
+def stride_overheads(chip: Chip, products: int, weights: int, inputs: int, outputs: int) -> dict[str, float]:
     """For each form of a strided convolution. Pooling does four times the work; the others copy the input."""
-    work = products / chip.macs_per_cycle
+    work, waiting = products / chip.macs_per_cycle, weights / _BYTES_PER_CYCLE
     return {
         "native": _TP_COPY_SHARE * (_TP_COPY_CALL + 2 * inputs),
-        "pool": 3 * work + 0.8 * outputs,
+        "pool": max(4 * work, waiting) - max(work, waiting) + 0.6 * outputs,
         "space_to_depth": _TP_TRANSPOSE_SHARE * (_TP_COPY_CALL + inputs / 4) + 0.8 * work,
     }
 
@@ -161,6 +161,11 @@ def channels_rescaled_together(chip: Chip, channels: int, pixels: int, separable
 
 def runs_beat_the_shader(runs: int, outputs: int) -> bool:
     return runs * _OUTPUTS_WORTH_A_RUN <= outputs
+
+
+def groups_can_pay(outputs: int) -> bool:
+    """Whether running a layer's channels in groups costs less than running it in 16 bits."""
+    return outputs >= _OUTPUTS_WORTH_A_RUN
 
 
 def pools_cheaply(window: int) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ PRICES_FILE = Path(__file__).with_name("prices.toml")
 REFERENCE_CHIP = "imx8mp"
 # The board's time is expected within this factor of the likely one, either way.
 SPREAD = 1.7
+# The prices that published times pin down least, at the dear end of what those allow.
+_DEAR = {"shader_start": 5_000, "ddr_byte": 0.2, "tp_element": 0.5}
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Board:
             amount * (self.host_ns[kind] if kind in self.host_ns else self.npu_cycles[kind] * cycle_ns)
             for kind, amount in work.items()
         )
+
+    def cautious_cycles(self, work: Mapping[str, float]) -> float:
+        """For comparing choices. One that wins only if the shader, the TP engine or DDR is cheap loses here."""
+        dear = replace(self, npu_cycles={**self.npu_cycles, **_DEAR})
+        return dear.milliseconds(work) * self.clock_mhz * 1000 / self.slowdown
 
 
 @functools.cache

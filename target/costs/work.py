@@ -33,7 +33,7 @@ def _elements(block: Block, call: Call) -> Work:
     """The engine's own work, beside its products."""
     kind = {"NN": "nn_element", "TP": "tp_element", "SH": "shader_element"}[block.engine]
     if _ADDED_BY_THE_DRIVER.search(block.operation):
-        return {kind: block.elements}
+        return {kind: block.elements * (call.inputs[0].byte_size // call.inputs[0].size if block.engine == "TP" else 1)}
     if call.call == "Softmax" and block.engine == "SH":
         x = call.inputs[0]
         return {"softmax_class": block.starts * max(x.shape[call.parameters["axis"]], x.size / _SOFTMAX_ROWS_AT_ONCE)}

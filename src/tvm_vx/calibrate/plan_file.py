@@ -2,7 +2,9 @@
 
 import contextlib
 import tomllib
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,13 @@ from tvm_vx.files import PathLike, read_text
 from tvm_vx.ir import ops
 from tvm_vx.ir.formats import keeps_its_numbers
 from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.plan import FULL_LEVELS, PRECISIONS, LayerPlan, Plan, TensorPlan, names
+from tvm_vx.ir.plan import FULL_LEVELS, PRECISIONS, Arrangement, LayerPlan, Plan, TensorPlan, names
+from tvm_vx.relay_passes.balance import scalable_sets
+from tvm_vx.relay_passes.group_channels import chains
 from tvm_vx.relay_passes.lower_per_channel import FORMS, is_per_channel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ADDED_IN_VERSION_2 = ("channel_factors", "channel_groups", "rounding")
 _HEADER = """\
 # A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
 # A precision is uint8, int16, fp16 or fp32. A layer's precision is that of its input and its weights.
@@ -51,7 +56,16 @@ def plan_text(plan: Plan) -> str:
         "per_channel": plan.per_channel,
         "input_means": {name: _array(layer.input_means) for name, layer in plan.layers.items() if layer.input_means},
     }
-    parts = [_HEADER, tomlkit.dumps({"format_version": FORMAT_VERSION})]
+    added: dict[str, Mapping[str, Any]] = {
+        "channel_factors": {name: _array(values) for name, values in plan.arrangement.factors.items()},
+        "channel_groups": {name: "".join(map(str, labels)) for name, labels in plan.arrangement.groups.items()},
+        "rounding": {name: b64encode(layer.nudges).decode() for name, layer in plan.layers.items() if layer.nudges},
+    }
+    sections |= {title: entries for title, entries in added.items() if entries}
+    settings = {"whole_operators": plan.arrangement.whole_operators, "unreached_clips": list(plan.unreached_clips)}
+    settings = {key: value for key, value in settings.items() if value}
+    version = FORMAT_VERSION if settings or any(added.values()) else 1
+    parts = [_HEADER, tomlkit.dumps({"format_version": version, **settings})]
     for title, entries in sections.items():
         # An entry at a time, because filling one tomlkit table takes the square of its length.
         parts += [f"\n[{title}]\n", *(tomlkit.dumps({name: entry}) for name, entry in entries.items())]
@@ -84,19 +98,41 @@ def _tensor(name: str, entry: Any, *more_keys: str) -> TensorPlan:
     return TensorPlan(precision, *(float(np.float32(end)) for end in limits))
 
 
+def _channels(factors: Mapping[str, Any], groups: Mapping[str, Any]) -> Arrangement:
+    plan = Arrangement({name: tuple(_numbers(each, f"the factors of '{name}'")) for name, each in factors.items()})
+    if wrong := [name for name, values in plan.factors.items() if not min(values, default=0) > 0]:
+        raise InputError(f"the factors of '{wrong[0]}' must be above zero")
+    for name, digits in groups.items():
+        if not (isinstance(digits, str) and digits.isascii() and digits.isdigit()):
+            raise InputError(f"the groups of '{name}' must be a text with one digit for each channel")
+        plan.groups[name] = tuple(map(int, digits))
+    return plan
+
+
+def _nudges(name: str, rounding: Mapping[str, Any]) -> bytes:
+    try:
+        return b64decode(rounding.get(name, ""), validate=True)
+    except (TypeError, ValueError):
+        raise InputError(f"the rounding of '{name}' is damaged. Delete that line, or save the plan again") from None
+
+
 def parse_plan(text: str) -> Plan:
     content = tomllib.loads(text)
-    if (version := content.get("format_version")) != FORMAT_VERSION:
+    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
         raise InputError(
-            f"its format_version is {version!r}, and this tvm-vx reads {FORMAT_VERSION}. "
+            f"its format_version is {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}. "
             "Upgrade tvm-vx if the file is newer"
         )
-    sections = ("tensors", "layers", "per_channel", "input_means")
-    _known_keys(content, ("format_version", *sections), "the file")
-    tensors, layers, forms, means = (content.get(name, {}) for name in sections)
+    sections = ("tensors", "layers", "per_channel", "input_means", *_ADDED_IN_VERSION_2)
+    _known_keys(content, ("format_version", "whole_operators", "unreached_clips", *sections), "the file")
+    tensors, layers, forms, means, factors, groups, rounding = (content.get(name, {}) for name in sections)
     if wrong := [name for name in sections if not isinstance(content.get(name, {}), dict)]:
         raise InputError(f"'{wrong[0]}' must be a table")
     plan = Plan({name: _tensor(name, entry) for name, entry in tensors.items()}, per_channel=dict(forms))
+    plan.arrangement = replace(_channels(factors, groups), whole_operators=content.get("whole_operators") is True)
+    if not isinstance(clips := content.get("unreached_clips", []), list):
+        raise InputError("unreached_clips must be a list of names")
+    plan.unreached_clips = tuple(map(str, clips))
     for name, entry in layers.items():
         given, levels = (
             _tensor(name, entry, "weight_levels", "input_correlation"),
@@ -108,7 +144,7 @@ def parse_plan(text: str) -> Plan:
         if len(smooth) != 2 or not 0 <= min(smooth) <= max(smooth) < 1:
             raise InputError(f"the input_correlation of '{name}' must be two numbers from 0 to below 1")
         own_means = tuple(_numbers(means.get(name, []), f"the input means of '{name}'"))
-        plan.layers[name] = LayerPlan(given, levels, own_means, (smooth[0], smooth[1]))
+        plan.layers[name] = LayerPlan(given, levels, own_means, (smooth[0], smooth[1]), _nudges(name, rounding))
     if stray := [name for name in means if name not in layers]:
         raise InputError(f"[input_means] names '{stray[0]}', which is not in [layers]")
     for name, form in forms.items():
@@ -162,3 +198,16 @@ def read_plan(path: PathLike, graph: Graph | None = None) -> Plan:
 def check_plan(path: PathLike, plan: Plan, graph: Graph) -> None:
     with _naming(path):
         _check_names(plan, graph)
+
+
+def check_channels(path: PathLike, plan: Arrangement, prepared: Graph) -> None:
+    scalable = {name: each.makers[0] for name, each in scalable_sets(prepared).items()}
+    divisible = {name: each.nodes[0] for name, each in chains(prepared).items()}
+    with _naming(path):
+        for section, given, known in (("factors", plan.factors, scalable), ("groups", plan.groups, divisible)):
+            for name, values in given.items():
+                if name not in known or len(values) != known[name].shape[1]:
+                    raise InputError(
+                        f"[channel_{section}] names '{name}' with {len(values)} channels, which this model lacks at "
+                        "this -O level. Save the plan again"
+                    )

@@ -1,24 +1,27 @@
 """From calibration samples to a quantization plan."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Protocol
 
-from tvm_vx.accuracy.readings import Reading
+from tvm_vx.accuracy.readings import readings
 from tvm_vx.calibrate.figure import Figure, Scale
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
-from tvm_vx.calibrate.search import WIDE, Decisions, Unit, cheapest, cycles_of
+from tvm_vx.calibrate.learned_rounding import Rounder
+from tvm_vx.calibrate.search import WIDE, Decisions, Repricing, Unit, cheapest, cycles_of
 from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
 from tvm_vx.calibrate.space import Exact, Space, weights_under
 from tvm_vx.calibrate.state import accumulating_tensors, growing_tensors
 from tvm_vx.calibrate.statistics import observe
 from tvm_vx.calibrate.ties import Ties
 from tvm_vx.calibrate.watched import Watched
+from tvm_vx.frontend.model import Model
 from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.plan import FULL_LEVELS, Plan
+from tvm_vx.ir.plan import FULL_LEVELS, Arrangement, Plan
 from tvm_vx.relay_passes.lower_per_channel import lower_per_channel
 from tvm_vx.relay_passes.quantize import quantize
-from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 from tvm_vx.target import Chip
 
@@ -35,6 +38,16 @@ _LITTLE_DB, _SPARE_DB = 2.0, 0.5
 
 Finish = Callable[[Graph, Plan], Graph]
 """From a real-valued graph and a plan to the graph after every pass."""
+
+
+class Backend(Protocol):
+    """The rest of the compiler."""
+
+    kernels: Kernels
+
+    def finished(self, graph: Graph, plan: Plan) -> Graph: ...
+
+    def cycles(self, plan: Plan) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -64,18 +77,20 @@ class Planner:
     def __init__(
         self,
         graph: Graph,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
-        readings: Sequence[Reading],
-        feeds: Mapping[str, int],
+        model: Model,
+        arrangement: Arrangement,
         samples: Iterable[Sample],
         chip: Chip,
-        finish: Finish,
+        backend: Backend,
     ) -> None:
-        self._graph, self._chip, self._finish, self.kernels = graph, chip, finish, Kernels()
-        self._watched = watched = Watched(graph, outputs, readings)
+        """`graph` is the model's, prepared and then arranged."""
+        self._graph, self._chip, self.kernels = graph, chip, backend.kernels
+        self._finish, self._cycles = backend.finished, backend.cycles
+        inputs, feeds, self._arrangement = model.inputs, model.feeds, arrangement
+        self._watched = watched = Watched(graph, model.outputs, readings(model.graph, feeds.values()))
         reference = Interpreter(watched.graph, self.kernels)
         self._observed = observed = observe(reference, samples, inputs, feeds)
+        self._rounder = Rounder(reference, [sample for _, sample in observed.fitted])
         self._carried = graph.carried(feeds)
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
         self._tried: dict[Hashable, Errors] = {}
@@ -105,11 +120,17 @@ class Planner:
         packed = [node for at, node in enumerate(self._graph.outputs) if self._judge.measure.has_unlike_parts(at)]
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
             ties = Ties(self._graph, self._observed.distributions, method, self._carried, self._in_fp32, packed)
-            space = Space(ties, self._observed, self._chip, goal.requantize and goal.precision == "auto", self._in_fp32)
+            requantize = goal.requantize and goal.precision == "auto"
+            space = Space(ties, self._observed, self._rounder, self._chip, requantize, self._in_fp32)
             plan = space.plan(space.uniform(FULL_LEVELS))
             found.append((space, method, self._errors(plan, self._roughly)))
         # Cutting ranges has to earn its risk on data that calibration has not seen.
         return max(found, key=lambda each: self._scale.sqnr(each[2]) - (0.5 if each[1] == "mse" else 0))
+
+    def _passes(
+        self, plan: Callable[[Decisions], Plan], finish: Finish, goal: Goal, decisions: Decisions, strict: bool = False
+    ) -> bool:
+        return self._scale.sqnr(self._errors(plan(decisions), finish), strict) >= goal.min_sqnr
 
     def _cheapest(
         self,
@@ -120,10 +141,7 @@ class Planner:
         strict: bool = False,
         narrowing: bool = False,
     ) -> Decisions | None:
-        def passes(decisions: Decisions) -> bool:
-            errors = self._errors(plan(decisions), finish)
-            return self._scale.sqnr(errors, strict) >= goal.min_sqnr
-
+        passes = partial(self._passes, plan, finish, goal, strict=strict)
         rounds = min(goal.rounds, max(_NODES_TRIED // len(self._graph.nodes), 2))
         return cheapest(units, narrowing, passes, rounds, 10 ** (-goal.min_sqnr / 10))
 
@@ -143,6 +161,9 @@ class Planner:
         best = plain if is_plain else self._cheapest(space.units, plan, finish, goal, strict=requantizing)
         if best is None:
             return None
+        if not requantizing and space.can_be_repriced():
+            closer = Repricing(best, lambda each: self._cycles(plan(each)), partial(self._passes, plan, finish, goal))
+            best = closer.improve(partial(self._cheapest, space.units, plan, finish, goal))
         worthwhile = _WORTH_NARROWING * (cycles + cycles_of(best))
         if narrowing and space.most_saved_by_narrowing() >= worthwhile:
             narrow = self._cheapest(space.units, plan, finish, goal, strict=True, narrowing=True)
@@ -197,9 +218,8 @@ class Planner:
         return self._scale.figure(self._judge.errors(final))
 
     def outcome(self, plan: Plan, figure: Figure, goal: Goal, method: str) -> Outcome:
-        return Outcome(
-            plan, figure, method, self._shortfall(plan, figure, goal) if figure.sqnr_db < goal.min_sqnr else None
-        )
+        shortfall = self._shortfall(plan, figure, goal) if figure.sqnr_db < goal.min_sqnr else None
+        return Outcome(replace(plan, arrangement=self._arrangement), figure, method, shortfall)
 
     def plan(self, goal: Goal) -> Outcome:
         if (key := (goal.method, goal.precision, goal.requantize)) not in self._spaces:

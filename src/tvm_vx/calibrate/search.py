@@ -5,7 +5,9 @@ price of noise in cycles, each takes its cheapest option by itself. The price is
 plan that is tried is run on the samples.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_vx.calibrate.ties import Tie
@@ -13,6 +15,7 @@ from tvm_vx.ir.plan import FULL_LEVELS
 
 NARROWER_LEVELS = (208, 170, 140, 114, 93, 76, 62, 50, 41, 33, 27, 22, 18, 15)
 WIDE, EXACT, REQUANTIZED = "wide", "exact", "requantize"
+_TRADED_UNITS, _TRADES_FOR_A_UNIT = 5, 5
 
 
 @dataclass(eq=False)
@@ -72,3 +75,47 @@ def cheapest(
         if passes(trimmed := {**best, unit: FULL_LEVELS}):
             best = trimmed
     return best
+
+
+class Repricing:
+    """A closer search, for a model that is small enough to have the whole of each plan priced.
+
+    What widening a unit costs depends on its neighbours, which may share its conversions or its calls.
+    """
+
+    def __init__(self, first: Decisions, cost: Callable[[Decisions], float], passes: Callable[[Decisions], bool]):
+        self.best, self._passes = first, passes
+        self._units = [unit for unit in first if {WIDE, FULL_LEVELS} <= unit.options.keys()]
+        self._known = functools.cache(lambda choices: cost(dict(zip(first, choices))))
+
+    def _cost(self, decisions: Decisions) -> float:
+        return self._known(tuple(decisions[unit] for unit in self.best))
+
+    def _reprice(self, around: Decisions) -> None:
+        for unit in self._units:
+            more = self._cost({**around, unit: WIDE}) - self._cost({**around, unit: FULL_LEVELS})
+            unit.options[WIDE] = (0, more or 1)
+
+    def _trades(self, given_up: Unit) -> Iterator[Decisions]:
+        """The best plan with one unit narrow, and with more and more of those that buy most for less."""
+        yield (traded := {**self.best, given_up: FULL_LEVELS})
+        left = given_up.options[WIDE][1]
+        narrow = [unit for unit in self._units if self.best[unit] != WIDE]
+        for unit in sorted(narrow, key=lambda unit: -unit.options[FULL_LEVELS][0] / max(unit.options[WIDE][1], 1)):
+            if unit.options[WIDE][1] < left:
+                left -= unit.options[WIDE][1]
+                yield (traded := {**traded, unit: WIDE})
+
+    def improve(self, search: Callable[[], Decisions | None]) -> Decisions:
+        """`search` goes by the units' costs, which are taken around plain uint8 and then around the best plan."""
+        if not any(self.best[unit] == WIDE for unit in self._units):
+            return self.best
+        for at in range(2):
+            self._reprice(self.best if at else {**self.best, **dict.fromkeys(self._units, FULL_LEVELS)})
+            self.best = min(self.best, search() or self.best, key=self._cost)
+        dear = [unit for unit in self._units if self.best[unit] == WIDE and unit.options[WIDE][1] > 0]
+        for unit in sorted(dear, key=lambda unit: -unit.options[WIDE][1])[:_TRADED_UNITS]:
+            trades = itertools.islice(self._trades(unit), _TRADES_FOR_A_UNIT)
+            cheaper = (each for each in trades if self._cost(each) < self._cost(self.best) and self._passes(each))
+            self.best = next(cheaper, self.best)
+        return self.best

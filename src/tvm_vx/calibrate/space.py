@@ -4,9 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
+from tvm_vx.calibrate.learned_rounding import Rounder
 from tvm_vx.calibrate.search import EXACT, NARROWER_LEVELS, REQUANTIZED, WIDE, Decisions, Unit
 from tvm_vx.calibrate.sensitivity import Change, Judge
 from tvm_vx.calibrate.statistics import Observed
@@ -20,6 +22,9 @@ from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, re
 from tvm_vx.target import Chip, costs
 
 _LARGEST_MEAN = 1e29
+_ALIKE = 1.3
+_CLIP_ROOM = 1.1
+_WEIGHTS_WORTH_A_NODE, _MOST_REPRICING_WORK = 4_000, 6_000
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,11 @@ class Exact:
 
 
 class Space:
-    def __init__(self, ties: Ties, observed: Observed, chip: Chip, requantize: bool, exact: Collection[Node]) -> None:
+    def __init__(
+        self, ties: Ties, observed: Observed, rounder: Rounder, chip: Chip, requantize: bool, exact: Collection[Node]
+    ) -> None:
         """The layers among `exact` stay in fp32."""
-        self._ties, self._observed, self._chip = ties, observed, chip
+        self._ties, self._observed, self._rounder, self._chip = ties, observed, rounder, chip
         self._noises: list[float] = []
         self.layers: dict[str, list[Node]] = defaultdict(list)
         self._per_channel: dict[str, list[Node]] = defaultdict(list)
@@ -42,6 +49,9 @@ class Space:
                 self.layers[name].append(node)
             elif is_per_channel(node) and requantize:
                 self._per_channel[name].append(node)
+        self._readers: dict[Tie | None, list[str]] = defaultdict(list)
+        for name, steps in self.layers.items():
+            self._readers[self._tie(steps[0].args[0])].append(name)
         self.required = Exact(layers=frozenset(name for name, nodes in self.layers.items() if nodes[0] in exact))
         # An output's last layers make its scores or its logits, or cannot be told from those that do.
         self._last = set(
@@ -53,6 +63,15 @@ class Space:
         ]
         inputs = {reader: tie for tie, reader in owned.items()}
         self.units += [Unit(name, inputs.get(name), name) for name in (*self.layers, *self._per_channel)]
+
+    @cached_property
+    def _unreached_clips(self) -> tuple[str, ...]:
+        found = {}
+        for node, name in self._ties.names.items():
+            if isinstance(clip := node.operator, ops.Clip) and node.args[0].is_a(ops.GatedSum):
+                seen = self._observed.distributions[self._ties.names[node.args[0]]]
+                found[name] = clip.low < seen.low * _CLIP_ROOM and seen.high * _CLIP_ROOM < clip.high
+        return tuple(name for name, unreached in found.items() if unreached)
 
     def _tie(self, node: Node) -> Tie | None:
         return self._ties.of.get(self._ties.names.get(node, ""))
@@ -70,6 +89,14 @@ class Space:
         )
 
     def _input(self, name: str, precision: str) -> TensorPlan:
+        """Layers that read like parts of one wide tensor take one range, and so share its conversion."""
+        own, tie = self._own_input(name, precision), self._tie(self.layers[name][0].args[0])
+        others = [self._own_input(each, precision) for each in self._readers[tie]] if tie and tie.pinned else []
+        width = own.high - own.low
+        alike = [own, *(each for each in others if width / _ALIKE <= each.high - each.low <= width * _ALIKE)]
+        return TensorPlan(precision, min(each.low for each in alike), max(each.high for each in alike))
+
+    def _own_input(self, name: str, precision: str) -> TensorPlan:
         sources = [layer.args[0] for layer in self.layers[name]]
         own = [self._ties.own.get(self._ties.names.get(x, "")) for x in sources]
         ranges = [
@@ -83,13 +110,16 @@ class Space:
         if precision != "uint8" or not (np.abs([*means, *moments]) < _LARGEST_MEAN).all():
             return LayerPlan(self._input(name, precision), levels)
         down, across = np.clip(moments[1:] / (moments[0] or 1), 0, 0.95).round(2).tolist()
-        return LayerPlan(
-            self._input(name, precision), levels, tuple(float(f"{mean:.4g}") for mean in means), (down, across)
-        )
+        given = self._input(name, precision)
+        nudges = self._rounder.nudges(name, given, levels)
+        return LayerPlan(given, levels, tuple(float(f"{mean:.4g}") for mean in means), (down, across), nudges)
 
     def plan(self, decisions: Decisions, wide: str | None = None, exact: Exact | None = None) -> Plan:
         """`wide` forces the precision of every widened tensor."""
-        plan, widened = Plan(), {unit.tie for unit, choice in decisions.items() if choice == WIDE}
+        plan, widened = (
+            Plan(unreached_clips=self._unreached_clips),
+            {unit.tie for unit, choice in decisions.items() if choice == WIDE},
+        )
         exact, in_int16 = exact or self.required, {tie for tie in self._ties.of.values() if tie.offset}
         for unit, choice in decisions.items():
             if unit.layer in self.layers:
@@ -195,6 +225,12 @@ class Space:
                 for levels in NARROWER_LEVELS:
                     ratio = FULL_LEVELS / levels
                     unit.options[levels] = (activations + weights * ratio**2, -per_bit * math.log2(ratio))
+
+    def can_be_repriced(self) -> bool:
+        """Whether the graph is small enough to be lowered once for each unit."""
+        nodes = self._ties.graph.nodes
+        work = len(nodes) + sum(node.size for node in nodes if node.is_const) // _WEIGHTS_WORTH_A_NODE
+        return len(self.units) * work <= _MOST_REPRICING_WORK
 
     def most_saved_by_narrowing(self) -> float:
         return sum(map(self._cycles_per_weight_bit, self.layers)) * math.log2(FULL_LEVELS / min(NARROWER_LEVELS))

@@ -27,6 +27,7 @@ _KEPT_SHARE = 0.9999
 _KEPT_SAMPLES = 64
 _KEPT_BYTES = 64 << 20
 _SET_ASIDE_EVERY = 4
+_PREVIEWED_VALUES = 1 << 21
 
 
 @dataclass
@@ -122,6 +123,37 @@ def streamed(
         yield number, complete
 
 
+def _room(sample: Sample, most: int) -> int:
+    return min(most, max(_KEPT_BYTES // max(sum(each.nbytes for each in sample.values()), 1), 2))
+
+
+def _is_set_aside(number: int) -> bool:
+    return number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
+
+
+class Previewed:
+    """Samples that can be gone through only once, of which the first few can be looked at beforehand."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self._rest, self._first = iter(samples), list[Sample]()
+
+    def __iter__(self) -> Iterator[Sample]:
+        while self._first:
+            yield self._first.pop(0)
+        yield from self._rest
+
+    def runs(self, interpreter: Interpreter, ports: Sequence[Port], feeds: Mapping[str, int]) -> Iterator[Sample]:
+        """Runs the first samples, and yields after each that is not set aside."""
+        largest = max(node.size for node in interpreter.graph.nodes if not node.is_const)
+        for sample in self._rest:
+            self._first.append({name: array.copy() for name, array in sample.items()})
+            if len(self._first) >= _room(sample, min(max(_PREVIEWED_VALUES // largest, 12), _KEPT_SAMPLES)):
+                break
+        masks = Masks(interpreter.graph, self._first[0]) if self._first else None
+        numbered = streamed(interpreter, self._first, ports, feeds, masks)
+        yield from (sample for number, sample in numbered if not _is_set_aside(number))
+
+
 def _neighbour_moments(images: Array) -> list[float]:
     pairs = (images, images), (images[:, :, 1:], images[:, :, :-1]), (images[..., 1:], images[..., :-1])
     return [float(np.einsum("nchw,nchw", a, b)) / max(a.size, 1) for a, b in pairs]
@@ -149,10 +181,10 @@ def observe(
     observed = Observed({name: Distribution() for name in by_name}, means, neighbours, [], [], masks.tensors)
     seen, random = [0, 0], np.random.default_rng(0)
     for number, sample in streamed(interpreter, itertools.chain([first], remaining), ports, feeds, masks):
-        aside = number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
+        aside = _is_set_aside(number)
         kept = observed.set_aside if aside else observed.fitted
         seen[aside] += 1
-        room = min(_KEPT_SAMPLES, max(_KEPT_BYTES // max(sum(each.nbytes for each in sample.values()), 1), 2))
+        room = _room(sample, _KEPT_SAMPLES)
         if (slot := len(kept) if len(kept) < room else int(random.integers(seen[aside]))) < room:
             kept[slot : slot + 1] = [(number, {name: array.copy() for name, array in sample.items()})]
         if aside:

@@ -6,6 +6,7 @@ from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const
 from tvm_vx.ir.graph import Node
+from tvm_vx.ir.nudges import nudged
 from tvm_vx.ir.plan import LayerPlan
 from tvm_vx.ir.shaped_rounding import shaped_rounding
 from tvm_vx.ir.weights import response
@@ -41,7 +42,9 @@ def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Nod
         return in_fp16(weights.value), const(x.round(bias.value))
     stored = weight_format(weights.value, bias.value, x, plan.levels)
     rounded, offsets = const(weights.value).with_format(stored), bias.value.astype(np.float64)
-    if layer.is_a(ops.Conv2d) and any(plan.correlation):
+    if plan.nudges and (learned := nudged(stored.encode(weights.value), plan.nudges)) is not None:
+        rounded = const(stored.round(stored.decode(learned)), stored)
+    elif layer.is_a(ops.Conv2d) and any(plan.correlation):
         rounded = const(shaped_rounding(weights.value, stored, plan.correlation), stored)
     if len(plan.input_means) == layer.args[0].shape[1]:
         offsets = offsets - response(rounded.value - weights.value, np.array(plan.input_means), layer)

@@ -33,6 +33,19 @@ class LayerPlan:
     """For each input channel; with them the bias makes up for the weights' rounding."""
     correlation: tuple[float, float] = (0.0, 0.0)
     """Of neighbouring inputs, down and across; with it the taps of a kernel make up for each other's rounding."""
+    nudges: bytes = b""
+    """The learned rounding of the weights, which goes before `correlation`."""
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How the graph is rearranged before it gets formats."""
+
+    factors: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Both have an entry for each output channel of a layer."""
+    whole_operators: bool = False
+    """LayerNorm and GELU are one node each."""
 
 
 @dataclass
@@ -41,6 +54,9 @@ class Plan:
     layers: dict[str, LayerPlan] = field(default_factory=dict)
     per_channel: dict[str, str] = field(default_factory=dict)
     """For layers of a quantized model that have a scale for each channel, how they reach the NN engine."""
+    arrangement: Arrangement = field(default_factory=Arrangement)
+    unreached_clips: tuple[str, ...] = ()
+    """Clips of a cell state that calibration never saw act."""
 
 
 def names(graph: Graph) -> dict[Node, str]:
