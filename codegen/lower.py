@@ -17,6 +17,8 @@ def _lower_node(lowering: Lowering, node: Node) -> None:
     if (name := node.name) not in OPS:
         if node.is_a(ops.Coding):
             raise Refusal("the model computes on quantized codes as plain integers")
+        if node.is_a(ops.Selection):
+            raise Refusal("it chooses and sorts by value, which the NPU cannot", "Accept the CPU, or use --cut-after.")
         if node.is_a(ops.Recurrent):
             raise Refusal("it was not unrolled", "Do not disable the pass UnrollRNN.")
         if name in _RELAX_CONVOLUTIONS:

@@ -1,6 +1,6 @@
 """Moving each region into a function of its own, which takes and returns codes."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,9 +81,12 @@ def outline(
     return entering, Graph(inputs, tuple(map(_encoded, inner)))
 
 
-def partition(graph: Graph, chip: Chip, prefix: str = "vx_region_") -> Partitioned:
+def partition(
+    graph: Graph, chip: Chip, prefix: str = "vx_region_", ending: Callable[[Graph], Collection[Node]] = lambda _: ()
+) -> Partitioned:
+    """`ending` picks nodes that stay on the CPU because it is sooner done with them."""
     graph = with_chunk_boundaries(decomposed(graph, keep=OPS))
-    groups, fallbacks = place(graph, chip, chunks := find_chunks(graph))
+    groups, fallbacks = place(graph, chip, chunks := find_chunks(graph), ending(graph))
     decoded = [next((user for user in graph.users[node] if user.is_a(ops.Dequantize)), node) for node in graph.inputs]
     encoded = [node.args[0] if node.is_a(ops.Quantize) else node for node in graph.outputs]
     ports = {node: at for at, node in enumerate(dict.fromkeys([*decoded, *encoded]))}

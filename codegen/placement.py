@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from tvm_vx.codegen.chunks import Chunk
@@ -11,6 +11,7 @@ from tvm_vx.codegen.lower import refusal
 from tvm_vx.codegen.lowering import Refusal
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.postprocessing import postprocessing
 from tvm_vx.target import Chip, costs
 
 _CPU = "cpu"
@@ -86,12 +87,20 @@ def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[No
     return [stage for stage in stages if stage[1]]
 
 
-def place(graph: Graph, chip: Chip, chunks: Mapping[Node, Chunk]) -> tuple[list[list[Node]], dict[Node, Refusal]]:
+def place(
+    graph: Graph, chip: Chip, chunks: Mapping[Node, Chunk], ending: Collection[Node] = ()
+) -> tuple[list[list[Node]], dict[Node, Refusal]]:
     """The regions, and why each other node stays on the CPU."""
     nodes, verdicts = working_nodes(graph), dict[Hashable, Refusal | None]()
     misses = Refusal("its result is cut to a whole number or tested for equality, and the NPU's is off in the last bit")
     refused = dict.fromkeys(inexact_before_a_step(graph, chip), misses)
+    working, sorting = set(nodes), Refusal("it is part of choosing the detections", "That is as it should be.")
+    sooner = Refusal("the CPU decodes this part of the head sooner, by the estimate", "That is as it should be.")
+    refused |= {node: sooner for node in nodes if node in ending}
+    refused |= dict.fromkeys(sorted(postprocessing(graph) & working, key=graph.position), sorting)
     for node in nodes:
+        if node in refused:
+            continue
         if (key := _signature(node)) not in verdicts:
             verdicts[key] = refusal(node, chip)
         inherited = (refused[arg] for arg in node.args if arg in refused and arg.dtype in ("tuple", "int64"))

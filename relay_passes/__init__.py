@@ -10,6 +10,7 @@ from tvm_vx.relay_passes.drop_clips import DropClips
 from tvm_vx.relay_passes.equalize import Equalize
 from tvm_vx.relay_passes.fc_to_conv import FCToConv
 from tvm_vx.relay_passes.fold_affine import FoldAffine
+from tvm_vx.relay_passes.fold_colours import FoldColours
 from tvm_vx.relay_passes.fuse_activations import FuseActivations
 from tvm_vx.relay_passes.group_channels import GroupChannels
 from tvm_vx.relay_passes.lower_deconv import LowerDeconv
@@ -35,6 +36,7 @@ __all__ = [
     "Equalize",
     "FCToConv",
     "FoldAffine",
+    "FoldColours",
     "FuseActivations",
     "GroupChannels",
     "LowerDeconv",

@@ -13,6 +13,7 @@ from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.formats import in_fp16, keeps_its_numbers, rounded_weights
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan, names
+from tvm_vx.ir.postprocessing import postprocessing
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.ir.rounding import tidy_rounding
 from tvm_vx.ir.weights import amplified
@@ -62,6 +63,7 @@ class Quantizer:
     def __init__(self, graph: Graph, plan: Plan, fallback: str) -> None:
         self._graph, self._plan, self._names, self._fallback = graph, plan, names(graph), TensorPlan(fallback)
         self._weights: dict[tuple[Node, Node, Format | None, LayerPlan], tuple[Node, Node]] = {}
+        self._exact = postprocessing(graph)
         self._constants: dict[Node, Node] = {}
         self._converted: dict[tuple[Node, Format | None], Node] = {}
 
@@ -111,7 +113,8 @@ class Quantizer:
         if node.is_const or node.dtype == "tuple":
             return None
         planned = self._plan.tensors.get(self._names[old])
-        wanted = old.format or (planned or self._fallback).format if node.is_real else None
+        unplanned = TensorPlan("fp32") if old in self._exact else self._fallback
+        wanted = old.format or (planned or unplanned).format if node.is_real else None
         if node.is_a(ops.Weighted):
             node = self._layer(node, old)
             if planned and wanted is None and keeps_its_numbers(old) and _is_rescalable(node):

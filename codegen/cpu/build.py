@@ -7,17 +7,18 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tvm_vx.codegen.cpu.fusion import Group, fuse, is_view
+from tvm_vx.codegen.cpu.fusion import Group, alone, fuse, is_view
 from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule, default_schedule
 from tvm_vx.errors import UnsupportedError, first_line
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builder import Builder, parameter
 from tvm_vx.ir.choices import describe
 from tvm_vx.ir.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.relax.opaque import relax_type
+from tvm_vx.ir.relax import own_ops
+from tvm_vx.ir.relax.opaque import relax_type, static_result
 from tvm_vx.ir.relax.writer import FunctionWriter
 from tvm_vx.relay_passes.lower_deconv import subpixel
 
@@ -159,3 +160,17 @@ def build(
         if not opaque:
             raise
         raise UnsupportedError(f"TVM cannot compile {', '.join(opaque)} for the CPU: {first_line(error)}") from error
+
+
+def _legalize_selection(builder: Any, call: Any) -> Any:
+    """Stock Relax has nothing to spell these out in, so `tvm.compile` gets our kernel."""
+    operands = [parameter(f"x{at}", *static_result(arg.ty, "an operand")) for at, arg in enumerate(call.args)]
+    group = alone(node := Builder().op(own_ops.operator_of(call), *operands))
+    kernel = make_kernel(group, default_schedule(node, node.size, 1, threads=False), 1)
+    args = [call.args[operands.index(group.nodes()[each.position])] for each in kernel.operands]
+    return relax.call_tir(builder.add_func(kernel.function, node.op), args, relax_type(node))
+
+
+for _name, _kind in own_ops.KINDS.items():
+    if issubclass(_kind, ops.Selection):
+        tvm.ir.register_op_attr(_name, "FLegalize", _legalize_selection, level=11)

@@ -7,7 +7,7 @@ from tvm_vx.formats import Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
 
-ANCHORS = (ops.Weighted, ops.Pool, ops.Reduction, ops.Matmul, ops.Softmax)
+ANCHORS = (ops.Weighted, ops.Pool, ops.Reduction, ops.Matmul, ops.Selection, ops.Softmax)
 _INDEXING = (ops.Flip, ops.Pad, ops.Reshape, ops.Slice, ops.Take, ops.Tile, ops.Transpose)
 _LARGEST_GROUP = 48
 

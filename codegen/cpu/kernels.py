@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import tirx
 
-from tvm_vx.codegen.cpu import formulas
+from tvm_vx.codegen.cpu import formulas, selection
 from tvm_vx.codegen.cpu.formulas import number
 from tvm_vx.codegen.cpu.fusion import Group
 from tvm_vx.codegen.cpu.loops import Code, Expr
@@ -156,6 +156,8 @@ _LOOPS: dict[type[ops.Operator], Callable[[Values, Node, bool], None]] = {
     ops.ArgMin: _arg_extreme,
     ops.Matmul: _matmul,
     ops.Softmax: _softmax,
+    ops.Suppress: selection.suppress,
+    ops.TruePlaces: selection.true_places,
 }
 
 

@@ -56,6 +56,13 @@ class Code:
     def loop(self, extent: int, parallel: bool = False) -> Any:
         return self._for(extent, tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL)
 
+    @contextmanager
+    def when(self, *conditions: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        body = tirx.stmt_seq(*self._scopes.pop())
+        self._scopes[-1].append(tirx.IfThenElse(tirx.all(*conditions), body, None) if conditions else body)
+
     def vector(self, width: int) -> Any:
         return self._for(width, tirx.ForKind.VECTORIZED)
 

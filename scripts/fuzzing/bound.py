@@ -30,7 +30,7 @@ _HARMLESS_FLUSH = 2.0**-5
 # A uint8 operand of these may be cut off here, which moves the result by under half a step.
 _SATURATED = {ops.Sigmoid: 6.25, ops.Tanh: 3.15}
 _FADED = {ops.Silu: -8.0, ops.Gelu: -3.1}
-_APPROXIMATED = (ops.Erf, ops.Exp, ops.Sigmoid, ops.Silu, ops.Sin, ops.Softmax, ops.Softplus, ops.Tanh)
+_APPROXIMATED = (ops.Erf, ops.Exp, ops.Sigmoid, ops.Silu, ops.Sin, ops.Softmax, ops.Softplus, ops.Sqrt, ops.Tanh)
 # What the driver computes without tables, and without going through fp16.
 _ARITHMETIC = (ops.Add, ops.Linear, ops.Multiply, ops.Square, ops.Subtract, ops.Weighted)
 _DRIVER_STEPS = {"uint8": 1, "int16": 3}

@@ -117,6 +117,8 @@ def _result(node: Node, operands: Sequence[Interval]) -> Interval:
     if node.is_a(ops.Gating):  # It is monotonic in its state, and in each gate's pair of sums.
         gates = [list(zip(*pair)) for pair in zip(operands[1::2], operands[2::2])]
         return _hull([at(state, *itertools.chain(*sums)) for state, *sums in itertools.product(x, *gates)])
+    if node.is_a(ops.Sqrt):
+        return Interval(*(at(np.maximum(end, 0)) for end in x))
     if node.is_a(ops.Sin):
         return Interval(np.maximum(at(x.middle) - x.radius, -1), np.minimum(at(x.middle) + x.radius, 1))
     if node.is_a(ops.Multiply, ops.Subtract, ops.PRelu, ops.Divide):

@@ -14,7 +14,7 @@ from tvm_vx.export.packaging import Packager
 from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
-from tvm_vx.options import OptionKeywords, Options
+from tvm_vx.options import OptionKeywords, Options, Unstated
 from tvm_vx.report.comparison import compare
 from tvm_vx.report.estimation import Estimate
 from tvm_vx.report.inspection import Report, inspect_package
@@ -26,6 +26,8 @@ from tvm_vx.target import Target
 from tvm_vx.tuning.kernels import tuned_schedules
 from tvm_vx.tuning.npu import Candidate, is_tuned, tuned_candidate
 from tvm_vx.tuning.records import Records
+
+_FLOOR_DB = Unstated(20.0)
 
 
 @np.errstate(all="ignore")
@@ -48,6 +50,7 @@ def compile(
     outputs.check_request(output, output_format, dump_code)
     records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
+    compilation.may_use_the_cpu = output_format not in outputs.NPU_ONLY
     if save_quantization is not None and not compilation.is_planned:
         raise InputError(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
@@ -92,18 +95,26 @@ def verify(
     device: str = "cpu",
     labels: PathLike | Array | None = None,
     per_layer: bool = False,
-    min_sqnr: float = 20.0,
+    min_sqnr: float = _FLOOR_DB,
     reset_state: bool = False,
+    detections: str = "auto",
+    draw: PathLike | None = None,
+    html: PathLike | None = None,
     threads: int | None = None,
     driver_log: PathLike | None = None,
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
 ) -> Verification:
-    """Compare a package with its source model in onnxruntime or LiteRT. The last four keywords are `Runner`'s."""
+    """Compare a package with its source model in onnxruntime or LiteRT. The last four keywords are `Runner`'s.
+
+    A detector is judged by its detections, and by `min_sqnr` too only if that is given. `draw` is a folder for the
+    photos with boxes or masks on them, and `html` a page with the worst of them.
+    """
     with Runner(
         package, device, threads=threads, driver_log=driver_log, rpc_tracker=rpc_tracker, rpc_key=rpc_key
     ) as runner:
-        return compare(model, runner, runner.batch(inputs), device, labels, min_sqnr, reset_state, per_layer)
+        settings = labels, min_sqnr, reset_state, per_layer, detections, draw, html
+        return compare(model, runner, runner.batch(inputs), device, *settings)
 
 
 def inspect(package: PathLike | Package, *, sort: str = "model") -> Report:

@@ -4,34 +4,39 @@ import itertools
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tvm_vx import frontend
+from tvm_vx.accuracy.detectors import check_kind
 from tvm_vx.calibrate.channels import plan_channels
+from tvm_vx.calibrate.data import Calibration
 from tvm_vx.calibrate.divisors import with_safe_divisors
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.plan_file import check_channels, check_plan, read_plan
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
 from tvm_vx.calibrate.statistics import Previewed, streamed
 from tvm_vx.calibrate.without_data import fp16_risks, plan_without_data
+from tvm_vx.codegen import heads
 from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.partition import Partitioned, partition
 from tvm_vx.codegen.ports import peel_ports
-from tvm_vx.codegen.pricing import work_of
+from tvm_vx.codegen.pricing import cycles_of
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
+from tvm_vx.frontend.camera import with_camera
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices, Decision
 from tvm_vx.ir.formats import is_integer
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import Arrangement, Plan
+from tvm_vx.ir.postprocessing import postprocessing
 from tvm_vx.options import Options
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.runtime import samples
 from tvm_vx.runtime.ports import Port
-from tvm_vx.target import Target, costs, find_chip, parse_target
+from tvm_vx.target import Chip, Target, costs, find_chip, parse_target
 from tvm_vx.target.costs.prices import board_of
 
 log = logging.getLogger(__name__)
@@ -49,9 +54,9 @@ class Lowered:
 def _loaded(model: PathLike | Model, options: Options) -> Model:
     if not isinstance(model, Model):
         given = {name: getattr(options, name) for name in ("input_shapes", "freeze", "state", "model_format")}
-        return frontend.load(model, **given)
-    if options.input_shapes or options.freeze:
-        raise InputError("This model is already imported. Give input_shapes and freeze to tvm_vx.load instead.")
+        return frontend.load(model, **given, cut_after=options.cut_after)
+    if options.input_shapes or options.freeze or options.cut_after:
+        raise InputError("This model is already imported. Give input_shapes, freeze and cut_after to tvm_vx.load.")
     return model.with_state(options.state or {})
 
 
@@ -62,13 +67,17 @@ class Compilation:
         self._given_plan = plan
         self.target, self.options = parse_target(target), options
         self.pipeline = Pipeline(self.target.chip, options.opt_level, options.disabled_pass)
-        self.model = _loaded(model, options)
+        self._data = Calibration(source := _loaded(model, options), options)
+        self.preprocessing = preprocessing = self._data.preprocessing
+        self.model = with_camera(source, preprocessing) if preprocessing and preprocessing.camera else source
+        check_kind(options.detections)
         self.notes: list[str] = []
         """What the user should know about the result. Each is logged as a warning and kept in the package."""
         self.outcome: Outcome | None = None
         self.kernels = Kernels()
-        nodes = self.model.graph.nodes
-        self.is_quantized = any(is_integer(node.format) for node in nodes if not node.is_const)
+        self.may_use_the_cpu = True
+        """Whether what the NPU can run may go to the CPU to save time."""
+        self.is_quantized = any(is_integer(node.format) for node in source.graph.nodes if not node.is_const)
         in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
         self._calibrates = options.calibration is not None and not in_float
         if options.precision in ("uint8", "int16") and not self._calibrates and not self.is_quantized:
@@ -105,10 +114,7 @@ class Compilation:
 
     @cached_property
     def _samples(self) -> Previewed:
-        model = self.model
-        assert self.options.calibration is not None
-        visible = [port for port in model.inputs if not port.internal]
-        return Previewed(samples.stream(self.options.calibration, visible, [*model.state.values()], [*model.frozen]))
+        return Previewed(self._data.samples(self.model), self._data.count)
 
     @cached_property
     def _arrangement(self) -> Arrangement:
@@ -138,15 +144,16 @@ class Compilation:
     def cycles(self, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> float:
         """The estimated cost of one inference."""
         chip, graph = self.target.chip or find_chip("imx8mp"), self.finished(self.real_graph, plan, fixed)
-        parts = partition(peel_ports(graph, self.model.inputs, self.model.outputs)[0], chip)
-        graphs = {name: lower_region(region, chip) for name, region in parts.regions.items()}
-        return board_of(chip.name).cautious_cycles(work_of(parts, graphs, chip))
+        return cycles_of(partition(peel_ports(graph, self.model.inputs, self.model.outputs)[0], chip), chip)
 
     def measure_again(self, plan: Plan, fixed: Mapping[Decision, str]) -> None:
         """For a plan or choices that tuning found, since the figure has to be that of what is shipped."""
         if self.planner and self.outcome:
-            figure = self.planner.figure(self.finished(self.real_graph, plan, fixed))
-            self.outcome = self.planner.outcome(plan, figure, self.goal, self.outcome.method)
+            figure = self.planner.figure(plan, partial(self.finished, fixed=fixed))
+            if self.outcome.detections and plan == self.outcome.plan:
+                self.outcome = replace(self.outcome, figure=figure)
+            else:
+                self.outcome = self.planner.outcome(plan, figure, self.goal, self.outcome.method)
 
     def complete_samples(self, given: Iterable[samples.Sample], count: int, kernels: Kernels) -> list[samples.Sample]:
         """The first samples, with the state that they lack found by running them in order."""
@@ -164,6 +171,7 @@ class Compilation:
             level > 1,
             level > 0 and not options.keep_numbers,
             12 if level > 2 else 7,
+            detecting=self._data.detecting,
         )
 
     def made_safe(self, written: Plan) -> Plan:
@@ -201,9 +209,11 @@ class Compilation:
     def explain(self, plan: Plan) -> None:
         """Note where the plan costs accuracy or speed in a way that the user may not expect."""
         options = self.options
+        if self.preprocessing and (assumed := self.preprocessing.assumption):
+            self.note(assumed)
         if self.outcome and self.outcome.shortfall:
             self.note(self.outcome.shortfall)
-        elif self.outcome and (doubt := self.outcome.figure.doubt):
+        elif self.outcome and not self.outcome.detections and (doubt := self.outcome.figure.doubt):
             self.note(f"{doubt}. Calibrate on more, and check with `vxc verify` on samples of your own.")
         if changed := sorted({name.split(" | ")[0] for name, form in plan.per_channel.items() if form == "requantize"}):
             self.note(
@@ -231,12 +241,25 @@ class Compilation:
                 f"{options.precision} applies only to the rest."
             )
 
+    def _ending(self, chip: Chip, choices: Choices, graph: Graph) -> set[Node]:
+        """The part of a detector's decoding that the CPU does sooner."""
+        if not (postprocessing(graph) or self._data.has_a_grid) or not any(node.products for node in graph.nodes):
+            return set()
+        options = heads.endings(graph)
+
+        def cycles(nodes: set[Node]) -> float:
+            return cycles_of(partition(graph, chip, ending=lambda _: nodes), chip)
+
+        is_open = self.may_use_the_cpu and self.options.opt_level > 1 and "head" not in dict(choices.fixed.keys())
+        best = heads.fastest_ending(options, cycles, board_of(chip.name)) if is_open else heads.ON_THE_NPU
+        return options[choices.pick("head", graph.outputs[0], list(options), best)]
+
     def lowered(self, quantized: Graph, fixed: Mapping[Decision, str] | None = None) -> Lowered:
         choices, chip, model = Choices(fixed or {}), self.target.chip, self.model
         graph = self.pipeline.lower(quantized, choices)
         if chip is None:
             return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
         graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs)
-        partitioned = partition(graph, chip)
+        partitioned = partition(graph, chip, ending=partial(self._ending, chip, choices))
         npu_graphs = {name: lower_region(region, chip) for name, region in partitioned.regions.items()}
         return Lowered(partitioned, npu_graphs, inputs, outputs, choices)

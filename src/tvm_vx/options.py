@@ -7,10 +7,15 @@ from typing import Any, TypedDict
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.files import PathLike
+from tvm_vx.runtime.preprocessing import PAD_VALUE
 from tvm_vx.runtime.samples import Data
 
 PRECISIONS = ("auto", "uint8", "int16", "fp16", "fp32")
 CALIBRATION_METHODS = ("auto", "minmax", "percentile", "mse")
+
+
+class Unstated(float):
+    """A default, where it matters whether the user gave the same number."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Options:
     calibration: Data | None = None
     calibration_method: str = "auto"
     precision: str = "auto"
-    min_sqnr: float = 30.0
+    min_sqnr: float = Unstated(30.0)
     keep_numbers: bool = False
     """Never give a quantized model's weights new codes."""
     quantization: PathLike | None = None
@@ -33,6 +38,25 @@ class Options:
     cross_compiler: str | None = None
     cross_compiler_options: str = ""
     sysroot: PathLike | None = None
+    cut_after: Sequence[str] = ()
+    """Tensors that become the outputs."""
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    """The model's input is (pixel - mean) / std, with pixels from 0 to 255."""
+    channel_order: str | None = None
+    fit: str = "stretch"
+    pad_value: int = PAD_VALUE
+    camera: str | None = None
+    """The package takes this kind of frame in place of the model's image input."""
+    detections: str = "auto"
+    """The kind of detector, whose precision is then chosen by what it finds. "auto" needs photos to calibrate on."""
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """Those of its settings for photos that are not the defaults."""
+        names = ("mean", "std", "channel_order", "fit", "pad_value", "camera")
+        given = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in given.items() if str(value) != str(getattr(Options, name))}
 
     def __post_init__(self) -> None:
         for flag, value, known in (
@@ -65,3 +89,11 @@ class OptionKeywords(TypedDict, total=False):
     cross_compiler: str | None
     cross_compiler_options: str
     sysroot: PathLike | None
+    cut_after: Sequence[str]
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    channel_order: str | None
+    fit: str
+    pad_value: int
+    camera: str | None
+    detections: str

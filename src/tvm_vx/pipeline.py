@@ -77,6 +77,7 @@ class Pipeline:
             # Before folding, which looks for per-channel terms next to a layer.
             passes.ConvertLayout(),
             passes.FoldAffine(),
+            passes.FoldColours(),
             # Both need each bias inside its layer.
             passes.RecogniseCells(),
             passes.MergeFC(),

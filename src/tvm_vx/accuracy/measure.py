@@ -1,6 +1,6 @@
 """How close results are to the expected ones. An output is as good as its worst part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,14 +56,21 @@ class Measure:
         readings: Sequence[Reading],
         expected: Sequence[Sequence[Array]],
         rankings: Mapping[int, Sequence[Array]] | None = None,
+        skipped: Collection[int] = (),
     ) -> None:
-        """`expected` holds each sample's outputs. `rankings` has the `Ranking.rows` of outputs that are choices."""
+        """`expected` holds each sample's outputs. `rankings` has the `Ranking.rows` of outputs that are choices.
+
+        The outputs at `skipped` get no parts.
+        """
         self._ports, self.count = ports, len(expected)
         self._judges: list[tuple[Values | None, list[Decisions]]] = []
         self._names: list[tuple[str, str]] = []
         signals: list[float] = []
         owners: list[int] = []
         for at, (port, reading) in enumerate(zip(ports, readings, strict=True)):
+            if at in skipped:
+                self._judges.append((None, []))
+                continue
             stacked, values = np.stack([port.real(sample[at]) for sample in expected]).astype(np.float64), None
             if rankings and at in rankings:
                 decisions: list[Decisions] = [Choices(rankings[at])]
@@ -77,7 +84,7 @@ class Measure:
             self._names += [(port.name, name) for name in names]
             signals += [*(values.signals if values else ()), *(each.signal for each in decisions)]
             owners += [at] * len(names)
-        self._signals = np.array(signals) / self.count
+        self.signals = np.array(signals) / self.count
         self.owners = np.array(owners, int)
         """For each part, the position of its output."""
 
@@ -94,7 +101,7 @@ class Measure:
             for (values, decisions), got in zip(self._judges, self._real(outputs)):
                 sums += [*(values.noise(at, got) if values and values.names else ())]
                 sums += [each.losses(at, got).sum() for each in decisions]
-            ratios = np.where(np.equal(sums, 0), 0, sums / self._signals[: len(sums)])
+            ratios = np.where(np.equal(sums, 0), 0, sums / self.signals[: len(sums)])
         return np.nan_to_num(ratios, nan=_RUINED, posinf=_RUINED)
 
     def figures(self, noise: Array) -> list[PartAccuracy]:

@@ -1,17 +1,21 @@
 """From calibration samples to a quantization plan."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+from tvm_vx.accuracy.detections import DetectionCount
+from tvm_vx.accuracy.measure import Measure
 from tvm_vx.accuracy.readings import readings
+from tvm_vx.calibrate.detecting import TARGET_DB, Detecting, Finder
 from tvm_vx.calibrate.figure import Figure, Scale
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.learned_rounding import Rounder
 from tvm_vx.calibrate.search import WIDE, Decisions, Repricing, Unit, cheapest, cycles_of
-from tvm_vx.calibrate.sensitivity import Change, Errors, Judge
+from tvm_vx.calibrate.sensitivity import Change, Errors, Judge, affordable_samples
 from tvm_vx.calibrate.space import Exact, Space, weights_under
 from tvm_vx.calibrate.state import accumulating_tensors, growing_tensors
 from tvm_vx.calibrate.statistics import observe
@@ -61,6 +65,8 @@ class Goal:
     """How many plans each bisection may try."""
     widening_weight: float = 1.0
     """Scales the estimated cost of int16 and fp16, which only the cycle model knows well."""
+    detecting: Detecting | None = None
+    """If the model turns out to be such a detector, keeping its detections takes the place of `min_sqnr`."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ class Outcome:
     figure: Figure
     method: str
     shortfall: str | None = None
+    detections: DetectionCount | None = None
 
 
 class Planner:
@@ -95,10 +102,17 @@ class Planner:
         self._spaces: dict[tuple[str, str, bool], tuple[Space, str, Errors]] = {}
         self._tried: dict[Hashable, Errors] = {}
         visible = {port.name: feeds[port.name] for port in inputs if port.name in feeds and not port.internal}
-        self._judge = Judge(reference, self.kernels, watched, observed, visible)
+        self._judge = Judge(
+            reference, self.kernels, *affordable_samples(watched.graph, observed), watched.measure, visible
+        )
+        self._finder = partial(Finder, reference, self.kernels, watched, observed)
+        assert isinstance(measure := self._judge.measure, Measure)
+        self._packed = [node for at, node in enumerate(watched.counted.outputs) if measure.has_unlike_parts(at)]
         self._scale = Scale(self._judge, watched.outputs)
         adding = accumulating_tensors(graph, self._carried)
-        self._in_fp32 = observed.mask_tensors | adding | growing_tensors(reference, adding, observed.fitted)
+        self._in_fp32 = (
+            watched.exact | observed.mask_tensors | adding | growing_tensors(reference, adding, observed.fitted)
+        )
 
     @property
     def samples(self) -> list[Sample]:
@@ -117,9 +131,8 @@ class Planner:
     def _space(self, goal: Goal) -> tuple[Space, str, Errors]:
         """The space with the ranges that suit uint8 best, their method, and the errors in uint8."""
         found = []
-        packed = [node for at, node in enumerate(self._graph.outputs) if self._judge.measure.has_unlike_parts(at)]
         for method in ("minmax", "mse") if goal.method == "auto" else (goal.method,):
-            ties = Ties(self._graph, self._observed.distributions, method, self._carried, self._in_fp32, packed)
+            ties = Ties(self._graph, self._observed.distributions, method, self._carried, self._in_fp32, self._packed)
             requantize = goal.requantize and goal.precision == "auto"
             space = Space(ties, self._observed, self._rounder, self._chip, requantize, self._in_fp32)
             plan = space.plan(space.uniform(FULL_LEVELS))
@@ -214,23 +227,41 @@ class Planner:
             f"{remedy if goal.precision == 'auto' else 'Try --precision auto'}."
         )
 
-    def figure(self, final: Graph) -> Figure:
-        return self._scale.figure(self._judge.errors(final))
+    def figure(self, plan: Plan, finish: Finish | None = None) -> Figure:
+        return self._scale.figure(self._judge.errors((finish or self._finish)(self._watched.counted, plan)))
 
     def outcome(self, plan: Plan, figure: Figure, goal: Goal, method: str) -> Outcome:
         shortfall = self._shortfall(plan, figure, goal) if figure.sqnr_db < goal.min_sqnr else None
         return Outcome(replace(plan, arrangement=self._arrangement), figure, method, shortfall)
 
+    def _by_detections(self, goal: Goal, detecting: Detecting) -> Outcome | None:
+        if (judge := (finder := self._finder()).judge(detecting)) is None:
+            return None
+        other = copy.copy(self)
+        other._judge, other._scale, other._spaces, other._tried = judge, Scale(judge, self._watched.outputs), {}, {}
+        found = other.plan(replace(goal, min_sqnr=TARGET_DB, narrow_weights=False, detecting=None))
+        figure, count = self.figure(found.plan), finder.count(self._finish(self._watched.counted, found.plan))
+        if found.shortfall or figure.sqnr_db >= goal.min_sqnr:
+            return replace(found, figure=figure, detections=count)
+        remark = (
+            f"This is a detector, so its precision was chosen by what it finds on the calibration photos: {count}. "
+            f"Its raw values are coarser than the usual {goal.min_sqnr:g} dB: {figure.worst} has {figure.sqnr_db:.1f} "
+            "dB. If you read those, give --min-sqnr."
+        )
+        return Outcome(found.plan, figure, found.method, remark, count)
+
     def plan(self, goal: Goal) -> Outcome:
+        if goal.detecting and (outcome := self._by_detections(goal, goal.detecting)):
+            return outcome
         if (key := (goal.method, goal.precision, goal.requantize)) not in self._spaces:
             self._spaces[key] = self._space(goal)
         space, method, errors = self._spaces[key]
         if goal.precision != "auto":
             in_uint8 = goal.precision == "uint8"
             plan = space.plan(space.uniform(FULL_LEVELS if in_uint8 else WIDE), None if in_uint8 else goal.precision)
-            return self.outcome(plan, self.figure(self._finish(self._graph, plan)), goal, method)
+            return self.outcome(plan, self.figure(plan), goal, method)
         plan = self._search(space, goal, self._roughly, self._scale.sqnr(errors) >= goal.min_sqnr)
-        figure = self.figure(self._finish(self._graph, plan))
+        figure = self.figure(plan)
         promised = self._scale.sqnr(self._errors(plan, self._roughly))
         # The last passes have cost accuracy. A little is made up for by aiming higher, and more by running them all.
         higher = replace(goal, min_sqnr=goal.min_sqnr + min(promised - figure.sqnr_db, _LITTLE_DB) + _SPARE_DB)
@@ -239,7 +270,7 @@ class Planner:
                 other = self._search(space, again, finish)
                 plan, figure = max(
                     (plan, figure),
-                    (other, self.figure(self._finish(self._graph, other))),
+                    (other, self.figure(other)),
                     key=lambda each: each[1].sqnr_db,
                 )
         return self.outcome(plan, figure, goal, method)

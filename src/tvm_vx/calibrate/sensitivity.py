@@ -1,13 +1,14 @@
 """How much noise reaches a model's outputs: from one tensor or layer alone, or from a whole plan."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
+from tvm_vx.accuracy.measure import PartAccuracy
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
-from tvm_vx.calibrate.statistics import Observed
-from tvm_vx.calibrate.watched import Watched
+from tvm_vx.calibrate.statistics import Numbered, Observed
 from tvm_vx.formats import Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
@@ -37,23 +38,47 @@ class Errors:
     """Where the samples run in a row, each on the state that the last one left."""
 
 
+class Noise(Protocol):
+    """What a `Measure` offers, as far as a search needs it."""
+
+    owners: Array
+
+    def noise(self, at: int, outputs: Sequence[Array]) -> Array: ...
+
+    def figures(self, noise: Array) -> list[PartAccuracy]: ...
+
+
+def _work_of(graph: Graph) -> int:
+    nodes = (node for node in graph.nodes if not node.is_const)
+    return sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + node.products for node in nodes)
+
+
+def affordable_samples(graph: Graph, observed: Observed) -> tuple[list[Numbered], int]:
+    """As many as each plan can be run on, and how many of the first of them were set aside."""
+    room = max(int(_CHECK_WORK / _work_of(graph)), 6)
+    aside = observed.set_aside[: max(room // 2, 3)]
+    return [*aside, *observed.fitted[: room - len(aside)]], len(aside)
+
+
 class Judge:
     """Compares variants of a graph with the graph itself, on the samples that were set aside and some others."""
 
     def __init__(
-        self, reference: Interpreter, kernels: Kernels, watched: Watched, observed: Observed, feeds: Mapping[str, int]
+        self,
+        reference: Interpreter,
+        kernels: Kernels,
+        kept: Sequence[Numbered],
+        set_aside: int,
+        measure: Callable[[Sequence[Sequence[Array]]], Noise],
+        feeds: Mapping[str, int],
     ) -> None:
         """`feeds` gives, for each input that a stream carries, the position of its next value among the outputs."""
         self._reference, self._kernels, self._feeds = reference, kernels, feeds
-        nodes = [node for node in reference.graph.nodes if not node.is_const]
-        self._work = sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + node.products for node in nodes)
-        room = max(int(_CHECK_WORK / self._work), 6)
-        aside = observed.set_aside[: max(room // 2, 3)]
-        kept = [*aside, *observed.fitted[: room - len(aside)]]
-        self.samples, self.set_aside = [sample for _, sample in kept], len(aside)
+        self._work = _work_of(reference.graph)
+        self.samples, self.set_aside = [sample for _, sample in kept], set_aside
         self._frames = [sample for _, sample in sorted(kept, key=lambda each: each[0])] if feeds else []
-        self.measure = watched.measure([[each.copy() for each in reference.run(sample)] for sample in self.samples])
-        self.stream_measure = watched.measure(list(self._stream(reference))) if feeds else None
+        self.measure = measure([[each.copy() for each in reference.run(sample)] for sample in self.samples])
+        self.stream_measure = measure(list(self._stream(reference))) if feeds else None
 
     def _stream(self, interpreter: Interpreter) -> Iterator[list[Array]]:
         state: Sample = {}

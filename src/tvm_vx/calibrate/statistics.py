@@ -134,8 +134,12 @@ def _is_set_aside(number: int) -> bool:
 class Previewed:
     """Samples that can be gone through only once, of which the first few can be looked at beforehand."""
 
-    def __init__(self, samples: Iterable[Sample]) -> None:
-        self._rest, self._first = iter(samples), list[Sample]()
+    def __init__(self, samples: Iterable[Sample], count: int | None = None) -> None:
+        self._rest, self._first, self._count = iter(samples), list[Sample](), count
+
+    def __length_hint__(self) -> int:
+        """For progress bars."""
+        return self._count or 0
 
     def __iter__(self) -> Iterator[Sample]:
         while self._first:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from tvm_vx.accuracy.measure import Measure
-from tvm_vx.accuracy.readings import PLAIN, Ranking, Reading
+from tvm_vx.accuracy.readings import PLAIN, Ranking, Reading, readings
 from tvm_vx.calibrate.ties import SATURATION
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.postprocessing import candidates, postprocessing
 from tvm_vx.runtime.ports import Port
 
 # A sigmoid with more results than this is a mask, whose many values show noise by themselves.
@@ -25,18 +26,24 @@ def _logits(output: Node) -> Node | None:
 
 
 class Watched:
-    def __init__(self, graph: Graph, ports: Sequence[Port], readings: Sequence[Reading]) -> None:
+    def __init__(self, graph: Graph, ports: Sequence[Port], read: Sequence[Reading]) -> None:
+        self.exact = postprocessing(graph)
+        chosen_from = Graph(graph.inputs, tuple(candidates(graph, self.exact)))
+        self.counted = Graph(graph.inputs, (*graph.outputs, *chosen_from.outputs))
+        """Its outputs make the figure. In place of those that come after suppression, it has what goes into that."""
+        self.chosen_from = range(len(graph.outputs), len(self.counted.outputs))
+        self._skipped = [at for at, node in enumerate(graph.outputs) if node in self.exact]
         self._rankings = {at: found for at, node in enumerate(graph.outputs) if (found := Ranking.of(node))}
         more = [*(each.values for each in self._rankings.values()), *filter(None, map(_logits, graph.outputs))]
-        self.graph = Graph(graph.inputs, (*graph.outputs, *more))
-        self.outputs = len(ports)
-        """How many of the graph's outputs are the model's."""
-        self._ports = [*ports, *(Port("logits", node.shape, "float32") for node in more)]
-        self._readings = [*readings, *[PLAIN] * len(more)]
+        self.graph = Graph(graph.inputs, (*self.counted.outputs, *more))
+        self.outputs = len(self.counted.outputs)
+        self.ports = [*ports, *(Port(node.origin.source, node.shape, "float32") for node in chosen_from.outputs)]
+        self.ports += [Port("logits", node.shape, "float32") for node in more]
+        self._readings = [*read, *readings(chosen_from), *[PLAIN] * len(more)]
 
     def measure(self, expected: Sequence[Sequence[Array]]) -> Measure:
         rankings = {
             output: [ranking.rows(sample[at]) for sample in expected]
             for at, (output, ranking) in enumerate(self._rankings.items(), self.outputs)
         }
-        return Measure(self._ports, self._readings, expected, rankings)
+        return Measure(self.ports, self._readings, expected, rankings, self._skipped)

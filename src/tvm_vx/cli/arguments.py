@@ -4,13 +4,17 @@ import argparse
 from importlib import metadata
 from typing import Any
 
-from tvm_vx.cli.values import listed
+from tvm_vx.cli.values import listed, numbers
 from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, Options
+from tvm_vx.runtime.cameras import CAMERAS
+from tvm_vx.runtime.preprocessing import CHANNEL_ORDERS, FITS
 
 _DEVICES = ("cpu", "sim", "npu")
+_INPUTS_HELP = "an .npz keyed by input name, a lone .npy, a photo, or a folder or list of photos"
 _EXAMPLES = {
     "compile": """
 vxc compile model.onnx --target imx8mp --calibration cal.npz -o model.tar
+vxc compile yolo.onnx --target imx8mp --calibration photos/ --std 255 --fit letterbox -o yolo.tar
 vxc compile vad.onnx --target a733 --input-shapes "input:[1,576] state:[2,1,128]" \\
     --freeze sr=16000 --state stateN=state --calibration cal.npz -o vad.tar""",
     "run": "\nvxc run model.tar --device sim -i in.npz -o out.npz\nvxc run model.tar "
@@ -30,6 +34,11 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _detections_flag(command: argparse.ArgumentParser) -> None:
+    kinds = "yolov5, yolov8, yolox, ssd or none; by default, told from the outputs' shape"
+    command.add_argument("--detections", default="auto", metavar="KIND", help=f"judge by what is detected: {kinds}")
+
+
 def _model_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="an ONNX or TFLite file")
@@ -38,7 +47,19 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--state", action="append", default=[], metavar="OUT=IN", help="this output is that input's next value")
     add("--freeze", action="append", default=[], metavar="NAME=VALUE", help="make an input constant")
     add("--model-format", choices=("onnx", "tflite"), help="by default, told from the file")
-    add("--calibration", metavar="PATH", help="sample inputs: an .npz or .npy file, or a folder of them")
+    add("--cut-after", action="append", default=[], metavar="TENSOR", help="make this tensor an output; repeatable")
+    add(
+        "--calibration", metavar="PATH", help="sample inputs: .npz or .npy files, photos, a folder, or a list of photos"
+    )
+    add("--mean", type=numbers, metavar="A[,B,C]", help="the model's input is (pixel - mean) / std")
+    add("--std", type=numbers, metavar="A[,B,C]", help="pixels run from 0 to 255, so 255 gives 0 to 1 (default: 1)")
+    add(
+        "--channel-order", choices=CHANNEL_ORDERS, help="what the model expects (default: rgb, or gray for one channel)"
+    )
+    add("--fit", choices=FITS, default=Options.fit, help="how a photo gets the model's size (default: %(default)s)")
+    add("--pad-value", type=int, default=Options.pad_value, metavar="N", help="letterbox fill (default: %(default)s)")
+    add("--camera", choices=CAMERAS, help="the package takes these bytes, and the NPU preprocesses them")
+    _detections_flag(command)
     add(
         "--calibration-method",
         choices=CALIBRATION_METHODS,
@@ -83,7 +104,7 @@ def _remote_flags(command: argparse.ArgumentParser) -> None:
 def _running_flags(command: argparse.ArgumentParser, inputs_required: bool) -> None:
     add = command.add_argument
     add("package", metavar="PACKAGE")
-    add("-i", "--inputs", required=inputs_required, metavar="FILE", help="an .npz keyed by input name, or a lone .npy")
+    add("-i", "--inputs", required=inputs_required, metavar="PATH", help=_INPUTS_HELP)
     add("--device", choices=_DEVICES, default="cpu", help="the twin, the vendor's simulator, or this board's NPU")
     add("--target", help="refuse a package that was compiled for another chip")
     add("--reset-state", action="store_true", help="start each sample from the first state")
@@ -142,6 +163,9 @@ def parser() -> argparse.ArgumentParser:
     _running_flags(verifying, inputs_required=True)
     add = verifying.add_argument
     add("--labels", metavar="FILE", help="an .npy of class numbers, for top-1")
+    _detections_flag(verifying)
+    add("--draw", metavar="FOLDER", help="write each photo with the source's boxes or mask, and ours")
+    add("--html", metavar="FILE", help="write a page with the verdict and the worst photos")
     add("--per-layer", action="store_true", help="show each layer's own and accumulated error")
     add(
         "--min-sqnr",

@@ -15,12 +15,14 @@ import tvm_vx
 from tvm_vx.cli import values
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.files import write_text
+from tvm_vx.formats import Array
 from tvm_vx.options import Options
 from tvm_vx.report import tables, timing
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.runtime.samples import Sample, read_arrays, write_arrays
+from tvm_vx.runtime.samples import Batch, Sample, read_arrays, write_arrays
 from tvm_vx.target import Chip, chips, parse_target
 
 _DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "cpp": "module"}
@@ -79,12 +81,32 @@ def compile_command(arguments: Namespace) -> None:
         print(summary)
 
 
-def _top(package: Package, outputs: Sample, count: int) -> list[list[dict[str, float]]]:
-    port = package.outputs[0]
-    rows = port.real(outputs[port.name]).reshape(-1, int(np.prod(port.shape))).astype(np.float64)
-    return [
-        [{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]] for row in rows
-    ]
+def _top(port: Port, values: Array, count: int) -> list[dict[str, float]]:
+    row = port.real(values).ravel().astype(np.float64)
+    return [{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]]
+
+
+def _run(runner: Runner, batch: Batch, arguments: Namespace) -> tuple[Sample, list[list[dict[str, float]]] | None]:
+    """The outputs, of the last sample alone unless they are to be written, and each sample's largest values."""
+    port, count = runner.package.outputs[0], arguments.print_top
+    if arguments.outputs:
+        outputs = runner.run(batch, reset_state=arguments.reset_state)
+        firsts = outputs[port.name] if batch.stacked else [outputs[port.name]]
+        return outputs, [_top(port, each, count) for each in firsts] if count else None
+    top = []
+    for sample in batch:
+        if arguments.reset_state:
+            runner.reset()
+        outputs = runner.step(sample)
+        top += [_top(port, outputs[port.name], count)] if count else []
+    return outputs, top if count else None
+
+
+def _shape(port: Port, values: Array, batch: Batch) -> list[int | None]:
+    """None stands for a length that differs from sample to sample."""
+    if not batch.stacked:
+        return list(values.shape)
+    return [batch.count, *(None if port.length and port.length[0] == at else n for at, n in enumerate(port.shape))]
 
 
 def run_command(arguments: Namespace) -> None:
@@ -99,8 +121,8 @@ def run_command(arguments: Namespace) -> None:
         if inputs is None or arguments.fill_mode:
             inputs = runner.filled(arguments.fill_mode or "random", read_arrays(inputs) if inputs else {})
         batch = runner.batch(inputs)
-        outputs = runner.run(batch, reset_state=arguments.reset_state)
         first = next(iter(batch))
+        outputs, top = _run(runner, batch, arguments)
         for _ in range(arguments.repeat if is_timed else 0):
             runner.step(first)
             times_ms.append(1000 * runner.seconds)
@@ -109,9 +131,9 @@ def run_command(arguments: Namespace) -> None:
     if arguments.outputs:
         by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
         write_arrays(arguments.outputs, by_index if arguments.output_keys == "index" else outputs)
-    top = _top(package, outputs, arguments.print_top) if arguments.print_top else None
     described = [
-        {"name": name, "shape": list(array.shape), "dtype": array.dtype.name} for name, array in outputs.items()
+        {"name": port.name, "shape": _shape(port, outputs[port.name], batch), "dtype": port.dtype}
+        for port in package.outputs
     ]
     if arguments.json:
         print(
@@ -143,10 +165,9 @@ def run_command(arguments: Namespace) -> None:
 def verify_command(arguments: Namespace) -> int:
     from tvm_vx.report.verdict import print_verification
 
-    _refuse_overwriting([arguments.driver_log], [arguments.model, arguments.package, arguments.inputs])
-    settings = _given(arguments, "device", "labels", "per_layer", "min_sqnr", "reset_state") | _runner_options(
-        arguments
-    )
+    _refuse_overwriting([arguments.driver_log, arguments.html], [arguments.model, arguments.package, arguments.inputs])
+    names = "device", "labels", "per_layer", "min_sqnr", "reset_state", "detections", "draw", "html"
+    settings = _given(arguments, *names) | _runner_options(arguments)
     result = tvm_vx.verify(arguments.model, _package(arguments), arguments.inputs, **settings)
     if arguments.json:
         print(json.dumps(result.to_json()))

@@ -1,5 +1,6 @@
 """Parsing the values of flags. A malformed entry is an error, never skipped."""
 
+import argparse
 import json
 import re
 from collections.abc import Sequence
@@ -67,3 +68,10 @@ def frozen_values(entries: Sequence[str]) -> dict[str, Any]:
 
 def listed(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(each) for each in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number, or numbers such as 123.7,116.3,103.5") from None

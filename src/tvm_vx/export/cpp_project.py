@@ -58,7 +58,7 @@ def write(package: Package, host_objects: Mapping[str, bytes], folder: Path) -> 
     values = {
         "inputs": [_port(port) for port in package.all_inputs],
         "outputs": [_port(port) for port in package.all_outputs],
-        "visible": (len(package.inputs), len(package.outputs)),
+        "visible": (len(package.inputs), len(package.outputs) + sum(bool(port.length) for port in package.outputs)),
         "state": [(names[1].index(made), names[0].index(given)) for made, given in manifest["state"].items()],
         "regions": regions,
         "program": manifest["program"],

@@ -11,6 +11,7 @@ from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
 
 OUTPUT_FORMATS = ("tar", "cpp", "nbg")
+NPU_ONLY = ("nbg",)
 
 
 def check_request(output: PathLike | None, output_format: str, dump_code: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tvm_vx.codegen.cpu.machine import Machine, machine_for
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.npu_graph import NpuGraph, Tensor
 from tvm_vx.codegen.placement import working_nodes
+from tvm_vx.codegen.pricing import cpu_elements
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.formats import precision_name
@@ -103,7 +105,7 @@ def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
                 "device": "+".join(sorted(devices, reverse=True)),
                 "format": "+".join(sorted(formats, reverse=True)),
                 "macs": sum(node.products for node in nodes),
-                "cpu_elements": sum(max(each.size for each in (node, *node.args[:1])) for node in on_cpu),
+                "cpu_elements": cpu_elements(on_cpu),
                 "steps": len(steps) or None,
                 "inputs": [name for name in reads if name != source],
             }
@@ -147,6 +149,7 @@ def _calibration(outcome: Outcome, min_sqnr: float) -> dict[str, Any]:
         "worst_part": str(figure.worst),
         "set_aside": figure.set_aside,
         "doubt": figure.doubt,
+        "detections": outcome.detections and asdict(outcome.detections),
     }
 
 
@@ -242,6 +245,8 @@ class Packager:
             "fallbacks": fallbacks_of(lowered),
             "calibration": outcome and _calibration(outcome, options.min_sqnr),
             "input_ranges": _input_ranges(compilation.real_graph, plan) if compilation.is_planned else {},
+            "preprocessing": compilation.preprocessing and compilation.preprocessing.to_json(),
+            "cut_after": list(compilation.model.cut_after),
             "notes": compilation.notes,
         }
         return Package(manifest, files)

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +49,17 @@ def load(
     freeze: Mapping[str, Any] | None = None,
     state: Mapping[str, str] | None = None,
     model_format: str | None = None,
+    cut_after: Sequence[str] = (),
 ) -> Model:
-    """Import a model. `state` maps an output to the input whose next value it is."""
+    """Import a model. `state` maps an output to the input whose next value it is.
+
+    `cut_after` names tensors that become the outputs, in place of the model's own.
+    """
+    cut_after = [cut_after] if isinstance(cut_after, str) else list(cut_after)
     if model_format not in (None, *FORMATS):
         raise InputError(f"--model-format '{model_format}' is unknown. {choices_hint(str(model_format), FORMATS)}")
     try:
-        model = _import(Path(path), model_format, InputOptions(input_shapes or {}, freeze or {}))
+        model = _import(Path(path), model_format, InputOptions(input_shapes or {}, freeze or {}, cut_after))
     except UnreadableFileError:
         raise
     except InputError as error:
@@ -62,4 +68,4 @@ def load(
         raise InputError(
             f"Cannot import '{path}': it is truncated or damaged ({first_line(error)}). Export or download it again."
         ) from error
-    return model.with_state(state or {})
+    return replace(model, cut_after=cut_after).with_state(state or {})

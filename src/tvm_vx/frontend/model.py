@@ -1,6 +1,6 @@
 """What an importer returns, and the options that every importer takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import tvm
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
+from tvm_vx.frontend.cutting import cut_flags
 from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.ir.relax.reader import read_function
@@ -32,6 +33,7 @@ class Model:
     frozen: Mapping[str, Array] = field(default_factory=dict)
     written: tuple[Any, Graph] | None = field(default=None, repr=False, compare=False)
     """The function that the importer wrote, with its graph, which spares reading it back."""
+    cut_after: Sequence[str] = ()
 
     @staticmethod
     def of(
@@ -80,6 +82,7 @@ class Model:
 class InputOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     freeze: Mapping[str, Any] = field(default_factory=dict)
+    cut_after: Sequence[str] = ()
 
     def check_names(self, names: Sequence[str]) -> None:
         for flag, given in (("--input-shapes", self.shapes), ("--freeze", self.freeze)):
@@ -124,6 +127,11 @@ class Refusals:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[str, str], list[str]] = {}
+        self._last_tensors: list[str] = []
+
+    def stop_at(self, tensors: Iterable[str]) -> None:
+        """These were imported, and are outputs or are read by something that was not."""
+        self._last_tensors += tensors
 
     def add(self, op_type: str, node: str, reason: str = "this operator is not supported") -> None:
         self._nodes.setdefault((op_type, reason), []).append(node)
@@ -135,4 +143,6 @@ class Refusals:
                 for (op_type, reason), names in self._nodes.items()
             ]
             remedy = "Export the model without them; `vxc ops` lists what is supported"
+            if flags := cut_flags(self._last_tensors):
+                remedy = f"To compile what comes before them, add: {flags}\nOr e{remedy[1:]}"
             raise UnsupportedError("\n".join(["these nodes cannot be imported:", *lines, remedy]))

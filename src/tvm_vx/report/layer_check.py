@@ -17,9 +17,11 @@ from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.postprocessing import postprocessing
 from tvm_vx.report.inspection import npu_graphs
-from tvm_vx.report.rebuilt import Rebuilt, frozen_inputs
+from tvm_vx.report.rebuilt import Rebuilt
 from tvm_vx.report.reference import SourceRuntime
+from tvm_vx.report.source import for_the_source
 from tvm_vx.report.verification import LayerCheck
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
@@ -51,6 +53,7 @@ def _real(values: Array, node: Node) -> Array:
 def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
     """The last node of each source layer that computes, with the source runtime's result."""
     computing = {node.origin.source for node in graph.nodes if not node.is_a(*_IDLE)}
+    computing -= {node.origin.source for node in postprocessing(graph)}
     last: dict[str, Node] = {}
     for node in graph.nodes:
         values = traced.get(source := node.origin.source)
@@ -103,7 +106,7 @@ def _has_the_same_twin(package: Package, rebuilt: Rebuilt, samples: Sequence[Sam
             if not all(
                 np.array_equal(port.from_stored(each.numpy()), got[port.name])
                 for port, each in made
-                if not port.internal
+                if not port.internal and not port.length
             ):
                 return False
     return True
@@ -133,7 +136,7 @@ def check_layers(
         first = sample | {port.name: port.start() for port in package.all_inputs if port.internal}
         results = _results(
             twin.graph,
-            runtime.trace(frozen_inputs(package) | {port.name: sample[port.name] for port in package.inputs}),
+            runtime.trace(for_the_source(package, {port.name: sample[port.name] for port in package.inputs})),
         )
         if not (checked := len(results)):
             return LayerCheck(0, f"{runtime.name} shows none of its layers' results")

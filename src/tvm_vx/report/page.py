@@ -1,6 +1,7 @@
-"""A report as one self-contained HTML page."""
+"""Reports as self-contained HTML pages."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import jinja2
 
 from tvm_vx.report import timing
 from tvm_vx.report.inspection import OVERHEADS, Report
+from tvm_vx.report.verdict import summary
+from tvm_vx.report.verification import Verification
 
 _BOX = {"width": 150, "height": 26, "across": 162, "down": 42}
 
@@ -28,10 +31,17 @@ def _graph(layers: list[dict[str, Any]]) -> dict[str, Any]:
     return {"corners": corners, "edges": edges, "size": size, "box": _BOX}
 
 
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+
+
+def render_verification(name: str, result: Verification, pictures: Sequence[object]) -> str:
+    page = _environment().get_template("verification.html.j2")
+    return page.render(name=name, result=result, lines=summary(result), pictures=pictures)
+
+
 def render_page(report: Report) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
-    )
+    environment = _environment()
     environment.filters["count"] = lambda value: "-" if value is None else f"{value:,}"
     most = max((layer["ms"] or 0 for layer in report.layers), default=0)
     graph = _graph(sorted(report.layers, key=lambda layer: layer["index"]))

@@ -28,16 +28,21 @@ class Rebuilt:
     def __init__(self, model: PathLike | Model, package: Package) -> None:
         self._package, manifest, self.kernels = package, package.manifest, Kernels()
         stored, is_imported = manifest["options"], isinstance(model, Model)
+        photos = package.preprocessing if manifest.get("preprocessing") else None
+        shapes = {port.name: port.shape for port in (*package.inputs, *([photos.port] if photos else []))}
         options = Options(
-            None if is_imported else {port.name: port.shape for port in package.inputs},
+            None if is_imported else shapes,
             None if is_imported else frozen_inputs(package),
             {port.name: manifest["state"][port.name] for port in package.outputs if port.name in manifest["state"]},
             precision=stored["precision"] if stored["precision"].startswith("fp") else "auto",
             opt_level=stored["opt_level"],
             disabled_pass=stored["disabled_pass"],
+            cut_after=() if is_imported else manifest.get("cut_after", ()),
+            **(photos.settings if photos else {}),
         )
         plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
         self.compilation = Compilation(model, manifest["simulator_id"] or "llvm", options, plan)
+        self.compilation.may_use_the_cpu = False  # The recorded choices say where a head runs.
         self._choices = {(knob, layer): value for knob, layer, value in manifest["choices"]}
 
     @cached_property

@@ -4,16 +4,19 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
 import numpy as np
 import onnx
 
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.formats import Array
+from tvm_vx.frontend.onnx import importer as onnx_importer
+from tvm_vx.frontend.tflite import importer as tflite_importer
 from tvm_vx.report.model_operators import onnx_operators, tflite_custom_operators
 from tvm_vx.runtime.samples import Sample
 
@@ -42,7 +45,13 @@ class OnnxRuntime:
     KERNEL_SETS = ("optimized", "unoptimized")
 
     def __init__(
-        self, path: PathLike, threads: int, exact: bool = True, kernels: str | None = None, traced: bool = False
+        self,
+        path: PathLike,
+        threads: int,
+        exact: bool = True,
+        kernels: str | None = None,
+        traced: bool = False,
+        cut_after: Sequence[str] = (),
     ) -> None:
         runtime = _imported("onnxruntime")
         options = runtime.SessionOptions()
@@ -56,9 +65,12 @@ class OnnxRuntime:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._layers: dict[str, str] = {}
         source: str | bytes = os.fspath(path)
-        if traced:
+        if traced or cut_after:
             model = onnx.load(path, format="protobuf")
-            self._layers = {node.name or node.output[0]: node.output[0] for node in model.graph.node if node.output}
+            if cut_after:
+                onnx_importer.cut(model, cut_after)
+            nodes = [node for node in model.graph.node if node.output and traced]
+            self._layers = {node.name or node.output[0]: node.output[0] for node in nodes}
             fresh = set(self._layers.values()) - {each.name for each in model.graph.output}
             model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(fresh))
             source = model.SerializeToString()
@@ -92,14 +104,39 @@ def _quiet() -> Iterator[None]:
         os.close(saved)
 
 
+def _cut_tflite(content: bytes, tensors: Sequence[str]) -> bytes:
+    model = _imported("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(content, 0)
+    main, writer = model.subgraphs[0], flatbuffers.Builder()
+    main.outputs, needed = tflite_importer.cut(content, tensors)
+    main.operators, model.signatureDefs = [main.operators[at] for at in needed], None
+    # LiteRT looks up every operator that is listed, used or not.
+    operators = [each for graph in model.subgraphs for each in graph.operators or ()]
+    used = sorted({each.opcodeIndex for each in operators})
+    model.operatorCodes = [model.operatorCodes[at] for at in used]
+    for each in operators:
+        each.opcodeIndex = used.index(each.opcodeIndex)
+    for buffer in model.buffers:
+        if buffer.offset > 1:
+            buffer.data, buffer.offset, buffer.size = np.frombuffer(content, np.uint8, buffer.size, buffer.offset), 0, 0
+    writer.Finish(model.Pack(writer), b"TFL3")
+    return bytes(writer.Output())
+
+
 class LiteRt:
     name = "LiteRT"
     KERNEL_SETS = ("BUILTIN_REF", "AUTO")
 
     def __init__(
-        self, path: PathLike, threads: int, exact: bool = True, kernels: str | None = None, traced: bool = False
+        self,
+        path: PathLike,
+        threads: int,
+        exact: bool = True,
+        kernels: str | None = None,
+        traced: bool = False,
+        cut_after: Sequence[str] = (),
     ) -> None:
         self._content, self._threads, self._traced = read_bytes(path, "model"), threads, traced
+        self._content = _cut_tflite(self._content, cut_after) if cut_after else self._content
         # Only the default delegate knows MediaPipe's operator.
         delegate = not exact or "Convolution2DTransposeBias" in tflite_custom_operators(self._content)
         self._kernels = kernels or ("AUTO" if delegate else "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
@@ -149,7 +186,12 @@ SourceRuntime = OnnxRuntime | LiteRt
 
 
 def source_runtime(
-    path: PathLike, threads: int = 1, exact: bool = True, kernels: str | None = None, traced: bool = False
+    path: PathLike,
+    threads: int = 1,
+    exact: bool = True,
+    kernels: str | None = None,
+    traced: bool = False,
+    cut_after: Sequence[str] = (),
 ) -> SourceRuntime:
     """With `exact` off, the runtime runs as fast as it can instead of as the model says.
 
@@ -158,7 +200,7 @@ def source_runtime(
     is_tflite = read_bytes(path, "model")[4:8] == b"TFL3" or Path(path).suffix.lower() == ".tflite"
     kind = LiteRt if is_tflite else OnnxRuntime
     with failures_of(kind.name, path):
-        return kind(path, threads, exact, kernels, traced)
+        return kind(path, threads, exact, kernels, traced, cut_after)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Results as text for a terminal."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 _WIDTH_IN_A_PIPE = 400
+_FALLBACKS_OF_A_KIND = 4
 
 
 def printable(text: object) -> str:
@@ -38,5 +40,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], footer: S
 
 
 def print_fallbacks(fallbacks: Sequence[dict[str, str]]) -> None:
+    """Of many with one reason, only the first few."""
+    seen: Counter[str] = Counter()
     for each in fallbacks:
-        print(printable(f"On the CPU: '{each['node']}' ({each['op']}), because {each['reason']}. {each['remedy']}"))
+        seen[each["reason"]] += 1
+        if seen[each["reason"]] <= _FALLBACKS_OF_A_KIND:
+            print(printable(f"On the CPU: '{each['node']}' ({each['op']}), because {each['reason']}. {each['remedy']}"))
+    if more := sum(max(count - _FALLBACKS_OF_A_KIND, 0) for count in seen.values()):
+        print(f"On the CPU for the same reasons: {more} more, which `vxc inspect --json` lists.")

@@ -49,7 +49,9 @@ def compile_summary(package: Package) -> str | None:
     """Without an NPU there is no estimate, and without calibration no accuracy."""
     estimate, calibration = package.manifest.get("estimate"), package.manifest["calibration"]
     accuracy = calibration and f"{_decibels(calibration['sqnr_db'])} on calibration samples"
-    if calibration and not calibration.get("reached", True):
+    if calibration and (found := calibration.get("detections")):
+        accuracy = f"{found['kept']} of {found['source']} detections kept and {found['invented']} invented, {accuracy}"
+    elif calibration and not calibration.get("reached", True):
         accuracy += f" (BELOW THE TARGET of {calibration['min_sqnr']:g} dB, at {printable(calibration['worst_part'])})"
     elif calibration and calibration.get("doubt"):
         accuracy += " (too few, or too unlike each other, to tell)"

@@ -1,5 +1,6 @@
 """What `verify` found, as text for a terminal."""
 
+from tvm_vx.accuracy.detections import ALLOWED_SHARE
 from tvm_vx.report.tables import print_table, printable
 from tvm_vx.report.verification import Verification
 
@@ -15,7 +16,8 @@ def _print_parts(result: Verification) -> None:
         "largest error": [f"{output.largest_error:.3g}" if part is output.parts[0] else "" for output, part in parts],
     }
     shown = {header: cells for header, cells in columns.items() if any(cell is not None for cell in cells)}
-    print_table(list(shown), zip(*shown.values()))
+    if parts:
+        print_table(list(shown), zip(*shown.values()))
 
 
 def _verdict(result: Verification) -> str:
@@ -25,6 +27,15 @@ def _verdict(result: Verification) -> str:
             f"PASS: what is below {target} is about as close as {result.runtime}'s kernel sets are to each other, "
             f"and all {check.checked} layers are right"
         )
+    if result.passed and result.detections:
+        return f"PASS: at most {ALLOWED_SHARE:.0%} of the detections are lost, and at most as many invented"
+    if result.detections and not result.detections.passed:
+        found = f"FAIL: {result.detections}, and {ALLOWED_SHARE:.0%} may be lost or invented"
+        return (
+            f"{found}; {check.complaint}."
+            if check
+            else f"{found}. --draw shows them; --min-sqnr at compile buys accuracy."
+        )
     if result.passed:
         return f"PASS: every part of every output reaches {target}"
     failed = [(part, output) for output in result.outputs for part in output.parts if not part.passed]
@@ -33,11 +44,32 @@ def _verdict(result: Verification) -> str:
     return f"{found}, and {check.complaint}." if check else f"{found}. --per-layer shows where accuracy is lost."
 
 
+def _findings(result: Verification) -> list[str]:
+    lines, count = [], result.samples
+    if result.top1:
+        lines.append("Top-1: " + ", ".join(f"{name} {right}/{count}" for name, right in result.top1.items()))
+    if same := result.agreement:
+        lines.append(f"Agreement with the source: top-1 {same['top1']}/{count}, top-5 {same['top5']}/{count}")
+    if found := result.detections:
+        drift = f"; scores drift by {found.score_drift:.3f}, boxes have an IoU of {found.mean_iou:.3f}" * bool(
+            found.kept
+        )
+        own = f". {result.runtime}'s own kernel sets differ in {found.source_misses}" * (
+            found.source_misses is not None
+        )
+        lines.append(f"Detections ({found.kind}, scoring {found.confident:.2g} or more): {found}{drift}{own}")
+    return lines
+
+
+def summary(result: Verification) -> list[str]:
+    return [*_findings(result), _verdict(result)]
+
+
 def print_verification(result: Verification) -> None:
     print(f"{result.samples} sample(s) on {result.device} against {result.runtime}")
     _print_parts(result)
-    if result.top1:
-        print("Top-1: " + ", ".join(f"{name} {right}/{result.samples}" for name, right in result.top1.items()))
+    for line in _findings(result):
+        print(line)
     if result.layers:
         print()
         print_table(

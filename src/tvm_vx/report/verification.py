@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tvm_vx.accuracy.detections import DetectionCount
+
 
 @dataclass(frozen=True)
 class PartVerdict:
@@ -55,6 +57,13 @@ class Departure:
     """The largest difference, in steps of the node's format."""
 
 
+@dataclass(frozen=True)
+class DetectionVerdict(DetectionCount):
+    passed: bool = True
+    source_misses: int | None = None
+    """For a quantized model, how many its own runtime's other kernel sets lose and invent."""
+
+
 @dataclass
 class Verification:
     runtime: str
@@ -69,6 +78,9 @@ class Verification:
     first_departure: Departure | None = None
     layer_check: LayerCheck | None = None
     """Made where a part is only as close as the source runtime is to itself."""
+    detections: DetectionVerdict | None = None
+    agreement: dict[str, int] | None = None
+    """For a classifier, how often the source's best class is the package's best ("top1") or among its five ("top5")."""
 
     @property
     def sqnr_db(self) -> float:
@@ -77,7 +89,8 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        return all(part.passed for output in self.outputs for part in output.parts)
+        finds = self.detections is None or self.detections.passed
+        return finds and all(part.passed for output in self.outputs for part in output.parts)
 
     def to_json(self) -> dict[str, Any]:
         return {"passed": self.passed, "sqnr_db": self.sqnr_db, **asdict(self)}

@@ -14,6 +14,7 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes, write_bytes
 from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -76,6 +77,13 @@ class Package:
     @property
     def outputs(self) -> list[Port]:
         return [port for port in self.all_outputs if not port.internal]
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        """What `compile` was told about photos, or else the defaults for the image input."""
+        if recorded := self.manifest.get("preprocessing"):
+            return Preprocessing.from_json(recorded)
+        return Preprocessing.of([port for port in self.inputs if port.name not in self.manifest["state"].values()])
 
     @property
     def target(self) -> str:

@@ -26,6 +26,8 @@ class Port:
     """State that the source model keeps inside itself, and users never see."""
     initial: tuple[float, ...] = ()
     """The first value of internal state, where it is not zero."""
+    length: tuple[int, str] | None = None
+    """For an output whose length depends on the data: the axis, and the internal output that has the true length."""
 
     @property
     def stored_dtype(self) -> str:
@@ -75,6 +77,7 @@ class Port:
             "npu_format": self.stored and self.stored.to_json(),
             "internal": self.internal,
             "initial": list(self.initial),
+            "length": self.length and {"axis": self.length[0], "output": self.length[1]},
         }
         return entry | {key: value for key, value in optional.items() if value}
 
@@ -85,4 +88,5 @@ class Port:
         model, stored = (entry.get(key) and Format.from_json(entry[key]) for key in ("quantization", "npu_format"))
         initial = tuple(float(value) for value in entry.get("initial", ()))
         dtype = np.dtype(entry["dtype"]).name
-        return Port(str(entry["name"]), shape, dtype, model, stored, bool(entry.get("internal")), initial)
+        length = (int(entry["length"]["axis"]), str(entry["length"]["output"])) if "length" in entry else None
+        return Port(str(entry["name"]), shape, dtype, model, stored, bool(entry.get("internal")), initial, length)

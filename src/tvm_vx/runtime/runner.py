@@ -1,7 +1,9 @@
 """Running a package, with its state kept between calls."""
 
+import logging
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,12 @@ from tvm_vx.formats import Array
 from tvm_vx.runtime import rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.photos import Photos, photo_paths
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
 from tvm_vx.runtime.saturation import SaturationWatch
+
+log = logging.getLogger(__name__)
 
 FILL_MODES = ("zeros", "ones", "random")
 
@@ -45,6 +50,10 @@ class Runner:
             (at, port, inputs[state[port.name]]) for at, port in enumerate(self._outputs) if port.name in state
         ]
         self._visible = [(at, port) for at, port in enumerate(self._outputs) if not port.internal]
+        names = [port.name for port in self._outputs]
+        self._lengths = [
+            (port.name, port.length[0], names.index(port.length[1])) for port in self._outputs if port.length
+        ]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
         self._needed = self._exact.keys() - set(state.values())
         self._saturation = SaturationWatch(self.package)
@@ -78,8 +87,14 @@ class Runner:
     def batch(self, inputs: Any) -> Batch:
         if isinstance(inputs, Batch):
             return inputs
-        manifest = self.package.manifest
-        return batch_of(inputs, self.package.inputs, list(manifest["state"].values()), list(manifest.get("frozen", ())))
+        package = self.package
+        model = package.inputs, list(package.manifest["state"].values()), list(package.manifest.get("frozen", ()))
+        if (paths := photo_paths(inputs, *model)) is None:
+            return batch_of(inputs, *model)
+        if assumed := package.preprocessing.assumption:
+            log.info("%s", assumed)
+        is_one = isinstance(inputs, (str, Path)) and paths == [Path(inputs)]
+        return Photos(paths, package.preprocessing, *model[:2], stacked=not is_one)
 
     def filled(self, mode: str, given: Mapping[str, Array] | None = None) -> Sample:
         """Made-up values for the inputs that are neither state nor given: zeros, ones, or seeded random numbers."""
@@ -113,6 +128,8 @@ class Runner:
             alike = made.stored == given.stored and made.format == given.format
             state[given.name] = results[at].copy() if alike else given.to_stored(made.from_stored(results[at]))
         outputs = {port.name: port.from_stored(results[at]) for at, port in self._visible}
+        for name, axis, at in self._lengths:
+            outputs[name] = outputs[name].take(range(int(results[at].item())), axis)
         self.seconds = getattr(self._backend, "seconds", None) or time.perf_counter() - started
         return outputs
 
@@ -124,17 +141,29 @@ class Runner:
         )
 
     def run(self, inputs: PathLike | Mapping[str, Any] | Array | Batch, *, reset_state: bool = False) -> Sample:
-        """The outputs by name. Inputs with a leading axis of samples run in order and give outputs with one."""
+        """The outputs by name. Inputs with a leading axis of samples run in order and give outputs with one.
+
+        An output whose length depends on the data is then an array of objects, with one array for each sample.
+        """
         if not reset_state and isinstance(inputs, dict) and self._is_exact(inputs):
             return self.step(inputs)
         batch = self.batch(inputs)
-        stacks = {port.name: np.empty((batch.count, *port.shape), port.dtype) for _, port in self._visible}
+        if not batch.stacked:
+            if reset_state:
+                self.reset()
+            return {name: np.array(array) for name, array in self.step(next(iter(batch))).items()}
+        stacks = {
+            port.name: np.empty(batch.count, object)
+            if port.length
+            else np.empty((batch.count, *port.shape), port.dtype)
+            for _, port in self._visible
+        }
         for at, sample in enumerate(batch):
             if reset_state:
                 self.reset()
             for name, array in self.step(sample).items():
                 stacks[name][at] = array
-        return stacks if batch.stacked else {name: stack[0, ...] for name, stack in stacks.items()}
+        return stacks
 
 
 def run(

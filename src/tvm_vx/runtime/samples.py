@@ -33,7 +33,7 @@ _DAMAGE = (
 
 
 def _unreadable(path: PathLike, cause: str) -> InputError:
-    return InputError(f"Cannot read '{path}': {cause}. Give an .npz or .npy file saved by NumPy.")
+    return InputError(f"Cannot read '{path}': {cause}. Give an .npz or .npy file saved by NumPy, or photos.")
 
 
 def read_arrays(path: PathLike) -> Sample:
@@ -55,7 +55,10 @@ def read_arrays(path: PathLike) -> Sample:
 
 
 def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
-    """As `np.savez`, which cannot take every name as a keyword."""
+    """As `np.savez`, which cannot take every name as a keyword. Samples of unlike lengths become NAME/0, NAME/1..."""
+    ragged = {name: array for name, array in arrays.items() if np.asarray(array).dtype == object}
+    arrays = {name: array for name, array in arrays.items() if name not in ragged}
+    arrays.update({f"{name}/{at}": each for name, array in ragged.items() for at, each in enumerate(array)})
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
@@ -130,15 +133,23 @@ def batch_of(data: Any, *model: Any) -> Batch:
 def stream(data: Data, *model: Any) -> Iterator[Sample]:
     """The samples of a file, a folder of files in the order of their names, arrays, or an iterable of those."""
     if isinstance(data, str | Path) and Path(data).is_dir():
-        files = [path for path in Path(data).iterdir() if path.suffix.lower() in (".npy", ".npz")]
-        if not files:
-            raise InputError(f"The folder '{data}' is empty of .npy and .npz files. Put the samples in it.")
-        data = sorted(files, key=lambda path: _natural(path.name))
+        if not (files := array_files(Path(data))):
+            raise InputError(f"The folder '{data}' is empty of photos and of .npy and .npz files. Put samples in it.")
+        data = files
     parts = [data] if isinstance(data, str | Path | np.ndarray | Mapping) else data
     assert isinstance(parts, Iterable)
     return itertools.chain.from_iterable(batch_of(part, *model) for part in parts)
 
 
-def _natural(name: str) -> list[str]:
-    """Sorts frame2 before frame10."""
-    return ["".join(run).zfill(20) if digits else "".join(run) for digits, run in itertools.groupby(name, str.isdigit)]
+def array_files(folder: Path) -> list[Path]:
+    return in_natural_order(path for path in folder.iterdir() if path.suffix.lower() in (".npy", ".npz"))
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """With frame2 before frame10."""
+
+    def key(path: Path) -> list[str]:
+        runs = itertools.groupby(str(path), str.isdigit)
+        return ["".join(run).zfill(20) if digits else "".join(run) for digits, run in runs]
+
+    return sorted(paths, key=key)

@@ -1,6 +1,7 @@
 """Walking an ONNX graph: each node is converted, expanded by its definition, or folded."""
 
 import contextlib
+import copy
 from collections import ChainMap, Counter
 from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import onnx
 
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend.cutting import check_cuts
 from tvm_vx.frontend.model import InputOptions, Model, Refusals
 from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers its converters.
     control,
@@ -25,7 +27,9 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
     recurrent,
     reductions,
     resize,
+    selection,
 )
+from tvm_vx.frontend.onnx.lengths import Lengths
 from tvm_vx.frontend.onnx.site import CONVERTERS, Site
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const, parameter
@@ -66,10 +70,15 @@ def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onn
     return [nodes[at] for at in order]
 
 
+def _is_computed(value: Node | None) -> bool:
+    return value is not None and not value.is_const and not value.is_a(ops.Input)
+
+
 class _Importer:
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
         self.refusals = Refusals()
-        self._folder = folder
+        self._folder, self.lengths = folder, Lengths()
+        self._is_a_detector = any(node.op_type == "NonMaxSuppression" for node in model.graph.node)
         self._opsets = {entry.domain.replace("ai.onnx", "", 1): entry.version for entry in model.opset_import}
         self._names: Counter[str] = Counter()
         self._depth = self._count = 0
@@ -147,6 +156,8 @@ class _Importer:
             raise
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise _InvalidNodeError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
+        if not results and self._depth == 1:
+            self.refusals.stop_at(name for name, value in zip(node.input, inputs) if _is_computed(value))
         for at, name in enumerate(node.output):
             if name and results and (at >= len(results) or results[at] is None):
                 self.refusals.add(op_type, origin.source, f"its output {at} is not supported")
@@ -175,11 +186,14 @@ class _Importer:
             return self.graph(graph, ChainMap(given, scope), step or within)
 
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        site = Site(node.op_type, Builder(origin), inputs, opset, node.output, attributes, run_body)
+        context = run_body, self.lengths, self._is_a_detector
+        site = Site(node.op_type, Builder(origin), inputs, opset, node.output, attributes, *context)
         converted = CONVERTERS[op_type](site)
         if unread := sorted(set(attributes) - site.read):
             raise UnsupportedError(f"the attribute '{unread[0]}' is not supported")
         results = [converted] if isinstance(converted, Node) else converted
+        from_the_start = op_type == "Slice" and min(site.setting("ends", 2), default=0) >= 0
+        self.lengths.follow(filter(None, results), may_shorten=from_the_start)
         if constant and not all(each is None or each.is_const for each in results):
             return definitions.fold(node, inputs, opset) or results
         return results
@@ -205,8 +219,22 @@ def _extents(value: onnx.ValueInfoProto) -> list[int | str] | None:
     ]
 
 
+def cut(model: onnx.ModelProto, tensors: Sequence[str]) -> None:
+    """Makes these the outputs, and drops the nodes that they do not need."""
+    graph = model.graph
+    check_cuts(tensors, dict.fromkeys(name for node in graph.node for name in node.output if name))
+    declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+    outputs = [copy.copy(declared.get(name, onnx.ValueInfoProto(name=name))) for name in tensors]
+    nodes = [*map(copy.copy, _needed(graph.node, tensors))]
+    del graph.output[:], graph.node[:], graph.value_info[:]
+    graph.output.extend(outputs)
+    graph.node.extend(nodes)
+
+
 def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     model = reading.parse(content)
+    if options.cut_after:
+        cut(model, options.cut_after)
     importer = _Importer(model, path.parent)
     constants = {tensor.name for tensor in model.graph.initializer}
     declared = {str(value.name): value for value in model.graph.input if value.name not in constants}
@@ -222,6 +250,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     results = []
     with contextlib.suppress(_AlreadyRefused):
         results = importer.graph(model.graph, scope)
+    importer.refusals.stop_at(value.name for value in model.graph.output if _is_computed(scope.get(value.name)))
     importer.refusals.raise_if_any()
     outputs = []
     for value, result in zip(model.graph.output, results):
@@ -229,7 +258,8 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
         outputs.append(
             Builder(result.origin).astype(result, reading.declared_dtype(stated) if stated else result.dtype)
         )
-    graph = Graph(tuple(parameters), tuple(outputs))
+    lengths = {at: length for at, result in enumerate(results) if (length := importer.lengths.of(result))}
+    graph = Graph(tuple(parameters), (*outputs, *(length.value for length in lengths.values())))
 
     def input_port(node: Node) -> Port:
         formats = {user.as_(ops.Coding).format if user.is_a(ops.Dequantize) else None for user in graph.users[node]}
@@ -239,4 +269,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
         Port(str(value.name), node.shape, node.dtype, node.as_(ops.Coding).format if node.is_a(ops.Quantize) else None)
         for value, node in zip(model.graph.output, outputs)
     ]
+    for at, length in lengths.items():
+        output_ports.append(Port(f"length of {output_ports[at].name}", (), "int32", internal=True))
+        output_ports[at] = replace(output_ports[at], length=(length.axis, output_ports[-1].name))
     return Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)

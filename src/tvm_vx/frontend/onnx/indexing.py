@@ -3,13 +3,12 @@
 import numpy as np
 from tvm import relax
 
-from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions, rearrange
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const, normal_axis
-from tvm_vx.ir.graph import Node, items
+from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.opaque import relax_op
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
@@ -91,13 +90,3 @@ def _one_hot(site: Site) -> Node:
     )
     off, on = build.split(site[2], 0, 2)
     return build.reshape(build.op(ops.Where(), hot, on, off), hot.shape)
-
-
-@converts("TopK")
-def _top_k(site: Site) -> list[Node]:
-    site.attr("sorted", 1)  # Sorted results are right either way.
-    count, axis = int(np.ravel(site.setting("k", 1))[0]), normal_axis(site.attr("axis", -1), site[0].rank)
-    if not 0 < count <= site[0].shape[axis] or site[0].dtype not in ("float32", "int32", "int64"):
-        raise UnsupportedError(f"it cannot take {count} of {site[0].shape[axis]} {site[0].dtype} values")
-    options = {"k": count, "axis": axis, "largest": bool(site.attr("largest", 1)), "dtype": "int64"}
-    return items(relax_op(site.build.origin, relax.op.topk, site[0], **options))

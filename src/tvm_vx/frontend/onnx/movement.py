@@ -1,5 +1,6 @@
 """Constants, shapes, and operators that move data."""
 
+import functools
 import math
 
 import numpy as np
@@ -43,14 +44,24 @@ def _eye(site: Site) -> Node:
     return const(np.eye(rows, columns, site.attr("k", 0)), dtype=dtype)
 
 
+def _extents(site: Site) -> list[Node]:
+    extents = [const(extent, dtype="int64") for extent in site[0].shape]
+    if length := site.lengths.of(site[0]):
+        extents[length.axis] = site.build.astype(length.value, "int64")
+    return extents
+
+
 @converts("Shape")
 def _shape(site: Site) -> Node:
-    return const(site[0].shape[site.attr("start", 0) : site.attr("end", None)], dtype="int64")
+    extents, kept = _extents(site), slice(site.attr("start", 0), site.attr("end", None))
+    if not site.lengths.of(site[0]):
+        return const(site[0].shape[kept], dtype="int64")
+    return site.build.stack(extents[kept])
 
 
 @converts("Size")
 def _size(site: Site) -> Node:
-    return const(site[0].size, dtype="int64")
+    return functools.reduce(site.build.multiply, _extents(site), const(1, dtype="int64"))
 
 
 @converts("Reshape")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend.onnx.lengths import Lengths
 from tvm_vx.frontend.site import Converters, Operands
 from tvm_vx.ir.graph import Node, Origin
 
@@ -18,6 +19,9 @@ class Site(Operands):
     attributes: dict[str, Any]
     run_body: Callable[[Any, Sequence[Node], Origin | None], list[Node]]
     """Imports a subgraph on the given inputs; with an origin, as one step of this node."""
+    lengths: Lengths
+    in_a_detector: bool
+    """Whether the model has a NonMaxSuppression."""
     read: set[str] = field(default_factory=set)
     """The attributes that the converter has looked at. Any other would be ignored, and so is an error."""
 

@@ -1,6 +1,7 @@
 """Walking a TFLite graph. State kept inside the model becomes internal inputs and outputs."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import tflite
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array, Format
+from tvm_vx.frontend.cutting import check_cuts
 from tvm_vx.frontend.model import InputOptions, Model, Refusals
-from tvm_vx.frontend.tflite import elementwise, layers, movement, recurrent  # noqa: F401  They register converters.
+from tvm_vx.frontend.tflite import elementwise, layers, movement, recurrent, selection  # noqa: F401
 from tvm_vx.frontend.tflite.site import CONVERTERS, Site, TensorInfo, enum_names
 from tvm_vx.frontend.tflite.sparse import densified
 from tvm_vx.ir import ops
@@ -125,19 +127,21 @@ class _Importer:
             values[index] = _real(const(data), info)
         return values[index]
 
-    def _op_type(self, operator: Any) -> str:
+    def op_type(self, operator: Any) -> str:
         if not 0 <= operator.OpcodeIndex() < self.model.OperatorCodesLength():
             raise InputError("an operator has a code that does not exist")
         code = self.model.OperatorCodes(operator.OpcodeIndex())
         name = enum_names(tflite.BuiltinOperator).get(code.BuiltinCode(), f"operator {code.BuiltinCode()}")
         return (code.CustomCode() or b"").decode(errors="replace") if name == "CUSTOM" else name
 
-    def run(self, graph: Any, values: dict[int, Node | None], once: bool = False) -> None:
+    def run(
+        self, graph: Any, values: dict[int, Node | None], once: bool = False, only: Sequence[int] | None = None
+    ) -> None:
         handles: dict[int, str] = {}
-        for position in range(graph.OperatorsLength()):
+        for position in range(graph.OperatorsLength()) if only is None else only:
             operator = graph.Operators(position)
-            op_type, outputs = self._op_type(operator), _vector(operator, "Outputs")
-            name = (_tensor(graph, outputs[0]).Name() or b"").decode(errors="replace") if outputs else ""
+            op_type, outputs = self.op_type(operator), _vector(operator, "Outputs")
+            name = _name(graph, outputs[0]) if outputs else ""
             self._names[name := name or op_type] += 1
             origin = Origin(name if self._names[name] == 1 else f"{name}#{self._names[name]}", op_type)
             results: list[Node] = []
@@ -152,6 +156,8 @@ class _Importer:
                 self.refusals.add(op_type, origin.source, str(error))
             except InputError as error:
                 raise InputError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
+            if outputs and not results and op_type not in STATEFUL:
+                self.refusals.stop_at(_computed(graph, values, _vector(operator, "Inputs")))
             values.update(zip(outputs, results, strict=True) if results else dict.fromkeys(outputs))
 
     def _stateful(
@@ -207,6 +213,34 @@ class _Importer:
         ]
 
 
+def _name(graph: Any, index: int) -> str:
+    return str((_tensor(graph, index).Name() or b"").decode(errors="replace"))
+
+
+def _computed(graph: Any, values: dict[int, Node | None], indices: Sequence[int]) -> list[str]:
+    given = _vector(graph, "Inputs")
+    return [_name(graph, at) for at in indices if at not in given and (node := values.get(at)) and not node.is_const]
+
+
+def cut(content: bytes, tensors: Sequence[str]) -> tuple[list[int], list[int]]:
+    """The indices of these tensors in the main graph, and the positions of the operators that they need."""
+    importer = _Importer(content)
+    main = importer.model.Subgraphs(0)
+    operators = [main.Operators(at) for at in range(main.OperatorsLength())]
+    made = {_name(main, index): index for each in operators for index in _vector(each, "Outputs")}
+    check_cuts(tensors, made)
+    outputs, needed = [made[name] for name in tensors], set[int]()
+    kinds, wanted = [*map(importer.op_type, operators)], set(outputs)
+    # What is written to a variable is needed by the next inference, if this one reads variables.
+    for keeps_state in (False, True):
+        keeps_state &= any(kinds[at] == "READ_VARIABLE" for at in needed)
+        for at, each in reversed([*enumerate(operators)]):
+            if wanted.intersection(_vector(each, "Outputs")) or (keeps_state and kinds[at] in STATEFUL):
+                needed.add(at)
+                wanted.update(_vector(each, "Inputs"))
+    return outputs, sorted(needed)
+
+
 def _tensor(graph: Any, index: int) -> Any:
     if not 0 <= index < graph.TensorsLength():
         raise InputError(f"it names the tensor {index}, which does not exist")
@@ -246,11 +280,13 @@ def import_tflite(path: Path, content: bytes, options: InputOptions) -> Model:
     }
     starts = given | {name: const(value) for name, value in frozen.items()}
     values: dict[int, Node | None] = {by_name[name]: _real(node, infos[by_name[name]]) for name, node in starts.items()}
-    importer.run(main, values)
+    results, needed = cut(content, options.cut_after) if options.cut_after else (_vector(main, "Outputs"), None)
+    importer.run(main, values, only=needed)
+    importer.refusals.stop_at(_computed(main, values, results))
     importer.refusals.raise_if_any()
     inputs = [(Port(name, node.shape, node.dtype, infos[by_name[name]].format), node) for name, node in given.items()]
     outputs, state = [], {}
-    for index in _vector(main, "Outputs"):
+    for index in results:
         info, result = _info(_tensor(main, index)), importer.read(main, values, index)
         if result is None:
             raise InputError(f"nothing in it makes the output '{info.name}'")

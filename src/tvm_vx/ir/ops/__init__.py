@@ -12,4 +12,5 @@ from tvm_vx.ir.ops.layers import *  # noqa: F403
 from tvm_vx.ir.ops.movement import *  # noqa: F403
 from tvm_vx.ir.ops.recurrent import *  # noqa: F403
 from tvm_vx.ir.ops.reductions import *  # noqa: F403
+from tvm_vx.ir.ops.selection import *  # noqa: F403
 from tvm_vx.ir.ops.structure import *  # noqa: F403

@@ -1,0 +1,47 @@
+"""What the options say about a model's samples: arrays or photos, and how photos become inputs."""
+
+from collections.abc import Iterator
+
+from tvm_vx.accuracy.detectors import fits_a_grid
+from tvm_vx.calibrate.detecting import Detecting
+from tvm_vx.frontend.model import Model
+from tvm_vx.options import Options, Unstated
+from tvm_vx.runtime.photos import Photos, photo_paths
+from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.preprocessing import Preprocessing, image_input
+from tvm_vx.runtime.samples import Sample, stream
+
+
+def _as_a_batch_takes_it(model: Model) -> tuple[list[Port], list[str], list[str]]:
+    return [port for port in model.inputs if not port.internal], [*model.state.values()], [*model.frozen]
+
+
+class Calibration:
+    def __init__(self, source: Model, options: Options) -> None:
+        self._source, self._options = source, options
+        self._paths = photo_paths(options.calibration, *_as_a_batch_takes_it(source))
+        self.count = len(self._paths) if self._paths else None
+        ports = [port for port in source.inputs if port.name not in source.feeds]
+        wanted = self._paths or options.preprocessing
+        self.preprocessing = Preprocessing.of(ports, **options.preprocessing) if wanted else None
+        image = image_input(ports)
+        self._size = Preprocessing.of(ports).size if image and image.shape[0] == 1 else None
+
+    @property
+    def has_a_grid(self) -> bool:
+        """Whether an output has the shape of a detector's head."""
+        return bool(self._size) and any(fits_a_grid(port.shape, self._size or (0, 0)) for port in self._source.outputs)
+
+    @property
+    def detecting(self) -> Detecting | None:
+        options = self._options
+        is_free = isinstance(options.min_sqnr, Unstated) and options.precision == "auto"
+        asked = options.detections != "none" and (self._paths or options.detections != "auto")
+        return Detecting(options.detections, self._size or (1, 1)) if is_free and asked else None
+
+    def samples(self, model: Model) -> Iterator[Sample]:
+        """For the model as it is compiled. With a camera, arrays are its frames."""
+        assert self._options.calibration is not None
+        if self._paths and self.preprocessing:
+            return iter(Photos(self._paths, self.preprocessing, *_as_a_batch_takes_it(model)[:2]))
+        return stream(self._options.calibration, *_as_a_batch_takes_it(model))

@@ -1,0 +1,64 @@
+"""Judging a detector's plans by what it finds on the calibration photos.
+
+Nearly all of a head's values belong to cells with nothing in them. To hold those to 30 dB takes 16 bits throughout,
+and finds no more.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm_vx.accuracy.detections import CONFIDENT, FAINT, DetectionCount, DetectionNoise
+from tvm_vx.accuracy.detectors import Candidates, boxes_and_scores, recognise
+from tvm_vx.calibrate.interpreter import Interpreter, Kernels
+from tvm_vx.calibrate.sensitivity import Judge
+from tvm_vx.calibrate.statistics import Numbered, Observed
+from tvm_vx.calibrate.watched import Watched
+from tvm_vx.formats import Array
+from tvm_vx.ir.graph import Graph
+
+TARGET_DB = 22.0
+"""Of the scores and boxes of likely candidates. A score then moves by about 0.04, and 0.15 would lose a detection."""
+_LEAST_DETECTIONS = 10
+_MOST_PHOTOS = 24
+
+
+@dataclass(frozen=True)
+class Detecting:
+    kind: str
+    size: tuple[int, int]
+    """The input's width and height."""
+
+
+class Finder:
+    def __init__(self, reference: Interpreter, kernels: Kernels, watched: Watched, observed: Observed) -> None:
+        self._reference, self._kernels, self._watched = reference, kernels, watched
+        self._aside = observed.set_aside[: _MOST_PHOTOS // 3]
+        self._photos = [*self._aside, *observed.fitted[: _MOST_PHOTOS - len(self._aside)]]
+        self._expected = self._outputs(reference, self._photos)
+        self._head: Candidates | None = None
+
+    def _outputs(self, interpreter: Interpreter, photos: Sequence[Numbered]) -> list[list[Array]]:
+        ports = self._watched.ports[: self._watched.outputs]
+        return [[port.real(x).copy() for port, x in zip(ports, interpreter.run(photo))] for _, photo in photos]
+
+    def judge(self, detecting: Detecting) -> Judge | None:
+        """None if this is no detector, or if it finds too little in the photos to tell plans apart."""
+        if self._watched.exact:
+            head = boxes_and_scores(self._expected, self._watched.chosen_from)
+        else:
+            head = recognise(detecting.kind, self._expected, detecting.size)
+        if not isinstance(head, Candidates):
+            return None
+        counts = [len(head.detections(each, CONFIDENT).scores) for each in self._expected]
+        if sum(counts) < _LEAST_DETECTIONS:
+            return None
+        self._head, ports = head, self._watched.ports
+        aside = sum(map(bool, counts[: len(self._aside)]))
+        telling = [photo for photo, count in zip(self._photos, counts) if count]
+        return Judge(self._reference, self._kernels, telling, aside, lambda x: DetectionNoise(head, ports, x), {})
+
+    def count(self, final: Graph) -> DetectionCount:
+        assert self._head is not None
+        sides = self._expected, self._outputs(Interpreter(final, self._kernels), self._photos)
+        pairs = [tuple(self._head.detections(each, FAINT) for each in pair) for pair in zip(*sides)]
+        return DetectionCount.of(self._head.kind, [(theirs, ours) for theirs, ours in pairs])

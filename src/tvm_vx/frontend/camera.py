@@ -1,0 +1,97 @@
+"""Putting a model's preprocessing in front of it, so that it takes a camera's bytes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tvm_vx.formats import Array, Format
+from tvm_vx.frontend.model import Model
+from tvm_vx.ir import ops
+from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.formats import is_integer
+from tvm_vx.ir.graph import Graph, Node, Origin, redirect
+from tvm_vx.relay_passes.fold_colours import CAMERA
+from tvm_vx.runtime import cameras
+from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.preprocessing import Preprocessing
+
+_PIXELS = Format.of("uint8", 1, 0)
+_EVERY_PIXEL = np.arange(256)[:, None]
+
+
+def _closest_codes(matrix: Array) -> Node:
+    """Of a few numbers, for which some scales fit much better than others."""
+    formats = [Format.uint8(matrix.min(), matrix.max(), levels) for levels in np.linspace(255, 128, 1_000)]
+    return const(matrix).with_format(min(formats, key=lambda each: np.abs(each.round(matrix) - matrix).max()))
+
+
+def _mixed(build: Builder, x: Node, matrix: Array, offsets: Array, result: Format | None) -> Node:
+    """A convolution of one pixel. With a format for its result it is quantized here, and otherwise by the plan."""
+    filters = matrix[:, :, None, None]
+    weights = _closest_codes(filters) if result else const(filters)
+    # The weights' rounding should cost nothing at mid grey.
+    bias = offsets + 128 * (filters - weights.value).sum((1, 2, 3))
+    return build.op(ops.Conv2d(), x, weights, const(bias)).with_format(result)
+
+
+def _from_nv12(build: Builder, frame: Node, wants_gray: bool) -> Node:
+    height, width = frame.shape[1] * 2 // 3, frame.shape[2]
+    luma, chroma = build.role("planes").split(frame, 1, [height, height // 2])
+    planes = [build.role("luma").reshape(luma, (1, 1, height, width))]
+    if not wants_gray:
+        build = build.role("chroma")
+        pairs = build.transpose(build.reshape(chroma, (1, height // 2, width // 2, 2)), (0, 3, 1, 2))
+        planes.append(build.take(build.take(pairs, np.arange(width) // 2, 3), np.arange(height) // 2, 2))
+    count = 1 if wants_gray else 3
+    matrix, build = cameras.FROM_YUV[:count, :count], build.role("from yuv")
+    return _mixed(build, build.concat(planes, 1), matrix, -matrix @ cameras.YUV_OF_BLACK[:count], _PIXELS)
+
+
+def _first_real(graph: Graph, given: Node) -> Node:
+    """The end of the conversions of the source model's input."""
+    while graph.used_once(given) and graph.users[given] and not is_integer(given.format):
+        (user,) = graph.users[given]
+        if not (user.is_a(ops.Convert, ops.Dequantize, ops.Cast) and user.is_real):
+            break
+        given = user
+    return given
+
+
+def _as_codes(gain: Array, offset: Array, wanted: Format | None) -> Format | None:
+    """The format under which the pixels are the input's codes as they are, if there is one."""
+    real = _EVERY_PIXEL * gain + offset
+    if wanted is None:
+        wanted = Format.of("uint8", abs(gain[0]), np.clip(round(-offset[0] / gain[0]), 0, 255))
+        return wanted if np.allclose(wanted.decode(_EVERY_PIXEL), real, atol=1e-3 * wanted.scale, rtol=0) else None
+    wanted = wanted.as_uint8()
+    return wanted if wanted.dtype == "uint8" and (wanted.encode(real) == _EVERY_PIXEL).all() else None
+
+
+def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
+    assert preprocessing.camera is not None
+    camera, order, graph = preprocessing.camera, preprocessing.channel_order, model.graph
+    at = [port.name for port in model.inputs].index(preprocessing.port.name)
+    port = Port(preprocessing.port.name, cameras.frame_shape(camera, *preprocessing.size[::-1]), "uint8")
+    frame, build = parameter(port.name, port.shape, port.dtype), Builder(Origin(f"{camera} camera", CAMERA))
+    first, (gain, offset) = _first_real(graph, graph.inputs[at]), preprocessing.line()
+    wanted = first.format if is_integer(first.format) else None
+    own = None if camera == "nv12" else _as_codes(gain, offset, wanted)
+    x = build.op(ops.Dequantize(own or _PIXELS), frame)
+    if camera == "nv12":
+        x, given = _from_nv12(build, x, order == "gray"), "gray" if order == "gray" else "rgb"
+    else:
+        x, given = build.transpose(x, (0, 3, 1, 2)), camera
+    matrix = cameras.colour_matrix(given, order)
+    if not own:
+        x = _mixed(build.role("colours"), x, gain[:, None] * matrix, offset, wanted)
+    elif given != order:
+        exact = const(matrix[:, :, None, None], Format.uint8(0, 1) if wanted and order != "gray" else None)
+        x = build.role("colours").op(ops.Conv2d(), x, exact, const(0 * offset)).with_format(wanted)
+    x = build.reshape(x if preprocessing.layout == "NCHW" else build.transpose(x, (0, 2, 3, 1)), first.shape)
+    if not first.is_real:
+        x = build.op(ops.Quantize(model.inputs[at].format or Format(first.dtype)), x)
+    inputs = (*graph.inputs[:at], frame, *graph.inputs[at + 1 :])
+    ports = (*model.inputs[:at], port, *model.inputs[at + 1 :])
+    whole = redirect(Graph(inputs, graph.outputs), {first: x})
+    made = Model.of(model.path, model.model_format, whole, ports, model.outputs, model.state, model.frozen)
+    return replace(made, cut_after=model.cut_after)
