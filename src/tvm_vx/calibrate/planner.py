@@ -106,7 +106,8 @@ class Planner:
             reference, self.kernels, *affordable_samples(watched.graph, observed), watched.measure, visible
         )
         self._finder = partial(Finder, reference, self.kernels, watched, observed)
-        assert isinstance(measure := self._judge.measure, Measure)
+        measure = self._judge.measure
+        assert isinstance(measure, Measure)
         self._packed = [node for at, node in enumerate(watched.counted.outputs) if measure.has_unlike_parts(at)]
         self._scale = Scale(self._judge, watched.outputs)
         adding = accumulating_tensors(graph, self._carried)
