@@ -30,11 +30,12 @@ def _mixed(build: Builder, x: Node, matrix: Array, offsets: Array, result: Forma
     filters = matrix[:, :, None, None]
     weights = _closest_codes(filters) if result else const(filters)
     # The weights' rounding should cost nothing at mid grey.
-    bias = offsets + 128 * (filters - weights.value).sum((1, 2, 3))
+    bias = offsets + 128 * (filters.astype(np.float32) - weights.value).sum((1, 2, 3))
     return build.op(ops.Conv2d(), x, weights, const(bias)).with_format(result)
 
 
-def _from_nv12(build: Builder, frame: Node, wants_gray: bool) -> Node:
+def _from_nv12(build: Builder, frame: Node, wants_gray: bool, pixels: Format) -> Node:
+    """RGB or grey pixels as the codes of `pixels`, whose ends clip them."""
     height, width = frame.shape[1] * 2 // 3, frame.shape[2]
     luma, chroma = build.role("planes").split(frame, 1, [height, height // 2])
     planes = [build.role("luma").reshape(luma, (1, 1, height, width))]
@@ -43,8 +44,9 @@ def _from_nv12(build: Builder, frame: Node, wants_gray: bool) -> Node:
         pairs = build.transpose(build.reshape(chroma, (1, height // 2, width // 2, 2)), (0, 3, 1, 2))
         planes.append(build.take(build.take(pairs, np.arange(width) // 2, 3), np.arange(height) // 2, 2))
     count = 1 if wants_gray else 3
-    matrix, build = cameras.FROM_YUV[:count, :count], build.role("from yuv")
-    return _mixed(build, build.concat(planes, 1), matrix, -matrix @ cameras.YUV_OF_BLACK[:count], _PIXELS)
+    matrix, build = cameras.FROM_YUV[:count, :count] * pixels.scale, build.role("from yuv")
+    offsets = pixels.limits[0] - matrix @ cameras.YUV_OF_BLACK[:count]
+    return _mixed(build, build.concat(planes, 1), matrix, offsets, pixels)
 
 
 def _first_real(graph: Graph, given: Node) -> Node:
@@ -75,10 +77,10 @@ def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
     frame, build = parameter(port.name, port.shape, port.dtype), Builder(Origin(f"{camera} camera", CAMERA))
     first, (gain, offset) = _first_real(graph, graph.inputs[at]), preprocessing.line()
     wanted = first.format if is_integer(first.format) else None
-    own = None if camera == "nv12" else _as_codes(gain, offset, wanted)
-    x = build.op(ops.Dequantize(own or _PIXELS), frame)
+    own = _as_codes(gain, offset, wanted)
+    x = build.op(ops.Dequantize(own if own and camera != "nv12" else _PIXELS), frame)
     if camera == "nv12":
-        x, given = _from_nv12(build, x, order == "gray"), "gray" if order == "gray" else "rgb"
+        x, given = _from_nv12(build, x, order == "gray", own or _PIXELS), "gray" if order == "gray" else "rgb"
     else:
         x, given = build.transpose(x, (0, 3, 1, 2)), camera
     matrix = cameras.colour_matrix(given, order)

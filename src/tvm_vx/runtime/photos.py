@@ -63,7 +63,7 @@ def _listed(path: Path) -> list[Path]:
             found.append(path.parent / match[1].replace("\\", "/"))
             if "\0" in line or not os.path.isfile(found[-1]):
                 raise InputError(
-                    f"Line {number} of '{path}' names '{match[1]}', which is no file. Paths count from the list's folder."
+                    f"Line {number} of '{path}' names '{match[1]}', which is no file. Paths start at the list's folder."
                 )
     if not found:
         raise InputError(f"The list '{path}' is empty. Write one photo's path on each line.")

@@ -24,9 +24,9 @@ def layout_of(port: Port) -> str | None:
     """None for an input that is no image."""
     for layout in ("NCHW", "NHWC", "NHW"):
         extents = dict(zip(layout, port.shape))
-        if len(layout) == len(port.shape) and extents.get("C", 1) in (1, 3) and port.dtype != "bool":
-            if min(extents["H"], extents["W"]) >= _SMALLEST_SIDE:
-                return layout
+        fits = len(layout) == len(port.shape) and extents.get("C", 1) in (1, 3) and port.dtype != "bool"
+        if fits and min(extents["H"], extents["W"]) >= _SMALLEST_SIDE:
+            return layout
     return None
 
 
