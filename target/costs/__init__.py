@@ -207,6 +207,11 @@ def wide_layer(chip: Chip, weights: int, products: int) -> float:
     return 1.1 * weights / _BYTES_PER_CYCLE + 4 * products / chip.macs_per_cycle
 
 
+def wide_stride(chip: Chip, inputs: int) -> float:
+    """The NN engine strides by itself only in uint8. Otherwise the input is reshuffled, and read from DDR again."""
+    return 0 if chip.native_strides else _TP_COPY_SHARE * 3.2 * inputs + 2 * inputs / _BYTES_PER_CYCLE
+
+
 def conversion(elements: int) -> float:
     return _SHADER_CALL + elements / _BYTES_PER_CYCLE
 

@@ -82,7 +82,7 @@ class DetectionNoise:
         in_scores = np.sum((scores - our_scores) ** 2, where=~(np.maximum(scores, our_scores) < FAINT))
         likely = np.flatnonzero((best := scores.max(1)) >= FAINT)
         sides = np.tile(np.maximum(np.abs(boxes[likely, 2:] - boxes[likely, :2]), 1e-3), 2)
-        in_boxes = np.sum(((boxes[likely] - our_boxes[likely]) / sides * best[likely, None]) ** 2)
+        in_boxes = np.sum(((boxes[likely] - our_boxes[likely]) / sides * best[likely, None]) ** 2) / 2
         return np.asarray(
             np.nan_to_num(np.array([in_scores, in_boxes], np.float64) / self._signal, nan=1e9, posinf=1e9)
         )

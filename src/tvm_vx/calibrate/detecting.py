@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm_vx.accuracy.detections import CONFIDENT, FAINT, DetectionCount, DetectionNoise
-from tvm_vx.accuracy.detectors import Candidates, boxes_and_scores, recognise
+from tvm_vx.accuracy.detectors import Candidates, Head, boxes_and_scores, recognise
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.sensitivity import Judge
 from tvm_vx.calibrate.statistics import Numbered, Observed
 from tvm_vx.calibrate.watched import Watched
 from tvm_vx.formats import Array
-from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.graph import Graph, Node
 
-TARGET_DB = 22.0
-"""Of the scores and boxes of likely candidates. A score then moves by about 0.04, and 0.15 would lose a detection."""
+TARGET_DB = 20.0
+"""Of the scores and boxes of likely candidates. A score then moves by about 0.05, and 0.15 would lose a detection."""
 _LEAST_DETECTIONS = 10
 _MOST_PHOTOS = 24
 
@@ -56,6 +56,11 @@ class Finder:
         aside = sum(map(bool, counts[: len(self._aside)]))
         telling = [photo for photo, count in zip(self._photos, counts) if count]
         return Judge(self._reference, self._kernels, telling, aside, lambda x: DetectionNoise(head, ports, x), {})
+
+    @property
+    def joined(self) -> list[Node]:
+        """The output that holds both boxes and scores, which never share an 8-bit scale."""
+        return [self._watched.graph.outputs[self._head.output]] if isinstance(self._head, Head) else []
 
     def count(self, final: Graph) -> DetectionCount:
         assert self._head is not None

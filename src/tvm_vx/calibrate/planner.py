@@ -240,6 +240,7 @@ class Planner:
             return None
         other = copy.copy(self)
         other._judge, other._scale, other._spaces, other._tried = judge, Scale(judge, self._watched.outputs), {}, {}
+        other._packed = [*self._packed, *finder.joined]
         found = other.plan(replace(goal, min_sqnr=TARGET_DB, narrow_weights=False, detecting=None))
         figure, count = self.figure(found.plan), finder.count(self._finish(self._watched.counted, found.plan))
         if found.shortfall or figure.sqnr_db >= goal.min_sqnr:

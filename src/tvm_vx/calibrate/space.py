@@ -191,6 +191,8 @@ class Space:
             cycles += sum(costs.wide_sum(each.size) for each in sums)
         for layer in self.layers.get(unit.layer or "", ()):
             cycles += costs.wide_layer(self._chip, layer.args[1].size, layer.products)
+            if max(layer.as_(ops.Windowed).strides) > 1:
+                cycles += costs.wide_stride(self._chip, layer.args[0].size)
             cycles += 0 if unit.tie else costs.conversion(layer.args[0].size)
         return cycles
 

@@ -9,7 +9,7 @@ from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const, parameter
 from tvm_vx.ir.formats import is_integer
-from tvm_vx.ir.graph import Graph, Node, Origin, redirect
+from tvm_vx.ir.graph import Graph, Node, Origin, in_order, redirect
 from tvm_vx.relay_passes.fold_colours import CAMERA
 from tvm_vx.runtime import cameras
 from tvm_vx.runtime.ports import Port
@@ -76,6 +76,8 @@ def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
     port = Port(preprocessing.port.name, cameras.frame_shape(camera, *preprocessing.size[::-1]), "uint8")
     frame, build = parameter(port.name, port.shape, port.dtype), Builder(Origin(f"{camera} camera", CAMERA))
     first, (gain, offset) = _first_real(graph, graph.inputs[at]), preprocessing.line()
+    if (coded := preprocessing.port.format) and not any(x.is_a(ops.Dequantize) for x in in_order([first])):
+        gain, offset = gain / coded.scale, offset / coded.scale + coded.zero_point  # The model reads the bare codes.
     wanted = first.format if is_integer(first.format) else None
     own = _as_codes(gain, offset, wanted)
     x = build.op(ops.Dequantize(own if own and camera != "nv12" else _PIXELS), frame)
@@ -91,7 +93,7 @@ def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
         x = build.role("colours").op(ops.Conv2d(), x, exact, const(0 * offset)).with_format(wanted)
     x = build.reshape(x if preprocessing.layout == "NCHW" else build.transpose(x, (0, 2, 3, 1)), first.shape)
     if not first.is_real:
-        x = build.op(ops.Quantize(model.inputs[at].format or Format(first.dtype)), x)
+        x = build.op(ops.Quantize(Format(first.dtype)), x)
     inputs = (*graph.inputs[:at], frame, *graph.inputs[at + 1 :])
     ports = (*model.inputs[:at], port, *model.inputs[at + 1 :])
     whole = redirect(Graph(inputs, graph.outputs), {first: x})
