@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_vx.accuracy.detectors import Candidates, Found
+from tvm_vx.accuracy.detectors import Candidates, Found, suppressed
 from tvm_vx.accuracy.measure import PartAccuracy
 from tvm_vx.formats import Array, decibels
 from tvm_vx.ir.ops import overlaps
@@ -63,29 +63,35 @@ class DetectionCount:
         return f"{self.kept} of {self.source} detections kept, {self.lost} lost, {self.invented} invented"
 
 
+def _drifts(found: Found, boxes: Array, scores: Array) -> Array:
+    """For each detection, how its score and its box differ from the other side's best candidate in that place."""
+    rows = []
+    for box, kind, score in zip(*found):
+        live = np.flatnonzero(scores[:, kind] > FAINT / 4)
+        shares = np.append(overlaps(box, boxes[live]), 1)
+        rivals = np.append(scores[live, kind], 1e-9) * (shares >= _SAME_BOX)
+        rows.append([score - rivals.max(), score * (1 - shares[rivals.argmax()]) / 2])
+    return np.reshape(rows, (-1, 2))
+
+
 class DetectionNoise:
-    """A `Measure` of a head's likely candidates alone, which changes smoothly where a count of detections jumps."""
+    """A `Measure` of the drift of a head's detections, which changes smoothly where a count of them jumps."""
 
     owners = np.zeros(2, int)
 
     def __init__(self, head: Candidates, ports: Sequence[Port], expected: Sequence[Sequence[Array]]) -> None:
         self._head, self._ports = head, ports
-        self._expected = [*map(self._candidates, expected)]
-        likely = [scores[scores >= FAINT] for _, scores in self._expected]
-        self._signal = sum(float(np.sum(each**2)) for each in likely) / len(expected)
+        self._expected = [*map(self._read, expected)]
+        self._signal = sum(float(np.sum(found.scores**2)) for found, _, _ in self._expected) / len(expected)
 
-    def _candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
-        return self._head.candidates([port.real(each) for port, each in zip(self._ports, outputs)])
+    def _read(self, outputs: Sequence[Array]) -> tuple[Found, Array, Array]:
+        boxes, scores = self._head.candidates([port.real(each) for port, each in zip(self._ports, outputs)])
+        return suppressed(boxes, scores, FAINT), boxes.copy(), scores.copy()
 
     def noise(self, at: int, outputs: Sequence[Array]) -> Array:
-        (boxes, scores), (our_boxes, our_scores) = self._expected[at], self._candidates(outputs)
-        in_scores = np.sum((scores - our_scores) ** 2, where=~(np.maximum(scores, our_scores) < FAINT))
-        likely = np.flatnonzero((best := scores.max(1)) >= FAINT)
-        sides = np.tile(np.maximum(np.abs(boxes[likely, 2:] - boxes[likely, :2]), 1e-3), 2)
-        in_boxes = np.sum(((boxes[likely] - our_boxes[likely]) / sides * best[likely, None]) ** 2) / 2
-        return np.asarray(
-            np.nan_to_num(np.array([in_scores, in_boxes], np.float64) / self._signal, nan=1e9, posinf=1e9)
-        )
+        theirs, ours = self._expected[at], self._read(outputs)
+        drifts = np.concatenate([_drifts(theirs[0], *ours[1:]), _drifts(ours[0], *theirs[1:])])
+        return np.asarray(np.nan_to_num((drifts**2).sum(0) / 2 / self._signal, nan=1e9, posinf=1e9))
 
     def figures(self, noise: Array) -> list[PartAccuracy]:
         parts = zip(("scores of detections", "boxes of detections"), noise.mean(0))

@@ -54,6 +54,18 @@ def fits_a_grid(shape: Sequence[int], size: tuple[int, int]) -> bool:
     return len(shape) == 3 and any(_cells(size, count) is not None for count in counts)
 
 
+def suppressed(boxes: Array, scores: Array, least: float) -> Found:
+    """Each candidate with its best class, unless a better one of that class overlaps it."""
+    best = scores.max(1)
+    likely = np.argsort(-best, kind="stable")[: min((best >= least).sum(), _MOST_CANDIDATES)]
+    found, left, kept = Found(boxes[likely], scores[likely].argmax(1), best[likely]), np.arange(len(likely)), []
+    while left.size:
+        kept.append(first := left[0])
+        is_apart = overlaps(found.boxes[first], found.boxes[left[1:]]) < _SAME_OBJECT
+        left = left[1:][is_apart | (found.classes[left[1:]] != found.classes[first])]
+    return found.picked(kept)
+
+
 class Candidates:
     """Outputs from before suppression."""
 
@@ -64,17 +76,7 @@ class Candidates:
         raise NotImplementedError
 
     def detections(self, outputs: Sequence[Array], least: float) -> Found:
-        boxes, scores = self.candidates(outputs)
-        found = Found(boxes, scores.argmax(1), scores.max(1))
-        left, kept = (
-            np.argsort(-found.scores, kind="stable")[: min((found.scores >= least).sum(), _MOST_CANDIDATES)],
-            [],
-        )
-        while left.size:
-            kept.append(best := left[0])
-            others = (found.classes[left] != found.classes[best]) | (overlaps(boxes[best], boxes[left]) < _SAME_OBJECT)
-            left = left[1:][others[1:]]
-        return found.picked(kept)
+        return suppressed(*self.candidates(outputs), least)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tvm_vx.calibrate.watched import Watched
 from tvm_vx.formats import Array
 from tvm_vx.ir.graph import Graph, Node
 
-TARGET_DB = 20.0
-"""Of the scores and boxes of likely candidates. A score then moves by about 0.05, and 0.15 would lose a detection."""
+TARGET_DB = 18.0
+"""Of the scores and boxes of detections. Losing one in 25 outright would bring them down to this."""
 _LEAST_DETECTIONS = 10
 _MOST_PHOTOS = 24
 
