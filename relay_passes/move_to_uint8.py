@@ -20,7 +20,9 @@ def move_to_uint8(graph: Graph) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
         if node.is_a(ops.Cast) and node.is_real and node.args[0].is_a(ops.Input) and node.args[0].dtype == "uint8":
             build = Builder(node.origin)  # Bytes that the model casts are codes with a step of one.
-            return build.rounded(build.op(ops.Dequantize(Format("uint8")), *node.args), node.format and node.format.as_uint8())
+            return build.rounded(
+                build.op(ops.Dequantize(Format("uint8")), *node.args), node.format and node.format.as_uint8()
+            )
         if node.format is None or node.format.dtype != "int8" or node.format.axis is not None:
             return None
         moved = node.format.as_uint8()

@@ -147,7 +147,9 @@ def test_heads_are_recognised_and_decoded(kind):
     outputs = [(rows.T if kind == "yolov8" else rows)[None]]
     head = recognise("auto", [outputs], (64, 32))
     assert head.kind == kind
-    np.testing.assert_allclose(np.hstack([np.ravel(x) for x in head.detections(outputs, 0.25)]), [12, 8, 28, 16, 2, 0.72], 1e-5)
+    np.testing.assert_allclose(
+        np.hstack([np.ravel(x) for x in head.detections(outputs, 0.25)]), [12, 8, 28, 16, 2, 0.72], 1e-5
+    )
 
 
 def blob_detector(net, gain=24.0):

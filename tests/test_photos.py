@@ -79,11 +79,15 @@ def test_an_ordinary_folder(net, tmp_path, caplog):
     assert "Skipped 3 file(s)" in caplog.text
     assert "With no --std" in caplog.text
     assert np.abs(values[:5] - smooth_pixels(0)).mean((1, 2, 3)).max() < 4
-    np.testing.assert_array_equal(values[5:], np.broadcast_to(np.asarray(photo.convert("L"))[..., None], (2, 12, 16, 3)))
+    np.testing.assert_array_equal(
+        values[5:], np.broadcast_to(np.asarray(photo.convert("L"))[..., None], (2, 12, 16, 3))
+    )
 
 
 def test_a_list_saved_on_windows(net, photos):
-    (listed := photos.parent / "set.TXT").write_bytes('\r\n.\\photos\\2.png\r\n\r\n"photos/0.png" 17 \r\n'.encode("utf-8-sig"))
+    (listed := photos.parent / "set.TXT").write_bytes(
+        '\r\n.\\photos\\2.png\r\n\r\n"photos/0.png" 17 \r\n'.encode("utf-8-sig")
+    )
     np.testing.assert_array_equal(echoed(echo(net, 1, 12, 16, 3), listed)[:, 0], [smooth_pixels(2), smooth_pixels(0)])
 
 
@@ -113,7 +117,9 @@ def first_layers(net, kind):
 
 def nv12_and_its_rgb(rgb):
     """By the usual integer formulas for BT.601."""
-    y, u, v = np.moveaxis(rgb @ np.array([[66, -38, 112], [129, -74, -94], [25, 112, -18]]) / 256 + [16, 128, 128], 2, 0)
+    y, u, v = np.moveaxis(
+        rgb @ np.array([[66, -38, 112], [129, -74, -94], [25, 112, -18]]) / 256 + [16, 128, 128], 2, 0
+    )
     y, u, v = np.rint(y), np.rint(u[::2, ::2]), np.rint(v[::2, ::2])
     frame = np.vstack([y, np.dstack([u, v]).reshape(-1, y.shape[1])]).astype(np.uint8)
     c, d, e = y - 16, *(np.kron(each, np.ones((2, 2))) - 128 for each in (u, v))

@@ -14,6 +14,7 @@ from tvm_vx.codegen.cpu.fusion import Group
 from tvm_vx.codegen.cpu.loops import Code, Expr
 from tvm_vx.codegen.cpu.products import product
 from tvm_vx.codegen.cpu.schedules import Schedule
+from tvm_vx.codegen.cpu.sums import Integers
 from tvm_vx.codegen.cpu.values import Operand, Values
 from tvm_vx.formats import FP16, Shape
 from tvm_vx.ir import ops
@@ -161,10 +162,10 @@ _LOOPS: dict[type[ops.Operator], Callable[[Values, Node, bool], None]] = {
 }
 
 
-def make_kernel(group: Group, schedule: Schedule, lanes: int) -> Kernel:
+def make_kernel(group: Group, schedule: Schedule, lanes: int, integers: Integers | None = None) -> Kernel:
     values, anchor = Values(group, lanes), group.anchor
     if anchor is not None and anchor.is_a(ops.Weighted, ops.Pool):
-        product(values, anchor, schedule)
+        product(values, anchor, schedule, integers)
     elif anchor is not None:
         _LOOPS.get(type(anchor.operator), _reduce)(values, anchor, schedule.parallel)
     elif group.root.is_a(ops.Concat):

@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
+from tvm_vx.codegen.cpu.dots import Dot, dot_for
 from tvm_vx.errors import InputError, choices_hint, first_line
 from tvm_vx.runtime.machine import CHECKED_FEATURES, present_features
 from tvm_vx.target import Host
@@ -24,6 +25,10 @@ class Machine:
     @property
     def family(self) -> str:
         return self.triple.split("-")[0]
+
+    @property
+    def dot(self) -> Dot:
+        return dot_for(self.family, self.features, self.lanes)
 
     @property
     def name(self) -> str:

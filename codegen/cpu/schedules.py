@@ -13,6 +13,7 @@ from tvm_vx.ir.graph import Node
 _WORTH_THREADS = 200_000
 _ACCUMULATORS = 12
 _CACHED_FLOATS = 64_000
+_NEAR_FLOATS = 3_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,16 @@ class Schedule:
     channels_outside: bool = False
     """Keep a block of weights in the cache while the pixels pass, rather than the reverse."""
     parallel: bool = False
+    planes: int = 1
+    """How many groups are padded before the first is computed. A load soon after the stores that it spans stalls."""
+
+
+def is_pointwise(node: Node) -> bool:
+    """Such a convolution takes a whole plane as one row."""
+    if not node.is_a(ops.Conv2d):
+        return False
+    conv = node.as_(ops.Conv2d)
+    return node.args[1].shape[2:] == (1, 1) and max(conv.strides) == 1 and not any(conv.padding)
 
 
 def _shape_of_work(node: Node, kind: str, lanes: int) -> tuple[int, int, float]:
@@ -33,7 +44,7 @@ def _shape_of_work(node: Node, kind: str, lanes: int) -> tuple[int, int, float]:
     channels = node.shape[1] // node.as_(ops.Windowed).groups
     if kind == "channels":
         return node.size // node.shape[1], blocks(channels, lanes), channels / lanes / blocks(channels, lanes)
-    height, width = node.shape[2:]
+    height, width = (1, math.prod(node.shape[2:])) if is_pointwise(node) else node.shape[2:]
     return channels, height * blocks(width, lanes), width / lanes / blocks(width, lanes)
 
 
@@ -60,7 +71,7 @@ def options(node: Node) -> dict[str, list[Any]]:
 
 
 def as_choices(schedule: Schedule) -> dict[str, Any]:
-    lanes, rows, vectors, *rest = astuple(schedule)
+    lanes, rows, vectors, *rest, _ = astuple(schedule)
     return {"tiling": f"{lanes} {rows} {vectors}", **dict(zip(("unroll", "channels_outside", "parallel"), rest))}
 
 
@@ -69,12 +80,18 @@ def from_choices(choices: Mapping[str, Any]) -> Schedule:
     return Schedule(lanes, int(rows), int(vectors), choices["unroll"], choices["channels_outside"], choices["parallel"])
 
 
+def _planes(node: Node) -> int:
+    groups = node.shape[1] if node.is_a(ops.Pool) else node.as_(ops.Windowed).groups
+    each = math.prod(node.args[0].shape[1:]) // groups
+    return max(count for count in (1, 2, 4, 8) if count == 1 or (groups % count == 0 and count * each <= _NEAR_FLOATS))
+
+
 def default_schedule(anchor: Node | None, size: int, lanes: int, threads: bool = True) -> Schedule:
     work = 8 * size + (max(anchor.products, 4 * anchor.args[0].size) if anchor else 0)
     parallel = threads and work > _WORTH_THREADS
     if anchor is None or not anchor.is_a(ops.Weighted):
-        return Schedule(parallel=parallel)
+        return Schedule(parallel=parallel, planes=_planes(anchor) if anchor and anchor.is_a(ops.Pool) else 1)
     x, weights, _ = anchor.args
     outside = (weights.size > _CACHED_FLOATS and weights.size > math.prod(x.shape[1:])) or x.size <= _CACHED_FLOATS // 8
-    candidates = [Schedule(*tiling, 2, outside, parallel) for tiling in tilings(anchor)]
+    candidates = [Schedule(*tiling, 2, outside, parallel, _planes(anchor)) for tiling in tilings(anchor)]
     return min(candidates, key=lambda schedule: cycles_per_product(anchor, schedule, lanes))

@@ -46,12 +46,12 @@ class Values:
         self._known: dict[Any, Expr] = {}
         self.output = tirx.decl_buffer(group.root.shape, group.root.dtype, "output")
 
-    def table(self, node: Node, make: Callable[[Node], Array]) -> Buffer:
-        if (node, "table") not in self._buffers:
+    def table(self, node: Node, make: Callable[[Node], Array], name: str = "table") -> Buffer:
+        if (node, name) not in self._buffers:
             example = make(node)
-            buffer = tirx.decl_buffer(example.shape, example.dtype.name, "table")
-            self._buffers[node, "table"] = Operand(self._positions[node], make), buffer
-        return self._buffers[node, "table"][1]
+            buffer = tirx.decl_buffer(example.shape, example.dtype.name, name)
+            self._buffers[node, name] = Operand(self._positions[node], make), buffer
+        return self._buffers[node, name][1]
 
     def finish(self) -> tuple[Any, list[Operand]]:
         operands, buffers = [each for each, _ in self._buffers.values()], [each for _, each in self._buffers.values()]

@@ -23,7 +23,11 @@ def _span(origin: Origin) -> Any:
 class FunctionWriter:
     """Collects the bindings of one dataflow block, or with `builder` emits them into its current block."""
 
-    def __init__(self, graph: Graph, callees: Mapping[str, Any] | None = None, builder: Any = None) -> None:
+    def __init__(
+        self, graph: Graph, callees: Mapping[str, Any] | None = None, builder: Any = None, passed_on: Sequence[Any] = ()
+    ) -> None:
+        """`passed_on` are further parameters, which each callee gets too."""
+        self._passed_on = list(passed_on)
         self._builder = builder
         self._callees = {} if callees is None else callees
         self._bindings: list[Any] = []
@@ -76,7 +80,9 @@ class FunctionWriter:
         elif node.is_a(ops.Convert):
             result = self.value(node.args[0])
         elif node.is_a(ops.RegionCall):
-            result = self.bind(relax.Call(self._callees[node.name], [*map(self.value, node.args)]), node)
+            result = self.bind(
+                relax.Call(self._callees[node.name], [*map(self.value, node.args), *self._passed_on]), node
+            )
         else:
             result = self.bind(node.operator.to_relax([*map(self.value, node.args)]), node)
         self.values[node] = result if node.is_a(ops.Dequantize) else self.rounded(result, node)
@@ -93,7 +99,7 @@ class FunctionWriter:
         output = relax.Var("output", returned.ty)
         block = relax.DataflowBlock([*self._bindings, relax.VarBinding(output, returned)])
         body = relax.SeqExpr([block], output)
-        return relax.BlockBuilder().normalize(relax.Function(self._parameters, body, returned.ty))
+        return relax.BlockBuilder().normalize(relax.Function(self._parameters + self._passed_on, body, returned.ty))
 
 
 def write_function(graph: Graph, as_tuple: bool = False, callees: Mapping[str, Any] | None = None) -> Any:

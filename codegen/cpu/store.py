@@ -1,0 +1,53 @@
+"""Keeping constants out of the CPU's code: in the NPU's weight blocks where those hold them, else as codes."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tvm_vx.formats import FP32, Array
+from tvm_vx.ir.graph import Node
+from tvm_vx.runtime.weights import LIST_SUFFIX, Stored, Unpacking, list_text
+
+_OWN_BLOCK = "cpu/codes.weights"
+# An entry in the list takes as much room as this many numbers.
+_FEWEST = 64
+
+
+def exact_codes(constant: Node) -> Array | None:
+    """The codes of a constant, if they give back every bit of its values."""
+    if constant.format is None:
+        return None
+    codes = constant.format.encode(constant.value)
+    return codes if np.array_equal(constant.format.decode(codes), constant.value) else None
+
+
+class WeightStore:
+    def __init__(self, sources: Mapping[str, bytes]) -> None:
+        """`sources` are the files of the package's folder `regions`."""
+        self._blocks = {f"regions/{name}": content for name, content in sources.items() if name.endswith(".weights")}
+        self._own = bytearray()
+        self._stored: dict[Stored, int] = {}
+
+    def _place(self, content: bytes, may_add: bool) -> tuple[str, int] | None:
+        for name, block in (*self._blocks.items(), (_OWN_BLOCK, self._own)):
+            if (offset := block.find(content)) >= 0:
+                return name, offset
+        if not may_add:
+            return None
+        self._own += content
+        return _OWN_BLOCK, len(self._own) - len(content)
+
+    def number(self, constant: Node, unpacking: Unpacking) -> int | None:
+        """The position of this table among those that the code is given. None if it is better kept in it."""
+        if constant.size < _FEWEST or constant.dtype not in ("float32", unpacking.reading.dtype):
+            return None
+        is_float32 = unpacking.reading == FP32
+        codes = constant.value if is_float32 or not constant.is_real else exact_codes(constant)
+        if codes is None or not (place := self._place(codes.tobytes(), may_add=not is_float32)):
+            return None
+        return self._stored.setdefault(Stored(*place, constant.shape, unpacking), len(self._stored))
+
+    def files(self, folder: str) -> dict[str, bytes]:
+        """For the part in `folder`, which was just compiled with this store. The next part shares the codes."""
+        listed, self._stored = list_text(list(self._stored)), {}
+        return {f"{folder}{LIST_SUFFIX}": listed} | ({_OWN_BLOCK: bytes(self._own)} if self._own else {})

@@ -1,0 +1,168 @@
+"""Integer kernels, the weights that a twin shares with the NPU, and the pace of the thread pool."""
+
+import platform
+import subprocess
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from support import ROOT, saved
+
+import tvm_vx
+from tvm_vx.codegen.cpu.build import TIR_PIPELINE
+from tvm_vx.codegen.cpu.fusion import alone
+from tvm_vx.codegen.cpu.kernels import make_kernel
+from tvm_vx.codegen.cpu.machine import machine_for
+from tvm_vx.codegen.cpu.schedules import Schedule
+from tvm_vx.codegen.cpu.sums import integers_of
+from tvm_vx.formats import Format
+from tvm_vx.ir import ops
+from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.runtime import machine as pool
+from tvm_vx.target import parse_target
+
+ARM64 = "llvm -mtriple=aarch64-linux-gnu -mcpu="
+X86 = "llvm -mtriple=x86_64-linux-gnu -mcpu="
+LAYERS = [
+    (ops.Dense(), (3, 21), (19, 21)),
+    (ops.Conv2d(), (1, 7, 3, 5), (10, 7, 1, 1)),
+    (ops.Conv2d((1, 2), (1, 2, 0, 0), (2, 1), 2), (2, 6, 7, 21), (10, 3, 2, 3)),
+    (ops.Conv2d((1, 1), (1, 1, 1, 1), (1, 1), 6), (1, 6, 5, 3), (6, 1, 3, 3)),
+]
+
+
+def quantized_layer(random, operator, x_shape, weight_shape, per_channel):
+    """Its codes span all 8 bits, where an instruction that saturates would show."""
+    outputs = weight_shape[0]
+    stored = (
+        Format.of("int8", random.uniform(0.01, 0.02, outputs), 0, 0) if per_channel else Format.of("uint8", 0.01, 31)
+    )
+    given = Format.of("int8", 0.05, -100) if per_channel else Format.of("uint8", 0.05, 7)
+    x, weights = (
+        each.decode(random.integers(0, 256, shape).astype(each.dtype))
+        for each, shape in ((given, x_shape), (stored, weight_shape))
+    )
+    source = Builder().op(ops.Dequantize(given), parameter("x", x_shape, given.dtype))
+    return Builder().op(operator, source, const(weights, stored), const(np.float32(random.normal(0, 1, outputs)))), x
+
+
+def built(target, cases):
+    """A module with a kernel for each layer and schedule, and each one's operands."""
+    machine, functions, operands = machine_for(parse_target(target).host), {}, []
+    for at, (layer, x, schedule) in enumerate(cases):
+        integers = integers_of(layer, machine.dot)
+        assert integers
+        kernel = make_kernel(alone(layer), schedule, machine.lanes, integers)
+        functions[f"kernel{at}"] = kernel.function.with_attr("global_symbol", f"kernel{at}")
+        operands.append([each.table(layer) if each.table else x for each in kernel.operands])
+    return tvm.tirx.build(tvm.IRModule(functions), machine.target, pipeline=TIR_PIPELINE), operands
+
+
+def every_case():
+    random = np.random.default_rng(0)
+    schedules = Schedule("pixels", 3, 2, 4, planes=4), Schedule("channels", 2, 2, 2, True)
+    return [
+        (*quantized_layer(random, *layer, per_channel), schedule)
+        for layer in LAYERS
+        for per_channel in (False, True)
+        for schedule in schedules
+    ]
+
+
+def message(arrays):
+    parts = [np.int64(len(arrays))]
+    for each in arrays:
+        parts += [np.int64(["iuf".index(each.dtype.kind), 8 * each.itemsize, each.ndim, *each.shape]), each]
+    return b"".join(part.tobytes() for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("target", "prefix", "emulator", "instruction"),
+    [
+        ("llvm", "", "", ""),
+        (X86 + "x86-64", "", "", "pmaddwd"),
+        (ARM64 + "cortex-a53", "aarch64-linux-gnu", "qemu-aarch64 -cpu cortex-a53", "smlal"),
+        (ARM64 + "cortex-a55", "aarch64-linux-gnu", "qemu-aarch64 -cpu cortex-a76", "sdot"),
+        ("llvm -mtriple=armv7-linux-gnueabihf -mcpu=cortex-a7", "arm-linux-gnueabihf", "qemu-arm", "vmlal.s16"),
+    ],
+)
+def test_integer_kernels_give_the_exact_sums(needs, tmp_path, target, prefix, emulator, instruction):
+    if target.startswith(X86) and platform.machine() != "x86_64":
+        pytest.skip("this is no x86-64 machine")
+    needs(compiler := f"{prefix}-g++".lstrip("-"), *emulator.split()[:1])
+    module, operands = built(target, cases := every_case())
+    assert instruction in module.inspect_source("s")
+    module.write_to_file(str(tmp_path / "kernels.o"))
+    caller = [f"-I{tvm_ffi.__path__[0]}/include", ROOT / "tests" / "fixtures" / "call_kernels.cc", "-rdynamic", "-ldl"]
+    for arguments in (["-shared", "kernels.o", "-o", "kernels.so"], caller):
+        subprocess.run([compiler, *arguments], cwd=tmp_path, check=True)
+    given = b"".join(message([*each, np.zeros(case[0].shape, np.float32)]) for each, case in zip(operands, cases))
+    command = [*emulator.split(), *(["-L", f"/usr/{prefix}"] if prefix else []), "./a.out", "./kernels.so"]
+    printed = subprocess.run(command, cwd=tmp_path, input=given, capture_output=True, check=True).stdout
+    expected = [
+        layer.operator.evaluate([np.float64(each) for each in (x, layer.args[1].value, layer.args[2].value)]).ravel()
+        for layer, x, _ in cases
+    ]
+    # One wrong product is at least 0.0005.
+    np.testing.assert_allclose(np.frombuffer(printed, np.float32), np.concatenate(expected), rtol=3e-7, atol=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (X86 + "haswell", "vpmaddwd"),
+        (X86 + "cascadelake", "vpdpwssd"),
+        (ARM64 + "cortex-a73", "smlal"),
+    ],
+)
+def test_each_cpu_gets_its_own_instruction(target, instruction):
+    assert instruction in built(target, every_case()[:1])[0].inspect_source("s")
+
+
+def test_sums_that_could_pass_32_bits_stay_in_float():
+    given, stored, inputs = Format.of("uint8", 1, 0), Format.of("uint8", 1, 0), 34_000
+    source = Builder().op(ops.Dequantize(given), parameter("x", (1, inputs), "uint8"))
+    layers = [
+        Builder().op(ops.Dense(), source, const(np.full((1, inputs), code, np.float32), stored), const(np.float32([0])))
+        for code in (240, 255)
+    ]
+    assert [bool(integers_of(each, machine_for(parse_target("llvm").host).dot)) for each in layers] == [True, False]
+
+
+@pytest.mark.parametrize("target", ["imx8mp", "imx8mp, " + ARM64 + "cortex-a55"])
+def test_a_calibrated_package_holds_each_weight_once(net, target):
+    y = net.Relu(net.Conv(net.input(1, 96, 4, 4), net.weights(256, 96, 3, 3)))
+    path = saved(net, net.MatMul(net.Flatten(y), net.weights(1024, 600, scale=0.03)))
+    package = tvm_vx.compile(path, target, calibration=(samples := net.samples(8)), precision="uint8")
+    assert len(package.to_bytes()) < 0.4 * path.stat().st_size
+    assert "cpu/codes.weights" not in package.files
+    assert tvm_vx.verify(path, tvm_vx.Package.from_bytes(package.to_bytes()), samples).passed
+
+
+@pytest.mark.parametrize("target", ["imx8mp", "llvm"])
+def test_an_embedding_table_stays_in_8_bits(net, target):
+    codes, picks = net.random.integers(0, 256, (9000, 64)).astype(np.uint8), net.input(1, 5, dtype="int32")
+    path = saved(net, net.Gather(net.DequantizeLinear(codes, np.float32(0.5), np.uint8(9)), picks))
+    package, rows = tvm_vx.compile(path, target), np.int32([[0, 8999, 17, 17, 4000]])
+    assert len(package.to_bytes()) < 1.3 * codes.size
+    with tvm_vx.Runner(package) as runner:
+        (result,) = runner.run({picks: rows}).values()
+    np.testing.assert_array_equal(result, (codes[rows] - 9.0) / 2)
+
+
+def paced_seconds(monkeypatch, seconds_together, runs):
+    """The time of each run on a made-up machine, where one thread takes a millisecond."""
+    size, taken = [], []
+    monkeypatch.setattr(pool, "use_threads", lambda count: count)
+    monkeypatch.setattr(pool, "_resize_pool", size.append)
+    paced = pool.Paced(lambda at: taken.append(1e-3 if size[-1] == 1 else seconds_together(at)), 2, lambda: sum(taken))
+    for at in range(runs):
+        paced(at)
+    return taken
+
+
+def test_threads_are_given_up_while_the_machine_is_busy_and_taken_up_again(monkeypatch):
+    taken = paced_seconds(monkeypatch, lambda at: 0.12 if 100 <= at < 5000 else 6e-4, 9000)
+    assert np.mean(taken[100:5000]) < 1.1e-3
+    assert set(taken[2:100]) == set(taken[-1000:]) == {6e-4}
