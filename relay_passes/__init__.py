@@ -21,6 +21,7 @@ from tvm_vx.relay_passes.move_to_uint8 import MoveToUint8
 from tvm_vx.relay_passes.quantize import Quantize
 from tvm_vx.relay_passes.recognise_cells import RecogniseCells
 from tvm_vx.relay_passes.recognise_composites import RecogniseComposites
+from tvm_vx.relay_passes.separate_heads import SeparateHeads
 from tvm_vx.relay_passes.separate_offsets import SeparateOffsets
 from tvm_vx.relay_passes.simplify import Simplify
 from tvm_vx.relay_passes.split_kernels import SplitKernels
@@ -47,6 +48,7 @@ __all__ = [
     "Quantize",
     "RecogniseCells",
     "RecogniseComposites",
+    "SeparateHeads",
     "SeparateOffsets",
     "Simplify",
     "SplitKernels",

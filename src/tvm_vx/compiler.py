@@ -108,9 +108,13 @@ class Compilation:
 
     @cached_property
     def _prepared(self) -> Graph:
-        optimized = self.target.chip is not None and self.options.opt_level > 1
-        whole = self._saved_plan.arrangement.whole_operators if self._saved_plan else optimized
-        return self.pipeline.prepare(self.model.graph, self.is_planned, self._fuses_cells, whole)
+        return self.pipeline.prepare(self.model.graph, self.is_planned, self._fuses_cells, self._graph_version > 1)
+
+    @property
+    def _graph_version(self) -> int:
+        if self._saved_plan:
+            return self._saved_plan.arrangement.graph_version
+        return 2 if self.target.chip is not None and self.options.opt_level > 1 else 1
 
     @cached_property
     def _samples(self) -> Previewed:
@@ -122,7 +126,7 @@ class Compilation:
             return self._saved_plan.arrangement if self._saved_plan else Arrangement()
         reference = Interpreter(self._prepared, self.kernels)
         found = plan_channels(reference, self._samples.runs(reference, self.model.inputs, self.model.feeds))
-        return replace(found, whole_operators=any(node.is_a(ops.Composite) for node in self._prepared.nodes))
+        return replace(found, graph_version=self._graph_version)
 
     @cached_property
     def real_graph(self) -> Graph:

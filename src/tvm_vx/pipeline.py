@@ -64,13 +64,13 @@ class Pipeline:
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
-    def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool, whole: bool) -> list[GraphPass]:
+    def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool, latest: bool) -> list[GraphPass]:
         return [
             passes.Simplify(),
             passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None, fuse_cells),
-            *([passes.RecogniseComposites()] if whole and calibrated else []),
+            *([passes.RecogniseComposites(), passes.SeparateHeads()] if latest and calibrated else []),
             # Here, so that calibration sees each part.
-            passes.Decompose(stays=partial(_stays_whole, calibrated) if whole else None),
+            passes.Decompose(stays=partial(_stays_whole, calibrated) if latest else None),
             # Zero initial states and unused outputs fold away here.
             passes.Simplify(),
             passes.FuseActivations(),
@@ -106,9 +106,9 @@ class Pipeline:
             self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
         return graph
 
-    def prepare(self, graph: Graph, calibrated: bool = False, fuse_cells: bool = False, whole: bool = False) -> Graph:
-        """Rewrites that keep the real-valued result. With `whole`, LayerNorm and GELU are one node each."""
-        return self._run(graph, self._real_passes(self.chip is not None, calibrated, fuse_cells, whole))
+    def prepare(self, graph: Graph, calibrated: bool = False, fuse_cells: bool = False, latest: bool = False) -> Graph:
+        """Rewrites that keep the real-valued result. Without `latest`, the graph is that of a version 1 plan."""
+        return self._run(graph, self._real_passes(self.chip is not None, calibrated, fuse_cells, latest))
 
     def arrange(self, graph: Graph, plan: Arrangement) -> Graph:
         """Rewrites that keep the result too, and that calibration chooses."""

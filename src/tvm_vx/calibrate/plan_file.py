@@ -62,8 +62,8 @@ def plan_text(plan: Plan) -> str:
         "rounding": {name: b64encode(layer.nudges).decode() for name, layer in plan.layers.items() if layer.nudges},
     }
     sections |= {title: entries for title, entries in added.items() if entries}
-    settings = {"whole_operators": plan.arrangement.whole_operators, "unreached_clips": list(plan.unreached_clips)}
-    settings = {key: value for key, value in settings.items() if value}
+    settings = {"graph_version": plan.arrangement.graph_version, "unreached_clips": list(plan.unreached_clips)}
+    settings = {key: value for key, value in settings.items() if value not in (1, [])}
     version = FORMAT_VERSION if settings or any(added.values()) else 1
     parts = [_HEADER, tomlkit.dumps({"format_version": version, **settings})]
     for title, entries in sections.items():
@@ -124,12 +124,14 @@ def parse_plan(text: str) -> Plan:
             "Upgrade tvm-vx if the file is newer"
         )
     sections = ("tensors", "layers", "per_channel", "input_means", *_ADDED_IN_VERSION_2)
-    _known_keys(content, ("format_version", "whole_operators", "unreached_clips", *sections), "the file")
+    _known_keys(content, ("format_version", "graph_version", "unreached_clips", *sections), "the file")
     tensors, layers, forms, means, factors, groups, rounding = (content.get(name, {}) for name in sections)
     if wrong := [name for name in sections if not isinstance(content.get(name, {}), dict)]:
         raise InputError(f"'{wrong[0]}' must be a table")
     plan = Plan({name: _tensor(name, entry) for name, entry in tensors.items()}, per_channel=dict(forms))
-    plan.arrangement = replace(_channels(factors, groups), whole_operators=content.get("whole_operators") is True)
+    if (graph_version := content.get("graph_version", 1)) not in (1, 2):
+        raise InputError(f"its graph_version is {graph_version!r}, and this tvm-vx knows 1 and 2. Upgrade tvm-vx")
+    plan.arrangement = replace(_channels(factors, groups), graph_version=graph_version)
     if not isinstance(clips := content.get("unreached_clips", []), list):
         raise InputError("unreached_clips must be a list of names")
     plan.unreached_clips = tuple(map(str, clips))

@@ -187,6 +187,9 @@ class Space:
                 cycles += costs.wide_result(node.size, len(graph.users[node]))
             elif not node.is_a(ops.Reshape):
                 cycles += costs.wide_copy(node.size)
+            joins = [self._tie(user) for user in graph.users[node] if user.is_a(ops.Concat)]
+            if any(tie and tie.pinned for tie in joins):  # It has to become wide there anyway.
+                cycles -= costs.conversion(3 * node.size)
             sums = [each for each in (node, *graph.users[node]) if each.is_a(ops.Add) and each.rank == 4]
             cycles += sum(costs.wide_sum(each.size) for each in sums)
         for layer in self.layers.get(unit.layer or "", ()):

@@ -44,8 +44,8 @@ class Arrangement:
     factors: dict[str, tuple[float, ...]] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Both have an entry for each output channel of a layer."""
-    whole_operators: bool = False
-    """LayerNorm and GELU are one node each."""
+    graph_version: int = 1
+    """In version 2, LayerNorm and GELU are one node each, and heads and attention have a layout of their own."""
 
 
 @dataclass
