@@ -28,6 +28,8 @@ class Port:
     """The first value of internal state, where it is not zero."""
     length: tuple[int, str] | None = None
     """For an output whose length depends on the data: the axis, and the internal output that has the true length."""
+    alias: str | None = None
+    """Its name in a TFLite file's signature, which is accepted in place of its own."""
 
     @property
     def stored_dtype(self) -> str:
@@ -77,6 +79,7 @@ class Port:
             "npu_format": self.stored and self.stored.to_json(),
             "internal": self.internal,
             "initial": list(self.initial),
+            "alias": self.alias,
             "length": self.length and {"axis": self.length[0], "output": self.length[1]},
         }
         return entry | {key: value for key, value in optional.items() if value}
@@ -89,4 +92,5 @@ class Port:
         initial = tuple(float(value) for value in entry.get("initial", ()))
         dtype = np.dtype(entry["dtype"]).name
         length = (int(entry["length"]["axis"]), str(entry["length"]["output"])) if "length" in entry else None
-        return Port(str(entry["name"]), shape, dtype, model, stored, bool(entry.get("internal")), initial, length)
+        internal, alias = bool(entry.get("internal")), str(entry["alias"]) if "alias" in entry else None
+        return Port(str(entry["name"]), shape, dtype, model, stored, internal, initial, length, alias)
