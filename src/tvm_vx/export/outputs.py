@@ -39,6 +39,6 @@ def write(packager: Packager, package: Package, output: PathLike, output_format:
     elif package.target == "llvm":
         raise InputError(f"--output-format {output_format} is for an NPU. Name a chip in --target.")
     elif output_format == "cpp":
-        cpp_project.write(package, packager.objects.get("host", {}), Path(output))
+        cpp_project.write(package, packager.host_objects(), Path(output))
     else:
         nbg.write(package, Path(output))

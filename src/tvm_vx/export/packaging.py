@@ -18,6 +18,7 @@ from tvm_vx.codegen import printer
 from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import Machine, machine_for
 from tvm_vx.codegen.cpu.schedules import Schedule
+from tvm_vx.codegen.cpu.store import WeightStore
 from tvm_vx.codegen.npu_graph import NpuGraph, Tensor
 from tvm_vx.codegen.placement import working_nodes
 from tvm_vx.codegen.pricing import cpu_elements
@@ -170,9 +171,14 @@ class Packager:
         self._wanted = machine_for(compilation.target.host)
         self._program = program_of(lowered.partitioned.main) if compilation.target.chip else None
         self.sources = printer.source_files(lowered.npu_graphs) if lowered.npu_graphs else {}
+        self._weights = WeightStore(self.sources)
         self.executables: dict[str, Any] = {}
-        self.objects: dict[str, dict[str, bytes]] = {}
-        """Both are the target machine's, by their part: "twin" or "host"."""
+        """The target machine's, by their part: "twin" or "host"."""
+
+    def host_objects(self) -> dict[str, bytes]:
+        """The host's part with its weights inside, for a program that opens no package."""
+        main = self._lowered.partitioned.main
+        return {} if self._program else _objects(build(main, self._wanted, self._schedules, offloaded=True))
 
     def _build(self, folder: str, machine: Machine, compiler: str | None, flags: list[str]) -> dict[str, bytes]:
         """With no compiler the objects are stored, and the machine that runs them links them."""
@@ -180,9 +186,10 @@ class Packager:
         files: dict[str, bytes] = {}
         for part in ("twin", "host")[: 1 + needs_host]:
             self.executables[part] = build(
-                self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host"
+                self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host", store=self._weights
             )
-            objects = self.objects[part] = _objects(self.executables[part])
+            objects = _objects(self.executables[part])
+            files |= self._weights.files(f"{folder}/{part}")
             linked = {"library.so": _linked(objects, flags, compiler)} if compiler else objects
             files |= {f"{folder}/{part}/{name}": content for name, content in linked.items()}
         roots = [flag.removeprefix("--sysroot=") for flag in flags if flag.startswith("--sysroot=")]

@@ -14,10 +14,11 @@ from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.runtime import sdk
-from tvm_vx.runtime.machine import present_features, use_threads
+from tvm_vx.runtime.machine import Paced, present_features
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.regions import Regions
 from tvm_vx.runtime.toolchain import link_library
+from tvm_vx.runtime.weights import stored_arguments
 
 DEVICES = ("cpu", "sim", "npu")
 # The virtual machine finds regions through TVM's process-wide registry while it starts.
@@ -72,9 +73,9 @@ class VirtualMachine:
         from tvm.runtime.vm import VirtualMachine
 
         self._regions = regions
-        folder = build_for_this_machine(package)["folder"]
-        module = _load(package.folder(f"{folder}/{'host' if regions else 'twin'}"))
-        use_threads(threads)
+        folder = f"{build_for_this_machine(package)['folder']}/{'host' if regions else 'twin'}"
+        module = _load(package.folder(folder))
+        self._weights = stored_arguments(package.files, folder)
         names = [entry["name"] for entry in package.manifest["regions"]] if regions else []
         self._failures: list[BaseException] = []
         with _REGISTRY_LOCK:
@@ -87,7 +88,7 @@ class VirtualMachine:
             finally:
                 for name in names:
                     tvm_ffi.remove_global_func(name)
-        self._main = self._machine["main"]
+        self._main = Paced(self._machine["main"], threads)
         self._inputs = [tvm.runtime.empty(port.shape, port.stored_dtype) for port in package.all_inputs]
         self._views = [np.from_dlpack(tensor) for tensor in self._inputs]
 
@@ -95,7 +96,7 @@ class VirtualMachine:
         for view, array in zip(self._views, inputs):
             view[...] = array
         try:
-            return [np.from_dlpack(tensor).copy() for tensor in self._main(*self._inputs)]
+            return [np.from_dlpack(tensor).copy() for tensor in self._main(*self._inputs, *self._weights)]
         except RuntimeError:
             if self._failures:  # On its way through TVM the error lost its type.
                 raise self._failures.pop() from None
