@@ -13,12 +13,14 @@ from tvm_vx.relay_passes.fold_affine import FoldAffine
 from tvm_vx.relay_passes.fold_colours import FoldColours
 from tvm_vx.relay_passes.fuse_activations import FuseActivations
 from tvm_vx.relay_passes.group_channels import GroupChannels
+from tvm_vx.relay_passes.lay_out_attention import LayOutAttention
 from tvm_vx.relay_passes.lower_deconv import LowerDeconv
 from tvm_vx.relay_passes.lower_per_channel import LowerPerChannel
 from tvm_vx.relay_passes.lower_strides import LowerStrides
 from tvm_vx.relay_passes.merge_fc import MergeFC
 from tvm_vx.relay_passes.move_to_uint8 import MoveToUint8
 from tvm_vx.relay_passes.quantize import Quantize
+from tvm_vx.relay_passes.recognise_attention import RecogniseAttention
 from tvm_vx.relay_passes.recognise_cells import RecogniseCells
 from tvm_vx.relay_passes.recognise_composites import RecogniseComposites
 from tvm_vx.relay_passes.separate_heads import SeparateHeads
@@ -40,12 +42,14 @@ __all__ = [
     "FoldColours",
     "FuseActivations",
     "GroupChannels",
+    "LayOutAttention",
     "LowerDeconv",
     "LowerPerChannel",
     "LowerStrides",
     "MergeFC",
     "MoveToUint8",
     "Quantize",
+    "RecogniseAttention",
     "RecogniseCells",
     "RecogniseComposites",
     "SeparateHeads",

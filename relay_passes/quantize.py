@@ -21,6 +21,8 @@ from tvm_vx.ir.weights import amplified
 _FP16_LARGEST = 2.0**15
 # Rounding alone leaves over 60 dB; weights that fall under this have lost values to zero.
 _FP16_WEIGHTS_DB = 40
+_WHOLE_STEPS = Format.of("uint8", 1, 128)
+_LARGE_TABLE = 1 << 16
 
 
 def _survives_fp16(values: Array) -> bool:
@@ -57,6 +59,20 @@ def _with_fp32_result(layer: Node) -> Node:
     sums = layer.with_args(x, amplified(weights, gain), const(np.zeros_like(bias.value))).with_format(FP16)
     offsets = const(bias.value.reshape(1, -1, *[1] * (layer.rank - 2)))
     return build.add(build.linear(sums, 1 / gain), offsets)
+
+
+def _from_8_bit_rows(node: Node, wanted: Format) -> Node:
+    """An embedding, from a table with a scale for each row."""
+    build, (table, indices) = Builder(node.origin), node.args
+    steps = np.abs(table.value).max(1, keepdims=True).clip(1e-30) / 127
+    rows = node.with_args(const(np.rint(table.value / steps), _WHOLE_STEPS), indices).with_format(_WHOLE_STEPS)
+    return build.multiply(rows, build.op(node.operator, const(steps), indices)).with_format(wanted)
+
+
+def _is_an_embedding(node: Node) -> bool:
+    table = node.args[0] if node.operator == ops.Take(0) else None
+    is_large = table is not None and table.is_const and table.rank == 2 and table.size >= _LARGE_TABLE
+    return bool(table and is_large and not table.format and np.isfinite(table.value).all())
 
 
 class Quantizer:
@@ -123,6 +139,8 @@ class Quantizer:
             node = node.with_args(*(self._operand(arg, node, wanted) for arg in node.args))
         if not node.is_real or self._is_rounded_by_the_model(old):
             return node
+        if planned and wanted and self._plan.arrangement.graph_version > 1 and _is_an_embedding(node):
+            return _from_8_bit_rows(node, wanted)
         if node.copies_values:
             inherits = planned is None and not old.format and not node.is_a(ops.Concat) and not node.args[0].is_const
             return self._copy(node, node.args[0].format if inherits else wanted)

@@ -67,7 +67,8 @@ class Compilation:
         self._given_plan = plan
         self.target, self.options = parse_target(target), options
         self.pipeline = Pipeline(self.target.chip, options.opt_level, options.disabled_pass)
-        self._data = Calibration(source := _loaded(model, options), options)
+        self.source = source = _loaded(model, options)
+        self._data = Calibration(source, options)
         self.preprocessing = preprocessing = self._data.preprocessing
         self.model = with_camera(source, preprocessing) if preprocessing and preprocessing.camera else source
         check_kind(options.detections)

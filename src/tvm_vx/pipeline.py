@@ -7,6 +7,7 @@ from functools import partial
 
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.formats import is_integer
 from tvm_vx.ir.graph import Graph, Node
@@ -22,6 +23,8 @@ _REQUIRED = ("Quantize", "UnrollRNN")
 
 def _stays_whole(calibrated: bool, node: Node) -> bool:
     """Without samples, only where the source model has given it formats."""
+    if node.is_a(ops.Attention):
+        return calibrated
     return is_one_call(node) and (calibrated or (is_integer(node.format) and is_integer(node.args[0].format)))
 
 
@@ -65,10 +68,11 @@ class Pipeline:
                 )
 
     def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool, latest: bool) -> list[GraphPass]:
+        recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
         return [
             passes.Simplify(),
             passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None, fuse_cells),
-            *([passes.RecogniseComposites(), passes.SeparateHeads()] if latest and calibrated else []),
+            *(recognising if latest and calibrated else []),
             # Here, so that calibration sees each part.
             passes.Decompose(stays=partial(_stays_whole, calibrated) if latest else None),
             # Zero initial states and unused outputs fold away here.
@@ -78,7 +82,8 @@ class Pipeline:
             passes.ConvertLayout(),
             passes.FoldAffine(),
             passes.FoldColours(),
-            # Both need each bias inside its layer.
+            # These need each bias inside its layer.
+            passes.LayOutAttention(),
             passes.RecogniseCells(),
             passes.MergeFC(),
             *([passes.ContiguousCopies()] if for_npu else []),

@@ -17,7 +17,7 @@ from tvm_vx.ir.channel_sets import ChannelSet, is_depthwise
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import Arrangement
 from tvm_vx.ir.weights import along_inputs, along_outputs
-from tvm_vx.relay_passes.balance import scalable_sets
+from tvm_vx.relay_passes.balance import norm_before, scalable_sets
 from tvm_vx.relay_passes.group_channels import Chain, chains
 from tvm_vx.target import costs
 
@@ -28,7 +28,7 @@ _LARGEST_FACTOR = 16.0
 _POWERS = list(itertools.product((0, 1 / 3, 2 / 3, 1), (0, 1 / 3), (0, -1 / 3)))
 # Learned rounding leaves about this share of the weights' noise.
 _WEIGHT_NOISE_LEFT = 0.4
-_WORTH_BALANCING = 0.8
+_WORTH_BALANCING, _WORTH_A_MULTIPLICATION = 0.8, 0.4
 _MOST_GROUPS = 5
 # A group has to take away this share of its chain's noise, and this much of the signal that the readers make.
 _WORTH_A_GROUP, _AUDIBLE = 0.3, 10**-2.7
@@ -110,7 +110,9 @@ class _NoiseModel:
         return rows[0].reshape(len(weights), -1).max(1), rows[1].reshape(len(weights), -1).sum(1)
 
     def factors(self, channels: ChannelSet) -> Array:
-        hearing, ends = self._hearing(channels.readers), [*map(self._ends, filter(self._is_stored, channels.tensors))]
+        stored = filter(self._is_stored, channels.tensors) if channels.makers else channels.tensors
+        is_free = channels.makers or norm_before(self._graph, channels)
+        hearing, ends = self._hearing(channels.readers), [*map(self._ends, stored)]
         making = [*map(self._making, channels.makers)]
         rows = [np.abs(_by_input(self._of(each), each)) for each in channels.readers]
         reading = [
@@ -125,10 +127,11 @@ class _NoiseModel:
             return float((before * s**2 * hearing).sum() + after)
 
         spans, ones = [high - low for low, high in ends], np.ones(len(hearing))
-        kinds = (spans or [ones], [peak for peak, _ in making], [peak for peak, _ in reading])
+        kinds = (spans or [ones], [peak for peak, _ in making] or [ones], [peak for peak, _ in reading])
         bases = [np.max([each / (each.max() or 1) for each in kind], 0).clip(1 / _LARGEST_FACTOR) for kind in kinds]
         best = min((np.prod(np.power(bases, np.c_[list(powers)]), 0) for powers in _POWERS), key=noise)
-        return np.asarray(best / np.median(best)) if noise(best) < _WORTH_BALANCING * noise(ones) else ones
+        worth = _WORTH_BALANCING if is_free else _WORTH_A_MULTIPLICATION
+        return np.asarray(best / np.median(best)) if noise(best) < worth * noise(ones) else ones
 
     def divide(self, channels: ChannelSet, factors: Array) -> None:
         for layer in channels.makers:
@@ -136,6 +139,8 @@ class _NoiseModel:
         for layer in channels.readers:
             self._weights[layer] = self._of(layer) * along_inputs(factors, layer)
         for node in channels.tensors:
+            if not channels.makers:  # Other nodes may read it as it is.
+                continue
             seen = self._seen[node]
             self._seen[node] = Channels(
                 seen.low / factors, seen.high / factors, seen.mean / factors, seen.variance / factors**2

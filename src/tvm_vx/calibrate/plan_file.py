@@ -203,7 +203,7 @@ def check_plan(path: PathLike, plan: Plan, graph: Graph) -> None:
 
 
 def check_channels(path: PathLike, plan: Arrangement, prepared: Graph) -> None:
-    scalable = {name: each.makers[0] for name, each in scalable_sets(prepared).items()}
+    scalable = {name: each.tensors[0] for name, each in scalable_sets(prepared).items()}
     divisible = {name: each.nodes[0] for name, each in chains(prepared).items()}
     with _naming(path):
         for section, given, known in (("factors", plan.factors, scalable), ("groups", plan.groups, divisible)):

@@ -136,6 +136,7 @@ class Planner:
             ties = Ties(self._graph, self._observed.distributions, method, self._carried, self._in_fp32, self._packed)
             requantize = goal.requantize and goal.precision == "auto"
             space = Space(ties, self._observed, self._rounder, self._chip, requantize, self._in_fp32)
+            space.arrangement = self._arrangement
             plan = space.plan(space.uniform(FULL_LEVELS))
             found.append((space, method, self._errors(plan, self._roughly)))
         # Cutting ranges has to earn its risk on data that calibration has not seen.
@@ -233,7 +234,7 @@ class Planner:
 
     def outcome(self, plan: Plan, figure: Figure, goal: Goal, method: str) -> Outcome:
         shortfall = self._shortfall(plan, figure, goal) if figure.sqnr_db < goal.min_sqnr else None
-        return Outcome(replace(plan, arrangement=self._arrangement), figure, method, shortfall)
+        return Outcome(plan, figure, method, shortfall)
 
     def _by_detections(self, goal: Goal, detecting: Detecting) -> Outcome | None:
         if (judge := (finder := self._finder()).judge(detecting)) is None:

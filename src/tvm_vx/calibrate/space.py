@@ -17,7 +17,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.formats import keeps_its_numbers, rounded_weights
 from tvm_vx.ir.graph import Node, in_order
-from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan
+from tvm_vx.ir.plan import FULL_LEVELS, Arrangement, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
 from tvm_vx.target import Chip, costs
 
@@ -41,6 +41,7 @@ class Space:
     ) -> None:
         """The layers among `exact` stay in fp32."""
         self._ties, self._observed, self._rounder, self._chip = ties, observed, rounder, chip
+        self.arrangement = Arrangement()
         self._noises: list[float] = []
         self.layers: dict[str, list[Node]] = defaultdict(list)
         self._per_channel: dict[str, list[Node]] = defaultdict(list)
@@ -117,7 +118,7 @@ class Space:
     def plan(self, decisions: Decisions, wide: str | None = None, exact: Exact | None = None) -> Plan:
         """`wide` forces the precision of every widened tensor."""
         plan, widened = (
-            Plan(unreached_clips=self._unreached_clips),
+            Plan(arrangement=self.arrangement, unreached_clips=self._unreached_clips),
             {unit.tie for unit, choice in decisions.items() if choice == WIDE},
         )
         exact, in_int16 = exact or self.required, {tie for tie in self._ties.of.values() if tie.offset}

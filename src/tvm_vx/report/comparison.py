@@ -164,14 +164,16 @@ def compare(
     html: PathLike | None = None,
 ) -> Verification:
     package, truth = runner.package, None if labels is None else _labels(labels, batch.count)
-    source = Source(model.path if isinstance(model, Model) else model, package, batch, reset_state)
+    rebuilt = Rebuilt(model, package) if package.manifest["model"]["format"] == "pytorch" else None
+    path = rebuilt.compilation.model.path if rebuilt else model.path if isinstance(model, Model) else model
+    source = Source(path, package, batch, reset_state, rebuilt and getattr(rebuilt.compilation.source, "program", None))
     kind, gallery = _kind(detections, source), None
     if draw is not None or (html is not None and isinstance(batch, Photos)):
         from tvm_vx.report.gallery import Gallery
 
         gallery = Gallery(batch, package.preprocessing, draw)
     sides = [source.run(runtime := source.runtime())]
-    rebuilt = Rebuilt(model, package)
+    rebuilt = rebuilt or Rebuilt(model, package)
     compilation, found = rebuilt.compilation, _Comparison(source, rebuilt, kind, gallery)
     sides += source.other_kernel_sets(runtime) if compilation.is_quantized else []
     for steps in _runs(source, runner, rebuilt, sides, device):

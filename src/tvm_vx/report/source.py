@@ -31,8 +31,14 @@ class Source:
     package: Package
     batch: Batch
     reset_state: bool
+    program: Any = None
+    """A PyTorch model's, where it is already loaded."""
 
-    def runtime(self, **settings: Any) -> SourceRuntime:
+    def runtime(self, **settings: Any) -> Any:
+        if self.program is not None:
+            from tvm_vx.report.pytorch_runtime import PyTorch
+
+            return PyTorch(self.program)
         return source_runtime(self.path, cut_after=self.package.manifest.get("cut_after", ()), **settings)
 
     def _visible(self, outputs: Sample) -> list[Array]:

@@ -11,6 +11,8 @@ from tvm_vx.formats import Array, Shape
 from tvm_vx.ir.arithmetic import Math, Value
 from tvm_vx.ir.ops.base import Operator, broadcast_shape, common_dtype
 from tvm_vx.ir.ops.elementwise import Erf, Square, Tanh, Unary
+from tvm_vx.ir.ops.layers import Matmul
+from tvm_vx.ir.ops.reductions import Softmax
 
 if TYPE_CHECKING:
     from tvm_vx.ir.builder import Builder
@@ -68,3 +70,26 @@ class LayerNorm(Composite, op="layer_norm", relax="vx.layer_norm"):
         x, gain, *offset = args
         scaled = build.multiply(build.normalize(x, self.axes, self.epsilon, self.centre), gain)
         return [build.add(scaled, offset[0]) if offset else scaled]
+
+
+@dataclass(frozen=True)
+class Attention(Composite, op="attention", relax="vx.attention"):
+    """Of queries [heads, m, d], keys [heads, d, n], values [heads, n, e], and perhaps a mask that is added."""
+
+    scale: float
+
+    def result_shape(self, shapes: Sequence[Shape]) -> Shape:
+        scores = broadcast_shape(Matmul().result_shape(shapes[:2]), *shapes[3:])
+        return Matmul().result_shape([scores, shapes[2]])
+
+    def products(self, shapes: Sequence[Shape], result: Shape) -> int:
+        return math.prod(shapes[0][:2]) * shapes[1][2] * (shapes[1][1] + result[2])
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        queries, keys, given, *mask = values
+        return np.asarray(Softmax(2).evaluate([queries @ keys * self.scale + sum(mask)]) @ given)
+
+    def decompose(self, build: "Builder", args: Sequence["Node"]) -> list["Node"]:
+        queries, keys, values, *mask = args
+        scores = build.role("scores").op(Matmul(), build.linear(queries, self.scale), keys)
+        return [build.op(Matmul(), build.op(Softmax(2), build.add(scores, *mask) if mask else scores), values)]

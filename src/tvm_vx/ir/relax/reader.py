@@ -183,6 +183,25 @@ def _layer(build: Builder, name: str, call: Any, args: list[Node], shape: Shape)
     return None
 
 
+def _generated(call: Any, args: list[Node], result_type: Any) -> Node | None:
+    """What Relax makes from no tensor, or from constants by an operator that we lack, as a constant."""
+    name = str(call.op.name).removeprefix("relax.")
+    if name not in _GENERATORS or not isinstance(result_type, relax.TensorType):
+        return None
+    shape, dtype = opaque.static_result(result_type, f"the result of {name}")
+    numbers = [arg.value for arg in call.args if isinstance(arg, tvm.tirx.IntImm | tvm.tirx.FloatImm)]
+    match name.removesuffix("_like"):
+        case "zeros" | "ones":
+            return const(np.full(shape, name.startswith("ones"), dtype))
+        case "full" if args[-1].is_const:
+            return const(np.full(shape, args[-1].value, dtype))
+        case "arange" if len(numbers) == 3:
+            return const(numbers[0] + numbers[2] * np.arange(shape[0]), dtype=dtype)
+        case "tril" | "triu" if args[0].is_const and len(numbers) == 1:
+            return const(getattr(np, name)(args[0].value, numbers[0]))
+    return None
+
+
 class _Reader:
     def __init__(self, function: Any) -> None:
         self.inputs = tuple(
@@ -228,6 +247,8 @@ class _Reader:
         build = Builder(_origin(variable, call))
         if isinstance(call.op, tvm.ir.Op) and args and (known := self._known(build, call, args, variable.ty)):
             return known
+        if isinstance(call.op, tvm.ir.Op) and (made := _generated(call, args, variable.ty)):
+            return made
         template = relax.Call(call.op, spelled, call.attrs, call.ty_args)
         return opaque.from_call(template, variable.ty, args, build.origin)
 

@@ -1,0 +1,168 @@
+"""Walking an exported program. PyTorch folds its constants, and decomposes what neither we nor TVM can take."""
+
+import operator
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.formats import Array
+from tvm_vx.frontend.model import InputOptions, Model, Refusals
+from tvm_vx.frontend.pytorch.layers import CONVERTERS
+from tvm_vx.frontend.pytorch.through_tvm import TvmImporter, in_pytorch
+from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.runtime.ports import Port
+
+_MOST_DECOMPOSITIONS = 3
+_REFUSED = object()
+
+
+@dataclass(frozen=True)
+class PyTorchModel(Model):
+    program: Any = field(default=None, repr=False, compare=False)
+    """For `verify`, where it came from no file."""
+
+
+def _array(tensor: Any) -> Array:
+    return np.asarray((tensor.detach().float() if tensor.is_floating_point() else tensor.detach()).cpu().numpy())
+
+
+def _dtype(tensor: Any) -> str:
+    if (name := str(tensor.dtype).removeprefix("torch.")) not in np.sctypeDict:
+        raise UnsupportedError(f"an input or output is {name}. Export the module after float()")
+    return name
+
+
+def output_names(program: Any) -> list[str]:
+    """A dictionary's keys, or else "output" and its position."""
+    count = len(program.graph_signature.user_outputs)
+    keyed = program.call_spec.out_spec
+    if issubclass(keyed.type or object, dict) and isinstance(keyed.context, list) and len(keyed.context) == count:
+        return [*map(str, keyed.context)]
+    return ["output"] if count == 1 else [f"output_{at}" for at in range(count)]
+
+
+def _all_arguments(node: Any, positional: Any, named: Any) -> list[Any]:
+    listed = node.target._schema.arguments
+    return [*positional, *(named.get(each.name, each.default_value) for each in listed[len(positional) :])]
+
+
+class _Walk:
+    def __init__(self, values: dict[str, Any], tvm: TvmImporter) -> None:
+        self.values, self.refusals, self.refused = values, Refusals(), set[Any]()
+        self._tvm, self._names = tvm, Counter[str]()
+
+    def _origin(self, node: Any) -> Origin:
+        """Named after the module that it is in, as users know it."""
+        kind, modules = node.target.__name__.split(".")[0], node.meta.get("nn_module_stack", {}).values()
+        name = ".".join(filter(None, [*[path for path, _ in modules][-1:], kind]))
+        self._names[name] += 1
+        return Origin(name if self._names[name] == 1 else f"{name}#{self._names[name]}", kind)
+
+    def _converted(self, node: Any, arguments: Any, origin: Origin) -> Any:
+        if converter := CONVERTERS.get(node.target.__name__):
+            return converter(Builder(origin), *_all_arguments(node, *arguments))
+        if not isinstance(node.meta.get("val"), list | tuple):
+            return self._tvm.convert(node.target, arguments, origin, [0])[0]
+        wanted = sorted({user.args[1] for user in node.users})
+        return dict(zip(wanted, self._tvm.convert(node.target, arguments, origin, wanted)))
+
+    def _value(self, node: Any) -> Any:
+        arguments = pytree.tree_map_only(fx.Node, lambda each: self.values[each.name], (tuple(node.args), dict(node.kwargs)))
+        leaves, name = pytree.tree_leaves(arguments), node.target.__name__
+        if any(each is _REFUSED for each in leaves):
+            return _REFUSED
+        if node.target is operator.getitem:
+            return operator.getitem(*arguments[0])
+        if name == "sym_size.int":
+            return arguments[0][0].shape[arguments[0][1]]
+        origin, is_aten = self._origin(node), isinstance(node.target, torch._ops.OpOverload)
+        try:
+            is_random = is_aten and torch.Tag.nondeterministic_seeded in node.target.tags and name not in CONVERTERS
+            is_fixed = all(each.is_const for each in leaves if isinstance(each, Node))
+            if is_fixed and not is_random and not isinstance(node.target, torch._ops.HigherOrderOperator):
+                return pytree.tree_map_only(torch.Tensor, lambda x: const(_array(x)), in_pytorch(node.target, arguments, {}))
+            if not is_aten:
+                raise UnsupportedError("branches and loops on the data are not supported")
+            return self._converted(node, arguments, origin)
+        except UnsupportedError as error:
+            self.refusals.add(name, origin.source, str(error))
+            self.refused.add(node.target)
+            return _REFUSED
+
+    def run(self, graph: Any) -> list[Any]:
+        for node in graph.nodes:
+            if node.op == "call_function" and node.users:  # Those with no users only assert.
+                self.values[node.name] = self._value(node)
+            self.values.setdefault(node.name, None)
+        return [self.values[each.name] if isinstance(each, fx.Node) else each for each in graph.output_node().args[0]]
+
+
+def _inputs(program: Any, options: InputOptions) -> tuple[dict[str, Node], dict[str, Array]]:
+    """The parameters for the program's tensor inputs, and the frozen ones."""
+    examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    names = [name for name in program.graph_signature.user_inputs if isinstance(examples.get(name), torch.Tensor)]
+    options.check_names(names)
+    extents: dict[str, Any] = {n: [x if isinstance(x, int) else str(x) for x in examples[n].shape] for n in names}
+    frozen = {name: options.frozen_value(name, _dtype(examples[name]), extents.pop(name)) for name in options.freeze}
+    return {name: parameter(name, shape, _dtype(examples[name])) for name, shape in options.resolve(extents).items()}, frozen
+
+
+def _real(node: Node) -> Node:
+    return Builder(node.origin).astype(node, "float32") if node.dtype.startswith("float") else node
+
+
+def _walked(program: Any, options: InputOptions, tvm: TvmImporter) -> tuple[_Walk, Any]:
+    signature, (given, frozen) = program.graph_signature, _inputs(program, options)
+    values: dict[str, Any] = {name: _real(node) for name, node in (given | {n: const(x) for n, x in frozen.items()}).items()}
+    stored, ports = {**program.constants, **program.state_dict}, [Port(n, x.shape, x.dtype) for n, x in given.items()]
+    for spec in signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            values.setdefault(spec.arg.name, getattr(spec.arg, "value", None))
+        elif spec.target in signature.buffers_to_mutate.values():
+            first = _array(stored[spec.target])
+            initial = tuple(first.ravel().tolist()) if first.any() else ()
+            ports.append(Port(f"state:{spec.target}", first.shape, first.dtype.name, internal=True, initial=initial))
+            values[spec.arg.name] = given[ports[-1].name] = parameter(ports[-1].name, first.shape, first.dtype.name)
+        elif isinstance(stored.get(spec.target), torch.Tensor):
+            values[spec.arg.name] = const(_array(stored[spec.target]))
+    walk = _Walk(values, tvm)
+    return walk, (walk.run(program.graph), given, ports, frozen)
+
+
+def _decomposed(program: Any, operators: set[Any]) -> Any:
+    """Even with no operators, this turns in-place ones into plain ones."""
+    table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    with warnings.catch_warnings(action="ignore"):
+        return program.run_decompositions({each: table[each] for each in operators if each in table})
+
+
+def import_program(path: Path, original: Any, options: InputOptions) -> Model:
+    if options.cut_after:
+        raise InputError("--cut-after is for ONNX and TFLite. Export a module that returns what you need")
+    tvm, program = TvmImporter(), _decomposed(original, set())
+    walk, (results, given, ports, frozen) = _walked(program, options, tvm)
+    for _ in range(_MOST_DECOMPOSITIONS):
+        if walk.refused:
+            walk, (results, given, ports, frozen) = _walked(program := _decomposed(program, walk.refused), options, tvm)
+    walk.refusals.raise_if_any()
+    names, visible, internal, state = iter(output_names(original)), [], [], {}
+    for spec, node, result in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], results):
+        if spec.kind == OutputKind.USER_OUTPUT and (name := next(names)) and isinstance(result, Node):
+            result = Builder(result.origin).astype(result, _dtype(node.meta["val"]))
+            visible.append((Port(name, result.shape, result.dtype), result))
+        elif spec.kind == OutputKind.BUFFER_MUTATION:
+            state[name := f"next state:{spec.target}"] = f"state:{spec.target}"
+            internal.append((Port(name, result.shape, result.dtype, internal=True), result))
+    graph = Graph(tuple(given.values()), tuple(node for _, node in visible + internal))
+    model = Model.of(path, "pytorch", graph, ports, [port for port, _ in visible + internal], state, frozen)
+    return replace(PyTorchModel(**vars(model)), program=original)

@@ -1,0 +1,111 @@
+"""One ATen operator through TVM's own importer. The result counts only if it computes what PyTorch does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+from torch import fx
+from torch.utils import _pytree as pytree
+from tvm import relax
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from tvm_vx.errors import UnsupportedError, first_line
+from tvm_vx.formats import Array, sqnr_db
+from tvm_vx.ir import ops
+from tvm_vx.ir.decomposition import decomposed
+from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.ir.relax.opaque import relax_type
+from tvm_vx.ir.relax.passes import module_of
+from tvm_vx.ir.relax.reader import read_function
+
+_SAME_DB = 70.0
+
+
+def in_pytorch(target: Any, arguments: Any, values: Mapping[Node, Array]) -> Any:
+    """`arguments` is a pair of the positional and the named ones, with nodes for tensors."""
+
+    def tensor(node: Node) -> Any:
+        return torch.from_numpy(np.array(node.value if node.is_const else values[node]))
+
+    positional, named = pytree.tree_map_only(Node, tensor, arguments)
+    return target(*positional, **named)
+
+
+def _probes(operands: Sequence[Node]) -> dict[Node, Array]:
+    """An integer may be an index, so it stays zero unless every operand is one."""
+    random, has_reals = np.random.default_rng(0), any(each.is_real for each in operands)
+
+    def probe(node: Node) -> Array:
+        if node.is_real or node.dtype == "bool":
+            return random.normal(0.3, 2, node.shape) if node.is_real else random.random(node.shape) < 0.5
+        return np.zeros(node.shape) if has_reals else random.choice([-7, -2, 1, 3, 4], node.shape)
+
+    return {node: np.asarray(probe(node), node.dtype) for node in operands if not node.is_const}
+
+
+def _evaluated(graph: Graph, given: Sequence[Array]) -> list[Array]:
+    if any(node.is_a(ops.Opaque) for node in graph.nodes):
+        main = relax.VirtualMachine(tvm.compile(module_of(graph), "llvm"), tvm.cpu())["main"]
+        return [each.numpy() for each in main(*(tvm.runtime.tensor(np.array(x, order="C")) for x in given))]
+    graph, values = decomposed(graph), dict(zip(graph.inputs, given))
+    for node in graph.nodes:
+        if node not in values:
+            values[node] = node.value if node.is_const else node.operator.evaluate([values[x] for x in node.args])
+    return [values[node] for node in graph.outputs]
+
+
+class TvmImporter:
+    def __init__(self) -> None:
+        self._importer, self._checked = ExportedProgramImporter(), set[str]()
+
+    def _function(self, target: Any, arguments: Any, varying: Sequence[Node], wanted: Sequence[int]) -> Any:
+        importer, sketch = self._importer, fx.Graph()
+        variables = {node: relax.Var(f"x{at}", relax_type(node)) for at, node in enumerate(varying)}
+        importer.block_builder, importer.env = relax.BlockBuilder(), {}
+
+        def placeholder(node: Node) -> Any:
+            made = sketch.placeholder(f"x{len(importer.env)}")
+            made.meta["val"] = torch.empty(node.shape, dtype=getattr(torch, node.dtype), device="meta")
+            importer.env[made] = ops.relax_const(node.value) if node.is_const else variables[node]
+            return made
+
+        call = sketch.call_function(target, *pytree.tree_map_only(Node, placeholder, arguments))
+        with (builder := importer.block_builder).function("main", list(variables.values())):
+            with builder.dataflow():
+                made = importer.convert_map[target.__name__](call)
+                is_one = not isinstance(made, list | tuple) and not isinstance(made.ty, relax.TupleType)
+                output = builder.emit_output(relax.Tuple([made if is_one else made[at] for at in wanted]))
+            builder.emit_func_output(output)
+        return builder.get()["main"]
+
+    def _check(self, graph: Graph, target: Any, arguments: Any, operands: Sequence[Node], wanted: Sequence[int]) -> None:
+        if (key := f"{target} {pytree.tree_map_only(Node, lambda x: (x.shape, x.dtype, x.is_const), arguments)}") in self._checked:
+            return
+        given = _probes(operands)
+        results = pytree.tree_leaves(in_pytorch(target, arguments, given))
+        for at, got in zip(wanted, _evaluated(graph, list(given.values())), strict=True):
+            expected = results[at].float().numpy() if results[at].is_floating_point() else results[at].numpy()
+            if (got.shape, got.dtype.kind) != (expected.shape, expected.dtype.kind) or sqnr_db(expected, got) < _SAME_DB:
+                raise UnsupportedError("TVM's importer does not compute what PyTorch does for these arguments")
+        self._checked.add(key)
+
+    def convert(self, target: Any, arguments: Any, origin: Origin, wanted: Sequence[int]) -> list[Node]:
+        """The results at the positions `wanted`."""
+        if target.__name__ not in self._importer.convert_map:
+            raise UnsupportedError("this operator is not supported")
+        operands = list(dict.fromkeys(each for each in pytree.tree_leaves(arguments) if isinstance(each, Node)))
+        varying = [node for node in operands if not node.is_const]
+        try:
+            graph = read_function(self._function(target, arguments, varying, wanted))
+            self._check(graph, target, arguments, operands, wanted)
+        except UnsupportedError:
+            raise
+        except Exception as error:  # Whatever TVM raises, PyTorch's decomposition may still get through.
+            raise UnsupportedError(f"TVM's importer fails on it ({first_line(error)})") from error
+        made = dict(zip(graph.inputs, varying))
+        for node in graph.nodes:
+            made.setdefault(node, replace(node, args=tuple(made[arg] for arg in node.args), origin=origin))
+        return [made[node] for node in graph.outputs]

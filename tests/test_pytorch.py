@@ -1,0 +1,133 @@
+"""Exported programs, against PyTorch."""
+
+import numpy as np
+import pytest
+
+import tvm_vx
+from tvm_vx.formats import sqnr_db
+from tvm_vx.report.inspection import npu_graphs
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+
+class Function(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def exported(module, *shapes, count=2, **options):
+    torch.manual_seed(0)
+    examples = [torch.randn(count, *shape) for shape in shapes]
+    program = torch.export.export(module.eval(), tuple(each[0] for each in examples), **options)
+    return program, dict(zip(program.graph_signature.user_inputs, (each.numpy() for each in examples)))
+
+
+def odd_operators(norm, pool, x):
+    x = pool(norm(x).add_(x, alpha=2).relu_())
+    rest = torch.cat([x[:, 1:3].flip(1), functional.interpolate(x, scale_factor=2.0)[:, :2, ::2, 1::2]], 1)
+    return {"a": functional.mish(rest).amax(1), "b": functional.log_softmax(x.flatten(2), -1) + torch.arange(9)}
+
+
+CASES = {
+    "operators": lambda: (Function(odd_operators, nn.BatchNorm2d(4), nn.AvgPool2d(3, 2, ceil_mode=True)), (1, 4, 6, 6)),
+    "lstm": lambda: (nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True, proj_size=3), (2, 4, 5)),
+    "gru": lambda: (nn.GRU(5, 6), (4, 1, 5), (1, 1, 6)),
+    "encoder": lambda: (nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True), (1, 6, 16)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_float_results(case):
+    program, samples = exported(*CASES[case]())
+    model = tvm_vx.load(program)
+    assert ("recurrent" in {node.op for node in model.graph.nodes}) == (case in ("lstm", "gru"))
+    assert tvm_vx.verify(model, tvm_vx.compile(model, "llvm"), samples, min_sqnr=80).passed
+
+
+def test_an_archive_with_open_shapes_and_a_buffer_as_state(vxc, tmp_path):
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.ones(3))
+
+        def forward(self, x):
+            return self.total.add_(x.reshape(x.shape[0] * 2, 3).sum(0)) * 2
+
+    program, samples = exported(Summing(), (4, 6), dynamic_shapes=({0: torch.export.Dim("n")},))
+    torch.export.save(program, tmp_path / "m.pt2")
+    np.savez(tmp_path / "in.npz", x=samples["x"][:, :2])
+    assert "--input-shapes" in vxc("compile", "m.pt2", "--target", "llvm")[2]
+    assert vxc("compile", "m.pt2", "--target", "llvm", "--input-shapes", "x:[2,6]")[0] == 0
+    expected = 2 * (1 + samples["x"][:, :2].reshape(2, 4, 3).sum(1).cumsum(0))
+    np.testing.assert_allclose(tvm_vx.run("module.tar", "in.npz")["output"], expected, atol=1e-5)
+    assert vxc("verify", "m.pt2", "module.tar", "-i", "in.npz")[0] == 0
+    (tmp_path / "m.pt2").write_bytes((tmp_path / "m.pt2").read_bytes()[:400])
+    assert vxc("compile", "m.pt2", "--target", "llvm")[0] == 2
+
+
+def test_what_cannot_be_imported_is_named():
+    program, _ = exported(Function(lambda x: torch.linalg.inv(x).relu()), (3, 3))
+    with pytest.raises(tvm_vx.UnsupportedError, match="inv"):
+        tvm_vx.load(program)
+
+
+def test_tvms_own_importer_reaches_the_npu_through_the_plugin():
+    from tvm.relax.frontend.torch import from_exported_program
+
+    def function(layer, x):
+        return functional.gelu(layer(x) + torch.arange(8.0) * torch.full((8,), 0.1))
+
+    program, samples = exported(Function(function, nn.Linear(8, 8)), (4, 8), count=8)
+    module = tvm_vx.partition_for_vx(from_exported_program(program), run_codegen=False, calibration=samples)
+    left = {str(getattr(each.value, "op", "")) for block in module["main"].body.blocks for each in block.bindings}
+    assert not [name for name in left if any(word in name for word in ("gelu", "full", "arange", "matmul"))]
+
+
+class Decoder(nn.Module):
+    """One token a step, with RMSNorm, rotary positions, a gated MLP and a cache of the last keys and values."""
+
+    WIDTH, HEADS, WINDOW = 32, 2, 16
+
+    def __init__(self):
+        super().__init__()
+        sizes = [(1, 1)] * 4 + [(1, 2), (1, 2), (2, 1)]
+        layers = ([nn.Linear(a * self.WIDTH, b * self.WIDTH) for a, b in sizes] for _ in range(2))
+        self.layers, self.norm = nn.ModuleList(map(nn.ModuleList, layers)), nn.RMSNorm(self.WIDTH)
+
+    def forward(self, x, turn, keys, values, filled):
+        def heads(y, turned=True):
+            y = y.view(self.HEADS, 1, -1)
+            return y * turn[0] + torch.cat([-y[..., 8:], y[..., :8]], -1) * turn[1] if turned else y
+
+        filled, caches = torch.cat([filled[1:], torch.ones(1)]), []
+        for at, (q, k, v, out, gate, up, down) in enumerate(self.layers):
+            y = self.norm(x)
+            cache = [torch.cat([old[at, :, 1:], new], 1) for old, new in ((keys, heads(k(y))), (values, heads(v(y), False)))]
+            seen = functional.scaled_dot_product_attention(heads(q(y)), *cache, (1 - filled[None]) * -1e4)
+            x = x + out(seen.reshape(1, -1))
+            x = x + down(functional.silu(gate(y := self.norm(x))) * up(y))
+            caches.append(cache)
+        return x, *map(torch.stack, zip(*caches)), filled
+
+
+@pytest.mark.sim
+def test_a_causal_decoder_streams_with_its_cache_as_state():
+    torch.manual_seed(0)
+    module, cache = Decoder(), (2, Decoder.HEADS, Decoder.WINDOW, 16)
+    program, _ = exported(module, (1, 32), (2, 16), cache, cache, (Decoder.WINDOW,))
+    angles = np.arange(64)[:, None] * np.tile(0.5 ** np.arange(8), 2)
+    turn = np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
+    calibration, test = ({"x": torch.randn(64, 1, 32).numpy(), "turn": turn} for _ in range(2))
+    model = tvm_vx.load(program, state={"output_1": "keys", "output_2": "values", "output_3": "filled"})
+    package = tvm_vx.compile(model, "imx8mp", calibration=calibration)
+    state, expected = [torch.zeros(cache), torch.zeros(cache), torch.zeros(Decoder.WINDOW)], []
+    for step in zip(*test.values()):
+        y, *state = module(*map(torch.from_numpy, step), *state)
+        expected.append(y.detach().numpy())
+    assert (package.manifest["fallbacks"], len(npu_graphs(package))) == ([], 1)
+    assert sqnr_db(np.stack(expected), tvm_vx.run(package, test, device="sim")["output_0"]) >= 25
