@@ -37,7 +37,9 @@ def _from_one_layer(node: Node, old: Node, graph: Graph) -> tuple[list[Node], fl
     gains, build = math.sqrt(sizes[0] * sizes[1] * scale) / sizes, Builder(layers[0].origin).role("qkv")
     if not np.isfinite(gains).all():
         return None
-    terms = (const(np.concatenate([layer.args[at].value * gain for layer, gain in zip(layers, gains)])) for at in (1, 2))
+    terms = (
+        const(np.concatenate([layer.args[at].value * gain for layer, gain in zip(layers, gains)])) for at in (1, 2)
+    )
     parts = build.split(build.op(ops.Dense(), layers[0].args[0], *terms), 1, [layer.shape[1] for layer in layers])
     return [view.replay(part) for view, part in zip(views, parts)], float(gains[2])
 

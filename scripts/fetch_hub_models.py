@@ -19,10 +19,16 @@ from safetensors.torch import load_file
 from torch import nn
 
 TOKENS = 64
-_SUBJECTS = "The engineer|My neighbour's dog|A tired nurse|Our new printer|The city council|Nobody|Two old friends|The bank"
+_SUBJECTS = (
+    "The engineer|My neighbour's dog|A tired nurse|Our new printer|The city council|Nobody|Two old friends|The bank"
+)
 _DEEDS = "repaired|complained about|quietly ignored|paid too much for|photographed|could not find|dreamt of|sold"
-_THINGS = "a broken camera|the last train to Lyon|three kilos of apples|its quarterly report|a violin|the weather forecast"
-_ENDINGS = ".| yesterday.| after a long and rather pointless meeting.|, didn't they?| in 1987, which surprised everyone!"
+_THINGS = (
+    "a broken camera|the last train to Lyon|three kilos of apples|its quarterly report|a violin|the weather forecast"
+)
+_ENDINGS = (
+    ".| yesterday.| after a long and rather pointless meeting.|, didn't they?| in 1987, which surprised everyone!"
+)
 _IMAGENET = np.float32([123.675, 116.28, 103.53]), np.float32([58.395, 57.12, 57.375])
 
 
@@ -107,9 +113,13 @@ def _voiced(random: np.random.Generator) -> np.ndarray:
     time, pieces = np.arange(3_200) / 16_000, []
     for _ in range(random.integers(30, 150)):
         harmonics = random.uniform(90, 240) * np.arange(1, 30)[:, None]
-        gains = sum(np.exp(-(((harmonics - formant) / 200) ** 2)) for formant in random.uniform((300, 900), (850, 2_500)))
+        gains = sum(
+            np.exp(-(((harmonics - formant) / 200) ** 2)) for formant in random.uniform((300, 900), (850, 2_500))
+        )
         voice = (gains * np.sin(2 * np.pi * harmonics * time * (1 + random.normal(0, 0.3) * time))).sum(0)
-        pieces.append((0.05 * voice + random.normal(0, 0.004, time.size)) * np.hanning(time.size) * random.uniform() ** 2)
+        pieces.append(
+            (0.05 * voice + random.normal(0, 0.004, time.size)) * np.hanning(time.size) * random.uniform() ** 2
+        )
     return np.concatenate(pieces)
 
 

@@ -107,7 +107,9 @@ class Decoder(nn.Module):
         filled, caches = torch.cat([filled[1:], torch.ones(1)]), []
         for at, (q, k, v, out, gate, up, down) in enumerate(self.layers):
             y = self.norm(x)
-            cache = [torch.cat([old[at, :, 1:], new], 1) for old, new in ((keys, heads(k(y))), (values, heads(v(y), False)))]
+            cache = [
+                torch.cat([old[at, :, 1:], new], 1) for old, new in ((keys, heads(k(y))), (values, heads(v(y), False)))
+            ]
             seen = functional.scaled_dot_product_attention(heads(q(y)), *cache, (1 - filled[None]) * -1e4)
             x = x + out(seen.reshape(1, -1))
             x = x + down(functional.silu(gate(y := self.norm(x))) * up(y))

@@ -17,6 +17,8 @@ def attention(build: Builder, queries: Node, keys: Node, values: Node, mask: Nod
     operands = [*map(by_head, (queries, keys, values))]
     if mask is not None:
         mask = build.reshape(mask, (1,) * (2 - mask.rank) + mask.shape)
-        operands.append(build.reshape(mask, (1, *mask.shape[-2:])) if math.prod(mask.shape[:-2]) == 1 else by_head(mask))
+        operands.append(
+            build.reshape(mask, (1, *mask.shape[-2:])) if math.prod(mask.shape[:-2]) == 1 else by_head(mask)
+        )
     result = build.op(ops.Attention(float(scale)), *operands)
     return build.reshape(result, (*heads, *result.shape[1:]))

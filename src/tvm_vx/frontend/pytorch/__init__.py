@@ -13,7 +13,9 @@ def read_program(source: Any) -> Any:
     if not isinstance(source, str | Path):
         return source
     if find_spec("torch") is None:
-        raise InputError("a .pt2 archive needs PyTorch, which the extra [torch] of tvm-vx holds. Run: pip install torch")
+        raise InputError(
+            "a .pt2 archive needs PyTorch, which the extra [torch] of tvm-vx holds. Run: pip install torch"
+        )
     import torch
 
     try:

@@ -77,7 +77,9 @@ class _Walk:
         return dict(zip(wanted, self._tvm.convert(node.target, arguments, origin, wanted)))
 
     def _value(self, node: Any) -> Any:
-        arguments = pytree.tree_map_only(fx.Node, lambda each: self.values[each.name], (tuple(node.args), dict(node.kwargs)))
+        arguments = pytree.tree_map_only(
+            fx.Node, lambda each: self.values[each.name], (tuple(node.args), dict(node.kwargs))
+        )
         leaves, name = pytree.tree_leaves(arguments), node.target.__name__
         if any(each is _REFUSED for each in leaves):
             return _REFUSED
@@ -90,7 +92,9 @@ class _Walk:
             is_random = is_aten and torch.Tag.nondeterministic_seeded in node.target.tags and name not in CONVERTERS
             is_fixed = all(each.is_const for each in leaves if isinstance(each, Node))
             if is_fixed and not is_random and not isinstance(node.target, torch._ops.HigherOrderOperator):
-                return pytree.tree_map_only(torch.Tensor, lambda x: const(_array(x)), in_pytorch(node.target, arguments, {}))
+                return pytree.tree_map_only(
+                    torch.Tensor, lambda x: const(_array(x)), in_pytorch(node.target, arguments, {})
+                )
             if not is_aten:
                 raise UnsupportedError("branches and loops on the data are not supported")
             return self._converted(node, arguments, origin)
@@ -114,7 +118,9 @@ def _inputs(program: Any, options: InputOptions) -> tuple[dict[str, Node], dict[
     options.check_names(names)
     extents: dict[str, Any] = {n: [x if isinstance(x, int) else str(x) for x in examples[n].shape] for n in names}
     frozen = {name: options.frozen_value(name, _dtype(examples[name]), extents.pop(name)) for name in options.freeze}
-    return {name: parameter(name, shape, _dtype(examples[name])) for name, shape in options.resolve(extents).items()}, frozen
+    return {
+        name: parameter(name, shape, _dtype(examples[name])) for name, shape in options.resolve(extents).items()
+    }, frozen
 
 
 def _real(node: Node) -> Node:
@@ -123,7 +129,9 @@ def _real(node: Node) -> Node:
 
 def _walked(program: Any, options: InputOptions, tvm: TvmImporter) -> tuple[_Walk, Any]:
     signature, (given, frozen) = program.graph_signature, _inputs(program, options)
-    values: dict[str, Any] = {name: _real(node) for name, node in (given | {n: const(x) for n, x in frozen.items()}).items()}
+    values: dict[str, Any] = {
+        name: _real(node) for name, node in (given | {n: const(x) for n, x in frozen.items()}).items()
+    }
     stored, ports = {**program.constants, **program.state_dict}, [Port(n, x.shape, x.dtype) for n, x in given.items()]
     for spec in signature.input_specs:
         if spec.kind == InputKind.USER_INPUT:

@@ -39,7 +39,9 @@ def _convolution(build: Builder, x: Node, weights: Node, bias: Node | None, *set
     *sizes, groups = settings
     strides, padding, dilation = (np.broadcast_to(each, weights.rank - 2).tolist() for each in sizes)
     window = windows.Window(weights.shape[2:], strides, dilation, padding, padding)
-    result = windows.convolution(build, x if x.rank == weights.rank else build.unsqueeze(x, 0), weights, bias, window, groups)
+    result = windows.convolution(
+        build, x if x.rank == weights.rank else build.unsqueeze(x, 0), weights, bias, window, groups
+    )
     return result if x.rank == weights.rank else build.squeeze(result, [0])
 
 
@@ -55,7 +57,9 @@ converts("layer_norm.default")(lambda build, *arguments: _normalised(True, build
 
 @converts("rms_norm.default")
 def _rms_norm(build: Builder, x: Node, shape: Sequence[int], gain: Node | None, epsilon: float | None) -> Node:
-    return _normalised(False, build, x, shape, gain, None, float(np.finfo(np.float32).eps) if epsilon is None else epsilon)
+    return _normalised(
+        False, build, x, shape, gain, None, float(np.finfo(np.float32).eps) if epsilon is None else epsilon
+    )
 
 
 @converts("scaled_dot_product_attention.default")
@@ -70,7 +74,9 @@ def _attention(build: Builder, q: Node, k: Node, v: Node, mask: Node | None, *se
         k, v = (build.role(role).take(each, heads, -3) for role, each in (("keys", k), ("values", v)))
     allowed = mask if mask and mask.dtype == "bool" else None
     mask = build.role("mask").op(ops.Where(), allowed, const(0.0), const(_MASKED)) if allowed else mask
-    result = attention(build, q, build.move_axis(k, -1, -2), v, mask, 1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    result = attention(
+        build, q, build.move_axis(k, -1, -2), v, mask, 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    )
     if allowed is None:
         return result
     # PyTorch gives zeros to a query that may see nothing.
@@ -78,7 +84,9 @@ def _attention(build: Builder, q: Node, k: Node, v: Node, mask: Node | None, *se
     return result if sees.is_const and sees.value.all() else build.multiply(result, sees)
 
 
-def _recurrent(kind: str, build: Builder, x: Node, first: Any, parameters: Sequence[Node], *settings: Any) -> list[Node]:
+def _recurrent(
+    kind: str, build: Builder, x: Node, first: Any, parameters: Sequence[Node], *settings: Any
+) -> list[Node]:
     has_biases, layers, dropout, is_training, both_ways, batch_first = settings
     if dropout and is_training:
         raise UnsupportedError("it drops values at random; call eval() on the module before exporting it")
@@ -89,8 +97,13 @@ def _recurrent(kind: str, build: Builder, x: Node, first: Any, parameters: Seque
         for at in range(layer * count, layer * count + count):
             given = parameters[at * each : at * each + each]
             rows = [reorder_gates(own, one, stored, cell.gates) for one in given[: 2 + 2 * has_biases]]
-            states = [own.role(f"first {at} {n}").take(one, np.array(at), 0) for n, one in enumerate(first if kind == "lstm" else [first])]
-            extras = dict(zip(("initial_hidden", "initial_cell"), states)) | dict(zip(["projection"], given[len(rows) :]))
+            states = [
+                own.role(f"first {at} {n}").take(one, np.array(at), 0)
+                for n, one in enumerate(first if kind == "lstm" else [first])
+            ]
+            extras = dict(zip(("initial_hidden", "initial_cell"), states)) | dict(
+                zip(["projection"], given[len(rows) :])
+            )
             directions.append((replace(cell, reverse=at % count == 1), Weights(*rows, **extras)))
         y, *last = recurrent_layer(own, x, directions)
         x = own.reshape(own.move_axis(y, 1, 2), (*x.shape[:2], -1))

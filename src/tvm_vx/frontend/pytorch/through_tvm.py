@@ -81,14 +81,20 @@ class TvmImporter:
             builder.emit_func_output(output)
         return builder.get()["main"]
 
-    def _check(self, graph: Graph, target: Any, arguments: Any, operands: Sequence[Node], wanted: Sequence[int]) -> None:
-        if (key := f"{target} {pytree.tree_map_only(Node, lambda x: (x.shape, x.dtype, x.is_const), arguments)}") in self._checked:
+    def _check(
+        self, graph: Graph, target: Any, arguments: Any, operands: Sequence[Node], wanted: Sequence[int]
+    ) -> None:
+        if (
+            key := f"{target} {pytree.tree_map_only(Node, lambda x: (x.shape, x.dtype, x.is_const), arguments)}"
+        ) in self._checked:
             return
         given = _probes(operands)
         results = pytree.tree_leaves(in_pytorch(target, arguments, given))
         for at, got in zip(wanted, _evaluated(graph, list(given.values())), strict=True):
             expected = results[at].float().numpy() if results[at].is_floating_point() else results[at].numpy()
-            if (got.shape, got.dtype.kind) != (expected.shape, expected.dtype.kind) or sqnr_db(expected, got) < _SAME_DB:
+            if (got.shape, got.dtype.kind) != (expected.shape, expected.dtype.kind) or sqnr_db(
+                expected, got
+            ) < _SAME_DB:
                 raise UnsupportedError("TVM's importer does not compute what PyTorch does for these arguments")
         self._checked.add(key)
 

@@ -22,6 +22,7 @@ from tvm_vx.ir.rounding import tidy_rounding
 
 Value = Node | list[Node]
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "batch_flatten")
+_GENERATORS = ("arange", "full", "full_like", "ones", "ones_like", "tril", "triu", "zeros", "zeros_like")
 _PAD_MODES: dict[str, PadMode] = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 _BY_NAME = {kind.relax_name.removeprefix("nn."): kind for kind in ops.OPERATORS.values()}
 _REDUCTIONS = {name: kind for name, kind in _BY_NAME.items() if issubclass(kind, ops.Reduction)}
