@@ -4,6 +4,7 @@ conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is 
 """
 
 import math
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _FP16_LARGEST = 2.0**15
 _FP16_WEIGHTS_DB = 40
 _WHOLE_STEPS = Format.of("uint8", 1, 128)
 _LARGE_TABLE = 1 << 16
+# The search quantizes one graph many times.
+_TABLES: WeakKeyDictionary[Node, tuple[Node, Node]] = WeakKeyDictionary()
 
 
 def _survives_fp16(values: Array) -> bool:
@@ -64,9 +67,11 @@ def _with_fp32_result(layer: Node) -> Node:
 def _from_8_bit_rows(node: Node, wanted: Format) -> Node:
     """An embedding, from a table with a scale for each row."""
     build, (table, indices) = Builder(node.origin), node.args
-    steps = np.abs(table.value).max(1, keepdims=True).clip(1e-30) / 127
-    rows = node.with_args(const(np.rint(table.value / steps), _WHOLE_STEPS), indices).with_format(_WHOLE_STEPS)
-    return build.multiply(rows, build.op(node.operator, const(steps), indices)).with_format(wanted)
+    if table not in _TABLES:
+        steps = np.maximum(table.value.max(1), -table.value.min(1))[:, None].clip(1e-30) / 127
+        _TABLES[table] = const(np.rint(codes := table.value / steps, codes), _WHOLE_STEPS), const(steps)
+    rows, scales = (build.op(node.operator, each, indices) for each in _TABLES[table])
+    return build.multiply(rows, scales).with_format(wanted)
 
 
 def _is_an_embedding(node: Node) -> bool:

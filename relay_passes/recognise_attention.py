@@ -27,7 +27,7 @@ def _mask_of(build: Builder, node: Node) -> tuple[Node, Node] | None:
         return (first, second) if is_first else (second, first)
     for at in (1, 2) if node.is_a(ops.Where) else ():
         if (fill := node.args[at]).is_const and fill.value.max() <= _SWAMPING:
-            branches = [fill, const(0.0)][:: 3 - 2 * at]
+            branches = [const(fill.value.clip(_SWAMPING)), const(0.0)][:: 3 - 2 * at]
             return node.args[3 - at], build.role("mask").op(ops.Where(), node.args[0], *branches)
     return None
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 from onnx_graphs import Net
 from support import calibrated, calls, check_simulated, on_cpu, saved
@@ -10,7 +11,7 @@ from trial import Trial, worst_db
 from tvm_vx import relay_passes as passes
 from tvm_vx.ir.ops import OPERATORS, Composite
 
-COMPOSITES = {name for name, kind in OPERATORS.items() if issubclass(kind, Composite)}
+COMPOSITES = {name for name, kind in OPERATORS.items() if issubclass(kind, Composite)} - {"attention"}
 WHOLE = {"disabled_pass": ["Decompose"]}
 
 
@@ -100,3 +101,42 @@ def test_a_function_that_is_nearly_gelu_stays_as_it_is(net):
     x = net.input(1, 24)
     trial = calibrated(net, net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 1.42)), 1.0)), 0.5))
     assert "Gelu" not in calls(trial)
+
+
+def encoder_layer(net, mask):
+    """Of 16 tokens and 2 heads, after a norm whose gain makes two channels 40 times as loud."""
+    gain = np.float32([40, 1, 1, 1] + [1] * 19 + [40])
+    x = net.LayerNormalization(net.input(1, 16, 24), gain, net.weights(24, scale=0.1))
+
+    def heads(*order):
+        sums = net.Add(net.MatMul(x, net.weights(24, 24) / gain[:, None]), net.weights(24, scale=0.1))
+        return net.Transpose(net.Reshape(sums, [1, 16, 2, 12]), perm=order)
+
+    scores = net.Div(net.MatMul(heads(0, 2, 1, 3), heads(0, 2, 3, 1)), 12**0.5)
+    if mask == "causal":
+        scores = net.Where(np.tri(16, dtype=bool), scores, np.float32(-np.inf))
+    elif mask == "padding":
+        scores = net.Add(scores, net.Mul(net.Sub(1.0, net.input(1, 1, 1, 16, name="mask")), -3.4e38))
+    seen = net.Transpose(net.MatMul(net.Softmax(scores), heads(0, 2, 1, 3)), perm=[0, 2, 1, 3])
+    return net.MatMul(net.Reshape(seen, [1, 16, 24]), net.weights(24, 24))
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("target", ["imx8mp", "a733"])
+@pytest.mark.parametrize("mask", [None, "causal", "padding"])
+def test_attention_in_8_bits_with_outliers(net, mask, target):
+    y, samples = encoder_layer(net, mask), net.samples(8)
+    if mask == "padding":
+        samples["mask"] = np.float32(np.arange(16) < np.arange(9, 17).reshape(8, 1, 1, 1, 1))
+    trial = calibrated(net, y, samples, target)
+    assert (trial.fallbacks, len(trial.lowered.npu_graphs)) == ([], 1)
+    assert worst_db(trial.expected(), trial.simulated()) >= 25
+    assert (calls(trial)["Conv2d"], calls(trial)["Matmul"]) == (2, 2)
+
+
+def test_an_embedding_table_is_stored_in_8_bits(net):
+    table = net.weights(2048, 32) * np.exp(net.weights(2048, 1, scale=1))
+    y = net.MatMul(net.Gather(table, net.input(8, dtype="int64")), net.weights(32, 4))
+    trial = calibrated(net, y, {"x": net.random.integers(0, 2048, (8, 8))}, precision="int16")
+    assert [node.format.dtype for node in trial.quantized.nodes if node.size == table.size] == ["uint8"]
+    assert worst_db(trial.expected(), trial.twin()) >= 38

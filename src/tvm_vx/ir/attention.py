@@ -3,7 +3,7 @@
 import math
 
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.graph import Node
 
 
@@ -16,6 +16,7 @@ def attention(build: Builder, queries: Node, keys: Node, values: Node, mask: Nod
 
     operands = [*map(by_head, (queries, keys, values))]
     if mask is not None:
+        mask = const(mask.value.clip(-ops.FLOAT32_MAX)) if mask.is_const else mask  # Some chips abort on infinity.
         mask = build.reshape(mask, (1,) * (2 - mask.rank) + mask.shape)
         operands.append(
             build.reshape(mask, (1, *mask.shape[-2:])) if math.prod(mask.shape[:-2]) == 1 else by_head(mask)

@@ -71,6 +71,10 @@ class _Walk:
     def _converted(self, node: Any, arguments: Any, origin: Origin) -> Any:
         if converter := CONVERTERS.get(node.target.__name__):
             return converter(Builder(origin), *_all_arguments(node, *arguments))
+        if node.target.__name__ in ("add.Tensor", "sub.Tensor") and (alpha := arguments[1].pop("alpha", 1)) != 1:
+            first, second = arguments[0]  # TVM's importer would ignore the factor.
+            scaled = Builder(origin).multiply(second, alpha) if isinstance(second, Node) else second * alpha
+            arguments = (first, scaled), {}
         if not isinstance(node.meta.get("val"), list | tuple):
             return self._tvm.convert(node.target, arguments, origin, [0])[0]
         wanted = sorted({user.args[1] for user in node.users})
@@ -149,7 +153,7 @@ def _walked(program: Any, options: InputOptions, tvm: TvmImporter) -> tuple[_Wal
 
 def _decomposed(program: Any, operators: set[Any]) -> Any:
     """Even with no operators, this turns in-place ones into plain ones."""
-    table = {**torch._decomp.decomposition_table, **torch.export.default_decompositions().materialize()}
+    table = torch.export.default_decompositions().materialize()
     with warnings.catch_warnings(action="ignore"):
         return program.run_decompositions({each: table[each] for each in operators if each in table})
 

@@ -32,6 +32,8 @@ _MASKED = -1e30
 
 converts("linear.default")(lambda build, x, weights, bias: build.dense(x, weights, bias))
 converts("embedding.default")(lambda build, table, indices, *_: build.take(table, indices, 0))
+converts("amax.default")(lambda build, x, axes, keep: build.reduce(ops.ReduceMax, x, axes or range(x.rank), keep))
+converts("amin.default")(lambda build, x, axes, keep: build.reduce(ops.ReduceMin, x, axes or range(x.rank), keep))
 
 
 @converts("conv1d.default", "conv2d.default")
