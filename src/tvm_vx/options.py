@@ -1,5 +1,7 @@
 """The options of `compile` and `tune`, which the command line shares."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,13 +1,10 @@
 """Results as text for a terminal."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 _WIDTH_IN_A_PIPE = 400
 _FALLBACKS_OF_A_KIND = 4
@@ -25,6 +22,12 @@ def _cell(value: Any) -> str:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], footer: Sequence[Any] | None = None) -> None:
+    # The light runtime has this module, and no rich.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     rows, table = (
         list(rows),
         Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_footer=footer is not None),

@@ -1,5 +1,7 @@
 """Estimated and measured times in words. `vxc run` uses this on a board, so it imports none of the compiler."""
 
+from __future__ import annotations
+
 import json
 import statistics
 from collections.abc import Mapping, Sequence

@@ -1,5 +1,7 @@
 """What this machine's CPU offers, and its thread pool."""
 
+from __future__ import annotations
+
 import functools
 import os
 import threading

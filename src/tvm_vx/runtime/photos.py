@@ -79,9 +79,9 @@ def _holds_arrays(folder: Path, *model: Any) -> bool:
 
 def photo_paths(data: object, *model: Any) -> list[Path] | None:
     """None if `data` is arrays. `model` is what a `Batch` takes after its data."""
-    if isinstance(data, list | tuple) and data and all(isinstance(each, str | Path) for each in data):
+    if isinstance(data, (list, tuple)) and data and all(isinstance(each, (str, Path)) for each in data):
         return [*map(Path, data)] if all(_is_a_photo(Path(each)) for each in data) else None
-    if not isinstance(data, str | Path):
+    if not isinstance(data, (str, Path)):
         return None
     if not (path := Path(data)).is_dir():
         return [path] if _is_a_photo(path) else _listed(path) if path.suffix.lower() in _LIST_SUFFIXES else None

@@ -3,6 +3,8 @@
 The board runs TVM's own RPC server with tvm-vx installed, whose plugin adds the function that `serve` defines.
 """
 
+from __future__ import annotations
+
 import io
 import json
 import socket

@@ -1,5 +1,7 @@
 """Weights that a package stores once, as codes, and that its CPU code unpacks when it is opened."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
