@@ -90,6 +90,50 @@ def _weight_codes(*shape: int) -> Callable[[Net], list[Any]]:
     return lambda net: [net.random.integers(0, 256, shape).astype(np.uint8), np.float32(0.003), np.uint8(125)]
 
 
+def _rows(net: Net, x: str) -> str:
+    return str(net.Reshape(x, [1, 120, 1]))
+
+
+def _in_opset(opset: int, op: str, case: Case) -> tuple[str, Case]:
+    """For an operator that is newer or older than the usual opset."""
+
+    def build(net: Net, x: str) -> Any:
+        net.opset = opset
+        return case(net, x)
+
+    return op, build
+
+
+def _branches(net: Net, x: str) -> Any:
+    then, otherwise = Net(), Net()
+    bodies = {"then_branch": then.graph(then.Tanh(x)), "else_branch": otherwise.graph(otherwise.Neg(x))}
+    return net.If(net.Greater(net.ReduceMean(x, keepdims=0), 0.0), **bodies)
+
+
+def _loop(net: Net, x: str) -> Any:
+    body = Net()
+    _, going, carried = (
+        body.input(dtype="int64", name="i"),
+        body.input(dtype="bool", name="on"),
+        body.input(*SHAPE, name="h"),
+    )
+    return net.Loop(np.int64(3), True, x, body=body.graph([body.Identity(going), body.Tanh(body.Add(carried, x))]))
+
+
+def _scan(net: Net, x: str) -> Any:
+    body = Net()
+    total = body.Tanh(body.Add(body.input(1, 5, 6, name="total"), body.input(1, 5, 6, name="row")))
+    return net.Scan(net.input(1, 5, 6), x, body=body.graph(total), num_scan_inputs=1, scan_input_axes=[1])
+
+
+def _listed(net: Net, x: str) -> str:
+    return str(net.SplitToSequence(net.Tanh(x), axis=1))
+
+
+def _joined(net: Net, tensors: str) -> str:
+    return str(net.ConcatFromSequence(tensors, axis=2))
+
+
 _PLAIN = """
     Abs Ceil Celu Cos Cosh Elu Erf Exp Floor Flatten Gelu GlobalAveragePool GlobalLpPool GlobalMaxPool HardSigmoid
     HardSwish Hardmax LeakyRelu LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Relu Round Selu
@@ -155,6 +199,31 @@ CASES: dict[str, Case] = dict(
         ("ReduceLogSum", lambda net, x: net.ReduceLogSum(_positive(net, x), [1, 3])),
         ("ScatterElements", lambda net, x: net.ScatterElements(x, _PICKS, net.input(1, 4, 1, 6), axis=2)),
         ("ScatterND", lambda net, x: net.ScatterND(x, [[0, 2], [0, 0]], net.input(2, 5, 6))),
+        _unary("DFT", lambda net, x: net.Reshape(x, [4, 30, 1]), onesided=1),
+        _with("CenterCropPad", [3, 8], axes=[2, 3]),
+        _in_opset(9, *_with("Upsample", np.float32([1, 1, 2, 2]))),
+        _in_opset(10, "Scatter", lambda net, x: net.Scatter(x, _PICKS, net.input(1, 4, 1, 6), axis=2)),
+        _in_opset(
+            23, "Attention", lambda net, x: net.Attention(x, *(net.input(1, 2, 5, 6) for _ in "kv"), is_causal=1)
+        ),
+        _in_opset(23, *_normalization("RMSNormalization", 6)),
+        _in_opset(23, "RotaryEmbedding", lambda net, x: net.RotaryEmbedding(x, *net.weights(2, 1, 5, 3, scale=1))),
+        _in_opset(24, *_unary("Swish")),
+        _in_opset(24, "TensorScatter", lambda net, x: net.TensorScatter(x, net.input(1, 4, 2, 6), [1])),
+        _in_opset(26, "CumProd", lambda net, x: net.CumProd(net.Add(net.Sigmoid(x), 0.5), np.int64(2))),
+        ("Col2Im", lambda net, x: net.Col2Im(net.Reshape(x, [1, 8, 15]), [4, 6], [2, 2])),
+        ("ConcatFromSequence", lambda net, x: _joined(net, _listed(net, x))),
+        ("Einsum", lambda net, x: net.Einsum(x, net.weights(4, 6, 3), equation="nctv,cvw->ntw")),
+        ("GridSample", lambda net, x: net.GridSample(x, net.weights(1, 3, 4, 2, scale=0.7))),
+        ("If", _branches),
+        ("Loop", _loop),
+        ("STFT", lambda net, x: net.STFT(_rows(net, x), np.int64(10), np.hanning(32).astype(np.float32))),
+        ("Scan", _scan),
+        ("SequenceAt", lambda net, x: net.SequenceAt(_listed(net, x), np.int64(-2))),
+        ("SequenceConstruct", lambda net, x: _joined(net, net.SequenceConstruct(net.Neg(x), x))),
+        ("SequenceErase", lambda net, x: _joined(net, net.SequenceErase(_listed(net, x), np.int64(1)))),
+        ("SequenceInsert", lambda net, x: _joined(net, net.SequenceInsert(_listed(net, x), net.input(1, 1, 5, 6)))),
+        ("SplitToSequence", lambda net, x: net.SequenceAt(net.SplitToSequence(x, np.int64(4), axis=3), np.int64(1))),
         ("Where", lambda net, x: net.Where(net.Greater(x, 0.0), _other(net), x)),
     ]
 )

@@ -14,6 +14,29 @@ class Flat:
         self.model.buffers = [schema.BufferT()]
         self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
 
+    def subgraph(self) -> "Flat":
+        """A writer for one more subgraph of the same model."""
+        other = Flat()
+        other.random, other.model = self.random, self.model
+        self.model.subgraphs.append(other.graph)
+        return other
+
+    def returning(self, outputs: Any) -> int:
+        """Ends the subgraph, and gives its index."""
+        self.graph.outputs = np.ravel(outputs).tolist()
+        return int(self.model.subgraphs.index(self.graph))
+
+    def signature(self, key: str, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+        sides = [[schema.TensorMapT(name, index) for name, index in side.items()] for side in (inputs, outputs)]
+        added = schema.SignatureDefT(*sides, key, self.returning([*outputs.values()]))
+        self.model.signatureDefs = [*(self.model.signatureDefs or ()), added]
+
+    def custom(self, name: str, inputs: list[int | None], outputs: Any, options: bytes = b"", version: int = 1) -> Any:
+        self.op("CUSTOM", inputs, outputs)
+        self.model.operatorCodes[-1].customCode, self.model.operatorCodes[-1].version = name, version
+        self.graph.operators[-1].customOptions = list(options)
+        return outputs
+
     def tensor(
         self,
         shape: Any,
@@ -88,7 +111,7 @@ class Flat:
         return outputs
 
     def content(self, outputs: Any) -> bytes:
-        self.graph.outputs = np.ravel(outputs).tolist()
+        self.returning(outputs)
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())

@@ -112,7 +112,7 @@ def test_external_data_is_read_from_the_model_folder_only(net, tmp_path):
 def test_unsupported_nodes_are_listed_together(net):
     first = net.Det(net.input(2, 3, 3), name="determinant")
     outputs = [
-        net.NonZero(first, name="where"),
+        net.Unique(first, name="where"),
         net.Relu("x", name="odd", domain="other"),
         net.Relu("x", name="tuned", gain=2),
     ]
@@ -120,7 +120,7 @@ def test_unsupported_nodes_are_listed_together(net):
         tvm_vx.load(saved(net, outputs))
     for text in (
         "Det ('determinant')",
-        "NonZero ('where')",
+        "Unique ('where')",
         "other.Relu ('odd')",
         "Relu ('tuned'): the attribute 'gain'",
     ):

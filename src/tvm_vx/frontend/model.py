@@ -1,6 +1,6 @@
 """What an importer returns, and the options that every importer takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,23 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
 from tvm_vx.frontend.cutting import cut_flags
-from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.graph import Graph, Node, Origin
+from tvm_vx.ir.relax.opaque import relax_op
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.ir.rounding import tidy_rounding
 from tvm_vx.runtime.ports import Port
+
+
+def _made_if_empty(output: Node, port: Port) -> Node:
+    """TVM cannot load a saved constant of no elements."""
+    if output.size or not output.is_const:
+        return output
+    return relax_op(Origin(port.name, "Constant"), lambda: tvm.relax.op.zeros(output.shape, output.dtype))
+
+
+def _own_name(name: str, ports: Sequence[Port]) -> str:
+    return next((port.name for port in ports if port.alias == name), name)
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Model:
     written: tuple[Any, Graph] | None = field(default=None, repr=False, compare=False)
     """The function that the importer wrote, with its graph, which spares reading it back."""
     cut_after: Sequence[str] = ()
+    signature: str | None = None
 
     @staticmethod
     def of(
@@ -47,7 +60,8 @@ class Model:
     ) -> "Model":
         if not outputs:
             raise InputError("it has no outputs")
-        module = module_of(graph := tidy_rounding(graph))
+        graph = tidy_rounding(Graph(graph.inputs, tuple(map(_made_if_empty, graph.outputs, outputs))))
+        module = module_of(graph)
         ports = tuple(inputs), tuple(outputs)
         return Model(path, model_format, module, *ports, state or {}, frozen or {}, (module["main"], graph))
 
@@ -65,6 +79,7 @@ class Model:
         inputs, outputs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
         pairs = dict(self.state)
         for output, given in state.items():
+            output, given = _own_name(output, self.outputs), _own_name(given, self.inputs)
             for name, ports, kind in ((output, outputs, "output"), (given, inputs, "input")):
                 if name not in ports:
                     hint = choices_hint(name, ports)
@@ -83,6 +98,9 @@ class InputOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     freeze: Mapping[str, Any] = field(default_factory=dict)
     cut_after: Sequence[str] = ()
+    signature: str | None = None
+    planned: Collection[str] = ()
+    """The tensors that a saved plan names."""
 
     def check_names(self, names: Sequence[str]) -> None:
         for flag, given in (("--input-shapes", self.shapes), ("--freeze", self.freeze)):
@@ -120,6 +138,14 @@ class InputOptions:
             return np.broadcast_to(value, shape).copy() if fixed or value.ndim == 0 else value
         except ValueError as error:
             raise InputError(f"--freeze {name}: the value does not suit {dtype} {extents}: {error}") from error
+
+
+class AlreadyRefused(Exception):
+    """A subgraph holds a refused node, so the node that runs it has nothing to add."""
+
+
+class InvalidNodeError(InputError):
+    """Names the innermost node at fault, so the nodes whose bodies hold it add nothing."""
 
 
 class Refusals:

@@ -30,6 +30,13 @@ def rearrange(build: Builder, sources: Sequence[Node], picks: Array) -> Node:
     return build.reshape(build.concat(runs, 0), picks.shape)
 
 
+def reversed_sequences(build: Builder, x: Node, lengths: Array, batch_axis: int, time_axis: int) -> Node:
+    picks = positions(x)
+    for sequence, length in zip(np.moveaxis(picks, (batch_axis, time_axis), (0, 1)), lengths, strict=True):
+        sequence[:length] = sequence[:length][::-1].copy()
+    return rearrange(build, [x], picks)
+
+
 def depth_to_space(build: Builder, x: Node, block: int, channels_first: bool = False) -> Node:
     """On NCHW. With `channels_first`, the channel is the slowest part of the input's depth."""
     batch, _, height, width = x.shape

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tvm_vx import limits
-from tvm_vx.errors import InputError
+from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node, Origin
@@ -68,6 +68,15 @@ def _joined_format(parts: Sequence[Node]) -> Format | None:
     pairs = [np.broadcast_to([f.scales, f.zero_points], (2, part.shape[0])) for f, part in zip(formats, parts)]
     scales, zero_points = np.concatenate(pairs, axis=1)
     return Format.of(formats[0].dtype, scales, zero_points, 0)
+
+
+def _of_nothing(kind: type[ops.Reduction], x: Node) -> tuple[float, str]:
+    """The value that a reduction of no elements has, and its type."""
+    low, high = (-math.inf, math.inf) if x.is_real else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    neutral = {ops.ReduceSum: 0, ops.ReduceProd: 1, ops.ReduceMax: low, ops.ReduceMin: high}
+    if kind not in neutral:
+        raise UnsupportedError("it reduces an empty tensor, which has no such value")
+    return neutral[kind], x.dtype
 
 
 @dataclass(frozen=True)
@@ -224,6 +233,8 @@ class Builder:
 
     def broadcast(self, x: Node, shape: Sequence[int]) -> Node:
         full = ops.broadcast_shape(x.shape, tuple(map(int, shape)))
+        if 0 in full:
+            return const(np.zeros(full, x.dtype))
         x = self.reshape(x, (1,) * (len(full) - x.rank) + x.shape)
         return x if x.shape == full else self.op(ops.Tile([a // b for a, b in zip(full, x.shape)]), x)
 
@@ -249,7 +260,8 @@ class Builder:
     def reduce(self, kind: type[ops.Reduction], x: Node, axes: Sequence[int], keep: bool = True) -> Node:
         wanted = sorted({normal_axis(axis, x.rank) for axis in axes})
         if x.size == 0:
-            raise InputError("it reduces an empty tensor")
+            reduced = const(np.full([1 if at in wanted else n for at, n in enumerate(x.shape)], *_of_nothing(kind, x)))
+            return reduced if keep else self.squeeze(reduced, wanted)
         moving = wanted if issubclass(kind, ops.ArgExtreme) else [axis for axis in wanted if x.shape[axis] > 1]
         result = self.op(kind(moving), x) if moving else x
         return result if keep else self.squeeze(result, wanted)
@@ -274,6 +286,8 @@ class Builder:
         if b.rank == 1:
             return self.squeeze(self.matmul(a, self.unsqueeze(b, 1)), [-1])
         shape = ops.Matmul().result_shape([a.shape, b.shape])
+        if not a.size or not b.size:
+            return const(np.zeros(shape, a.dtype))
         if a.is_real and b.is_const and b.size == math.prod(b.shape[-2:]):
             return self.reshape(self.dense(a, self.transpose(self.reshape(b, b.shape[-2:]), (1, 0))), shape)
         if a.is_real and a.is_const and a.size == math.prod(a.shape[-2:]):

@@ -5,8 +5,8 @@ from collections import defaultdict
 import tvm_vx.codegen.ops  # noqa: F401  Importing it fills the table.
 from tvm_vx.codegen.lowering import OPS
 from tvm_vx.frontend.onnx.importer import CONVERTERS as ONNX
-from tvm_vx.frontend.tflite.importer import CONVERTERS as TFLITE
-from tvm_vx.frontend.tflite.importer import STATEFUL
+from tvm_vx.frontend.tflite.walker import CONVERTERS as TFLITE
+from tvm_vx.frontend.tflite.walker import STATEFUL
 
 
 def npu_operators() -> list[tuple[str, str]]:

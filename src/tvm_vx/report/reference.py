@@ -11,12 +11,14 @@ from typing import Any
 import flatbuffers
 import numpy as np
 import onnx
+import tflite
 
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx import importer as onnx_importer
 from tvm_vx.frontend.tflite import importer as tflite_importer
+from tvm_vx.frontend.tflite import signatures
 from tvm_vx.report.model_operators import onnx_operators, tflite_custom_operators
 from tvm_vx.runtime.samples import Sample
 
@@ -104,11 +106,22 @@ def _quiet() -> Iterator[None]:
         os.close(saved)
 
 
-def _cut_tflite(content: bytes, tensors: Sequence[str]) -> bytes:
-    model = _imported("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(content, 0)
-    main, writer = model.subgraphs[0], flatbuffers.Builder()
-    main.outputs, needed = tflite_importer.cut(content, tensors)
-    main.operators, model.signatureDefs = [main.operators[at] for at in needed], None
+def _part_of_tflite(content: bytes, key: str | None, tensors: Sequence[str]) -> bytes:
+    """A file whose first subgraph is the signature's, ending at `tensors` if there are any."""
+    tables = tflite.Model.GetRootAsModel(content, 0)
+    signature = signatures.choose(tables, key or signatures.FIRST_SUBGRAPH)
+    if not signature.subgraph and not tensors:
+        return content
+    model, writer = (
+        _imported("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(content, 0),
+        flatbuffers.Builder(),
+    )
+    graphs, model.signatureDefs = model.subgraphs, None
+    main, graphs[signature.subgraph] = graphs[signature.subgraph], graphs[0]
+    graphs[0] = main
+    if tensors:
+        main.outputs, needed = tflite_importer.cut(tables, signature, tensors)
+        main.operators = [main.operators[at] for at in needed]
     # LiteRT looks up every operator that is listed, used or not.
     operators = [each for graph in model.subgraphs for each in graph.operators or ()]
     used = sorted({each.opcodeIndex for each in operators})
@@ -134,9 +147,10 @@ class LiteRt:
         kernels: str | None = None,
         traced: bool = False,
         cut_after: Sequence[str] = (),
+        signature: str | None = None,
     ) -> None:
         self._content, self._threads, self._traced = read_bytes(path, "model"), threads, traced
-        self._content = _cut_tflite(self._content, cut_after) if cut_after else self._content
+        self._content = _part_of_tflite(self._content, signature, cut_after)
         # Only the default delegate knows MediaPipe's operator.
         delegate = not exact or "Convolution2DTransposeBias" in tflite_custom_operators(self._content)
         self._kernels = kernels or ("AUTO" if delegate else "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
@@ -192,15 +206,16 @@ def source_runtime(
     kernels: str | None = None,
     traced: bool = False,
     cut_after: Sequence[str] = (),
+    signature: str | None = None,
 ) -> SourceRuntime:
     """With `exact` off, the runtime runs as fast as it can instead of as the model says.
 
     `kernels` picks another of its `KERNEL_SETS`, and `traced` lets it `trace`.
     """
     is_tflite = read_bytes(path, "model")[4:8] == b"TFL3" or Path(path).suffix.lower() == ".tflite"
-    kind = LiteRt if is_tflite else OnnxRuntime
-    with failures_of(kind.name, path):
-        return kind(path, threads, exact, kernels, traced, cut_after)
+    settings = path, threads, exact, kernels, traced, cut_after
+    with failures_of((LiteRt if is_tflite else OnnxRuntime).name, path):
+        return LiteRt(*settings, signature) if is_tflite else OnnxRuntime(*settings)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend.bundles import refuse_bundles
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
@@ -31,6 +32,7 @@ def _if(site: Site) -> list[Node]:
         return site.run_body(branches[bool(site[0].value.item())], [], None)
     # A graph with fixed shapes has no branches, so both run and the condition picks between their results.
     pairs = list(zip(*(site.run_body(branch, [], None) for branch in branches), strict=True))
+    refuse_bundles([each for pair in pairs for each in pair])
     if any((no.shape, no.dtype) != (yes.shape, yes.dtype) for no, yes in pairs):
         raise UnsupportedError("its condition is known only at run time and its branches differ in shape; use --freeze")
     return [site.build.op(ops.Where(), site.build.reshape(site[0], ()), yes, no) for no, yes in pairs]

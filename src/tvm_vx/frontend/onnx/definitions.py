@@ -6,34 +6,35 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tvm_vx.frontend.onnx.reading import subgraphs, working_array
+from tvm_vx.frontend.bundles import is_bundle
+from tvm_vx.frontend.onnx.reading import Narrow, subgraphs, working_array
 from tvm_vx.ir.builder import const
 from tvm_vx.ir.graph import Node
 
 # Their results are random, or their sizes follow from values that nothing has checked.
-_NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Sequence", "Optional", "Window", "Mel", "Grid", "Unpool")
+_NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Sequence", "Optional", "Window", "Grid", "Unpool")
 
 
-def _schema(node: onnx.NodeProto, opset: int) -> Any:
+def schema_of(node: onnx.NodeProto, opset: int) -> Any:
     known = node.domain in ("", "ai.onnx") and isinstance(node.op_type, str) and onnx.defs.has(node.op_type, opset)
     return onnx.defs.get_schema(node.op_type, opset) if known else None
 
 
 def has_body(node: onnx.NodeProto, opset: int) -> bool:
-    schema = _schema(node, opset)
+    schema = schema_of(node, opset)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
-def _type(value: Node | None) -> bytes:
-    if value is None:
-        return b""
-    element_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
-    return bytes(onnx.helper.make_tensor_type_proto(element_type, value.shape).SerializeToString())
+def type_of(value: Node) -> onnx.TypeProto:
+    if is_bundle(value):
+        return onnx.helper.make_sequence_type_proto(type_of(value.args[0]) if value.args else onnx.TypeProto())
+    dtype = value.operator.source_dtype if isinstance(value.operator, Narrow) else value.dtype
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), value.shape)
 
 
 def body(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> onnx.FunctionProto | None:
     """The operator's definition in simpler ones, with this node's attributes filled in."""
-    schema = _schema(node, opset)
+    schema = schema_of(node, opset)
     given = {attribute.name: attribute for attribute in node.attribute}
     if schema is None or not has_body(node, opset) or subgraphs(node) or not set(given) <= set(schema.attributes):
         return None
@@ -41,7 +42,7 @@ def body(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> onn
         text = schema.get_function_with_opset_version(max(schema.function_opset_versions))
     else:
         version = max(schema.context_dependent_function_opset_versions)
-        types = [_type(value) for value in inputs]
+        types = [type_of(value).SerializeToString() if value else b"" for value in inputs]
         text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     function = onnx.FunctionProto.FromString(text)
     defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
@@ -55,7 +56,7 @@ def body(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> onn
                 if (value := (defaults | given).get(reference)) is not None:
                     inner.attribute.append(value)
                     inner.attribute[-1].name = name
-    del function.output[len(node.output) :]
+    function.output[:] = [name if wanted else "" for name, wanted in zip(function.output, node.output)]
     return function if function.node else None
 
 
@@ -63,7 +64,7 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> lis
     """The results of a node whose inputs are all constant."""
     from onnx.reference import ReferenceEvaluator
 
-    if _schema(node, opset) is None or subgraphs(node) or any(word in node.op_type for word in _NOT_FOLDED):
+    if schema_of(node, opset) is None or subgraphs(node) or any(word in node.op_type for word in _NOT_FOLDED):
         return None
     feeds = {name: value.value for name, value in zip(node.input, inputs) if value is not None}
     try:

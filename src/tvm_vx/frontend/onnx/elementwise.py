@@ -9,12 +9,13 @@ from tvm import relax
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16
+from tvm_vx.frontend.formulas import expm1, log1p
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import PARAMETERS, Activation, elu
 from tvm_vx.ir.builder import Builder, const
-from tvm_vx.ir.graph import Node
+from tvm_vx.ir.graph import Node, in_order
 from tvm_vx.ir.relax.opaque import relax_op
 
 _SAME_NAME = """
@@ -46,6 +47,7 @@ def _exponentials(build: Builder, x: Node, combine: ops.Operator) -> Node:
 
 _FORMULAS: dict[str, Callable[[Builder, Node], Node]] = {
     "Cosh": lambda build, x: _exponentials(build, x, ops.Add()),
+    "Expm1": expm1,
     "Identity": lambda _, x: x,
     "Mish": lambda build, x: build.multiply(x, build.op(ops.Tanh(), build.op(ops.Softplus(), x))),
     "Reciprocal": lambda build, x: build.divide(1.0, x),
@@ -65,6 +67,15 @@ def _activation(site: Site) -> Node:
     name = site.op_type.lower()
     parameters = [site.attr(key, default) for key, default in zip(("alpha", "beta"), PARAMETERS.get(name, ()))]
     return Activation(name, *parameters)(site.build, site[0])
+
+
+@converts("Log1p")
+def _log1p(site: Site) -> Node:
+    if any(node.dtype == "float64" for node in in_order([site[0]])):
+        raise UnsupportedError(
+            "float64 is computed in float32, which loses the digits that it keeps; export it as FLOAT"
+        )
+    return log1p(site.build, site[0])
 
 
 @converts("Selu")
@@ -125,7 +136,7 @@ def _divide(site: Site) -> Node:
 def _modulo(site: Site) -> Node:
     build, (a, b), truncating = site.build, site.operands, site.attr("fmod", 0)
     if a.is_real and not truncating:
-        raise UnsupportedError("real numbers need fmod=1")
+        raise UnsupportedError("on real numbers, only fmod=1 is supported")
     return relax_op(build.origin, relax.op.mod if truncating else relax.op.floor_mod, a, b)
 
 

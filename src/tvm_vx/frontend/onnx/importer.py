@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,15 @@ import onnx
 
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend import bundles
 from tvm_vx.frontend.cutting import check_cuts
-from tvm_vx.frontend.model import InputOptions, Model, Refusals
+from tvm_vx.frontend.model import AlreadyRefused, InputOptions, InvalidNodeError, Model, Refusals
 from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers its converters.
+    attention,
     control,
     definitions,
     elementwise,
+    images,
     indexing,
     layers,
     movement,
@@ -28,6 +31,9 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
     reductions,
     resize,
     selection,
+    sequences,
+    spectra,
+    validity,
 )
 from tvm_vx.frontend.onnx.lengths import Lengths
 from tvm_vx.frontend.onnx.site import CONVERTERS, Site
@@ -40,48 +46,22 @@ from tvm_vx.runtime.ports import Port
 Scope = MutableMapping[str, Node | None]
 
 
-class _AlreadyRefused(Exception):
-    pass
-
-
-class _InvalidNodeError(InputError):
-    """Names the innermost node at fault, so the nodes whose bodies hold it add nothing."""
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, operands first, with unused outputs unnamed."""
-
-    def reads(node: onnx.NodeProto) -> list[str]:
-        inner = [name for graph in reading.subgraphs(node) for each in graph.node for name in reads(each)]
-        return [*node.input, *inner, *(out.name for graph in reading.subgraphs(node) for out in graph.output)]
-
-    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    order: dict[int, None] = {}
-    entered: set[int] = set()
-    pending = [(makers[name], False) for name in reversed(list(outputs)) if name in makers]
-    while pending:
-        at, expanded = pending.pop()
-        if expanded:
-            order[at] = None
-        elif at not in entered:
-            entered.add(at)
-            pending.append((at, True))
-            pending.extend((makers[name], False) for name in reversed(reads(nodes[at])) if name in makers)
-    return [nodes[at] for at in order]
+def _short(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
 
 
 def _is_computed(value: Node | None) -> bool:
-    return value is not None and not value.is_const and not value.is_a(ops.Input)
+    return value is not None and not (value.is_const or value.is_a(ops.Input) or bundles.is_bundle(value))
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path, planned: Collection[str]) -> None:
         self.refusals = Refusals()
-        self._folder, self.lengths = folder, Lengths()
+        self._folder, self._planned, self.lengths = folder, planned, Lengths()
         self._is_a_detector = any(node.op_type == "NonMaxSuppression" for node in model.graph.node)
-        self._opsets = {entry.domain.replace("ai.onnx", "", 1): entry.version for entry in model.opset_import}
+        self._opsets = {_short(entry.domain): entry.version for entry in model.opset_import}
         self._names: Counter[str] = Counter()
-        self._depth = self._count = 0
+        self._depth = self._count = self._expanding = 0
         newest = onnx.defs.onnx_opset_version()
         if not reading.OLDEST_OPSET <= (opset := self._opsets.setdefault("", newest)) <= newest:
             raise UnsupportedError(
@@ -104,14 +84,14 @@ class _Importer:
         self._depth += 1
         try:
             if self._depth > limits.NESTING:
-                raise InputError(f"its graphs nest more than {limits.NESTING} deep")
-            for node in _needed(nodes, outputs):
+                raise InvalidNodeError(f"its graphs nest more than {limits.NESTING} deep")
+            for node in reading.needed(nodes, outputs):
                 self._node(node, scope, within)
         finally:
             self._depth -= 1
         results = [self._look_up(name, scope) for name in outputs]
         if None in results:
-            raise _AlreadyRefused
+            raise AlreadyRefused
         return [result for result in results if result is not None]
 
     @staticmethod
@@ -138,8 +118,8 @@ class _Importer:
     def _node(self, node: onnx.NodeProto, scope: Scope, within: Origin | None) -> None:
         self._count += 1
         if self._count > limits.NODES:
-            raise InputError(f"it unrolls to more than {limits.NODES:,} nodes")
-        origin, domain = self._origin(node, within), node.domain.replace("ai.onnx", "", 1)
+            raise InvalidNodeError(f"it unrolls to more than {limits.NODES:,} nodes")
+        origin, domain = self._origin(node, within), _short(node.domain)
         op_type = f"{domain}.{node.op_type}" if domain else str(node.op_type)
         inputs = [self._look_up(name, scope) if name else None for name in node.input]
         results: Sequence[Node | None] = ()
@@ -148,20 +128,36 @@ class _Importer:
                 results = self._convert(node, op_type, inputs, scope, origin, within)
             elif op_type not in CONVERTERS and not definitions.has_body(node, self._opsets[""]):
                 self.refusals.add(op_type, origin.source)
-        except _AlreadyRefused:
+        except AlreadyRefused:
             pass
         except UnsupportedError as error:
             self.refusals.add(op_type, origin.source, str(error))
-        except _InvalidNodeError:
+        except InvalidNodeError:
             raise
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise _InvalidNodeError(f"the node '{origin.source}' ({op_type}) is not valid: {error}") from error
+        except Exception as error:
+            # A node of an operator's definition is not the file's, so the operator answers for it.
+            if not self._expanding and (complaint := validity.node_complaint(node, inputs, self._opsets[""])):
+                reason = error if isinstance(error, InputError) else complaint
+                raise InvalidNodeError(f"the node '{origin.source}' ({op_type}) is not valid: {reason}") from error
+            if self._expanding or not isinstance(error, InputError):
+                error.add_note(f"while importing the node '{origin.source}' ({op_type})")
+                raise
+            self.refusals.add(op_type, origin.source, str(error))
         if not results and self._depth == 1:
             self.refusals.stop_at(name for name, value in zip(node.input, inputs) if _is_computed(value))
         for at, name in enumerate(node.output):
             if name and results and (at >= len(results) or results[at] is None):
                 self.refusals.add(op_type, origin.source, f"its output {at} is not supported")
             scope[name] = results[at] if at < len(results) else None
+
+    def _keeps_earlier_form(self, op_type: str, origin: Origin) -> bool:
+        """Version 0.1.0 imported these operators otherwise, and a plan that it saved names the tensors of that form."""
+        if op_type not in ("Attention", "Einsum", "RotaryEmbedding"):
+            return False
+        own = " | ".join(filter(None, (origin.source, origin.role)))
+        parts = [name[len(own) :].lstrip(" |") for name in self._planned if name.startswith(f"{own} ")]
+        # The nodes of ONNX's definitions have capitals, and our own roles have none.
+        return ops.Opaque.op in parts if op_type == "Einsum" else any(part[0].isupper() for part in parts)
 
     def _convert(
         self,
@@ -174,7 +170,10 @@ class _Importer:
     ) -> Sequence[Node | None]:
         opset = self._opsets[""]
         constant = bool(inputs) and all(value is None or value.is_const for value in inputs)
-        if op_type not in CONVERTERS:
+        if op_type not in sequences.TAKE_LISTS:
+            bundles.refuse_bundles(inputs)
+        earlier = self._keeps_earlier_form(op_type, origin)
+        if op_type not in CONVERTERS or (earlier and op_type != "Einsum"):
             if body := definitions.body(node, inputs, opset):
                 return self._expand(body, inputs, origin)
             if constant and (folded := definitions.fold(node, inputs, opset)):
@@ -188,7 +187,7 @@ class _Importer:
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         context = run_body, self.lengths, self._is_a_detector
         site = Site(node.op_type, Builder(origin), inputs, opset, node.output, attributes, *context)
-        converted = CONVERTERS[op_type](site)
+        converted = layers.einsum_in_relax(site) if earlier else CONVERTERS[op_type](site)
         if unread := sorted(set(attributes) - site.read):
             raise UnsupportedError(f"the attribute '{unread[0]}' is not supported")
         results = [converted] if isinstance(converted, Node) else converted
@@ -198,19 +197,22 @@ class _Importer:
             return definitions.fold(node, inputs, opset) or results
         return results
 
-    def _expand(self, body: onnx.FunctionProto, inputs: list[Node | None], origin: Origin) -> list[Node]:
+    def _expand(self, body: onnx.FunctionProto, inputs: list[Node | None], origin: Origin) -> list[Node | None]:
         scope: Scope = {name: value for name, value in zip(body.input, inputs) if value is not None}
         outer = self._opsets
         self._opsets = outer | {entry.domain: entry.version for entry in body.opset_import}
+        self._expanding += 1
         try:
-            return self._nodes(body.node, body.output, scope, origin)
+            made = iter(self._nodes(body.node, [*filter(None, body.output)], scope, origin))
+            return [next(made) if name else None for name in body.output]
         finally:
+            self._expanding -= 1
             self._opsets = outer
 
 
 def _extents(value: onnx.ValueInfoProto) -> list[int | str] | None:
     if not value.type.HasField("tensor_type"):
-        raise UnsupportedError(f"'{value.name}' is not a tensor, and sequences and maps are not supported")
+        raise UnsupportedError(f"'{value.name}' is not a tensor, and a package takes only tensors. Export it so")
     if not value.type.tensor_type.HasField("shape"):
         return None
     return [
@@ -225,7 +227,7 @@ def cut(model: onnx.ModelProto, tensors: Sequence[str]) -> None:
     check_cuts(tensors, dict.fromkeys(name for node in graph.node for name in node.output if name))
     declared = {value.name: value for value in (*graph.value_info, *graph.output)}
     outputs = [copy.copy(declared.get(name, onnx.ValueInfoProto(name=name))) for name in tensors]
-    nodes = [*map(copy.copy, _needed(graph.node, tensors))]
+    nodes = [*map(copy.copy, reading.needed(graph.node, tensors))]
     del graph.output[:], graph.node[:], graph.value_info[:]
     graph.output.extend(outputs)
     graph.node.extend(nodes)
@@ -233,14 +235,16 @@ def cut(model: onnx.ModelProto, tensors: Sequence[str]) -> None:
 
 def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     model = reading.parse(content)
+    if options.signature:
+        raise InputError("--signature is for TFLite files, and this one is ONNX. Leave it out")
     if options.cut_after:
         cut(model, options.cut_after)
-    importer = _Importer(model, path.parent)
+    importer = _Importer(model, path.parent, options.planned)
     constants = {tensor.name for tensor in model.graph.initializer}
     declared = {str(value.name): value for value in model.graph.input if value.name not in constants}
     options.check_names(list(declared))
-    dtypes = {name: reading.declared_dtype(value.type.tensor_type.elem_type) for name, value in declared.items()}
     extents = {name: _extents(value) for name, value in declared.items()}
+    dtypes = {name: reading.declared_dtype(value.type.tensor_type.elem_type) for name, value in declared.items()}
     frozen = {name: options.frozen_value(name, dtypes[name], extents.pop(name)) for name in options.freeze}
     parameters = [parameter(name, shape, dtypes[name]) for name, shape in options.resolve(extents).items()]
     scope: Scope = {name: const(reading.working_array(value)) for name, value in frozen.items()}
@@ -248,12 +252,13 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
         given = each if each.size else const(np.zeros(each.shape, each.dtype))
         scope[each.name] = Builder(each.origin).astype(given, reading.working_dtype(each.dtype))
     results = []
-    with contextlib.suppress(_AlreadyRefused):
+    with contextlib.suppress(AlreadyRefused):
         results = importer.graph(model.graph, scope)
     importer.refusals.stop_at(value.name for value in model.graph.output if _is_computed(scope.get(value.name)))
     importer.refusals.raise_if_any()
     outputs = []
     for value, result in zip(model.graph.output, results):
+        bundles.check_output(value.name, result)
         stated = value.type.tensor_type.elem_type
         outputs.append(
             Builder(result.origin).astype(result, reading.declared_dtype(stated) if stated else result.dtype)

@@ -5,7 +5,7 @@ from tvm import relax
 
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.frontend.rearranging import positions, rearrange
+from tvm_vx.frontend.rearranging import positions, rearrange, reversed_sequences
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const, normal_axis
 from tvm_vx.ir.graph import Node
@@ -52,6 +52,8 @@ def _gather_nd(site: Site) -> Node:
 def _scatter(site: Site) -> Node:
     x, indices, updates = site.operands
     reduction, whole_rows = _REDUCTIONS[site.one_of("reduction", *_REDUCTIONS)], site.op_type == "ScatterND"
+    if not updates.size:
+        return x
     axis = 0 if whole_rows else normal_axis(site.attr("axis", 0), x.rank)
     if indices.is_const and reduction == "update":
         picks = positions(x)
@@ -65,11 +67,8 @@ def _scatter(site: Site) -> Node:
 
 @converts("ReverseSequence")
 def _reverse_sequence(site: Site) -> Node:
-    picks = positions(site[0])
-    by_sequence = np.moveaxis(picks, (site.attr("batch_axis", 1), site.attr("time_axis", 0)), (0, 1))
-    for sequence, length in zip(by_sequence, site.value(1, "sequence length"), strict=True):
-        sequence[:length] = sequence[:length][::-1].copy()
-    return rearrange(site.build, [site[0]], picks)
+    axes = site.attr("batch_axis", 1), site.attr("time_axis", 0)
+    return reversed_sequences(site.build, site[0], site.value(1, "sequence length"), *axes)
 
 
 @converts("Compress")

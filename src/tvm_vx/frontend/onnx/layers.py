@@ -7,6 +7,7 @@ import numpy as np
 from tvm import relax
 
 from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend.einsum import einsum
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions
 from tvm_vx.ir import ops, windows
@@ -67,7 +68,7 @@ def general_product(site: Site, a: Node, b: Node, c: Node | None, beta: float) -
         for x, flag in ((a, "transA"), (b, "transB"))
     )
     gain = site.attr("alpha", 1.0)
-    product = build.matmul(a, b) if a.size else const(np.zeros((*a.shape[:-1], b.shape[1]), a.dtype))
+    product = build.matmul(a, b)
     product = product if gain == 1 else build.multiply(product, gain)
     return product if c is None or not beta else build.add(product, c if beta == 1 else build.multiply(c, beta))
 
@@ -75,8 +76,10 @@ def general_product(site: Site, a: Node, b: Node, c: Node | None, beta: float) -
 converts("Gemm")(lambda site: general_product(site, site[0], site[1], site.optional(2), site.attr("beta", 1.0)))
 
 
-@converts("Einsum")
-def _einsum(site: Site) -> Node:
+converts("Einsum")(lambda site: einsum(site.build, site.attr("equation"), site.operands))
+
+
+def einsum_in_relax(site: Site) -> Node:
     equation = site.attr("equation").replace(" ", "")
     return relax_op(site.build.origin, lambda *operands: relax.op.einsum(operands, equation), *site.operands)
 

@@ -8,6 +8,7 @@ import numpy as np
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend import rearranging
+from tvm_vx.frontend.formulas import progression
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
@@ -31,9 +32,8 @@ def _constant_of_shape(site: Site) -> Node:
 
 @converts("Range")
 def _range(site: Site) -> Node:
-    start, limit, delta = (site.value(at, "range").item() for at in range(3))
-    limits.check_shape([count := max(math.ceil((limit - start) / delta), 0)], "its result")
-    return const(start + delta * np.arange(count), dtype=site[0].dtype)
+    site.attr("stash_type", 1)  # Every real type is computed in float32.
+    return progression(*(site.value(at, "range") for at in range(3)))
 
 
 @converts("EyeLike")

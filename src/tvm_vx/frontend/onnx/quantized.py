@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tvm_vx.errors import InputError, UnsupportedError
-from tvm_vx.formats import Format
+from tvm_vx.formats import Array, Format
 from tvm_vx.frontend.onnx.layers import average_pool, convolve, general_product
-from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
+from tvm_vx.frontend.onnx.reading import Narrow, code_type, declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.reductions import softmax
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
@@ -65,10 +65,18 @@ def _requantize(site: Site, x: Node, first: int, dtype: str) -> Node:
 def _quantize_linear(site: Site) -> Node:
     site.attr("saturate", 1)  # It concerns only the 8-bit float types.
     site.one_of("precision", 0, 1)
-    dtype, zero = declared_dtype(site.attr("output_dtype", 0) or 2), site.optional(2)
-    if zero is not None and zero.operator == ops.Constant(narrow=True):
-        raise UnsupportedError("codes of fewer than 8 bits are supported only for constants")
-    return _quantize(site, site.real(0), site[1], zero, dtype, site.attr("axis", 1), site.attr("block_size", 0))
+    (dtype, own), zero, x = code_type(site.attr("output_dtype", 0) or 2), site.optional(2), site.real(0)
+    build, layout = site.build, (site.attr("axis", 1), site.attr("block_size", 0))
+    if zero is not None:
+        dtype, own = zero.dtype, zero.operator.source_dtype if isinstance(zero.operator, Narrow) else zero.dtype
+    if own == dtype:
+        return _quantize(site, x, site[1], zero, dtype, *layout)
+    # Narrow codes are 8-bit ones that stay within their own range.
+    count = 1 << int(own[-1])
+    low, high = (0, count - 1) if own.startswith("u") else (-count // 2, count // 2 - 1)
+    if not x.is_const and (grid := _format(dtype, x, site[1], zero, *layout)) and grid.axis is None:
+        return build.op(ops.Quantize(grid), build.clip(x, *grid.decode(np.array([low, high])).tolist()))
+    return build.clip(_quantize(site, x, site[1], zero, dtype, *layout), low, high)
 
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -115,6 +123,30 @@ def _general_product(site: Site) -> Node:
     b = dequantize(site, 3, 0 if site.attr("transB", 0) else 1)
     result = general_product(site, dequantize(site, 0), b, _real_bias(site, 6), site.attr("alpha", 1.0))
     return result if site.optional(7) is None else _requantize(site, result, 7, site[0].dtype)
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """Each row's codes. A byte's lowest bits come first."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    return (packed[..., None] >> shifts & (1 << bits) - 1).reshape(len(packed), -1)
+
+
+@converts("com.microsoft.MatMulNBits")
+def _narrow_product(site: Site) -> Node:
+    """Weights with a scale for each block become real numbers, which calibration quantizes for the NN engine."""
+    site.attr("accuracy_level", 0)  # It allows a runtime to be less exact.
+    site.one_of("weight_prepacked", 0)
+    inputs, outputs, block, bits = site.attr("K"), site.attr("N"), site.attr("block_size"), site.one_of("bits", 4, 2, 8)
+    if site.optional(4) is not None:
+        raise UnsupportedError("g_idx is not supported")
+    blocks = np.arange(inputs) // block
+    zeros = np.full((1, blocks[-1] + 1), 1 << bits - 1)
+    if site.optional(3) is not None:
+        zeros = site.value(3, "zero point").reshape(outputs, -1)
+        zeros = zeros if site[3].is_real else _unpacked(zeros, bits)
+    codes = _unpacked(site.value(1, "weight matrix").reshape(outputs, -1), bits)[:, :inputs].astype(np.float32)
+    weights = (codes - zeros[:, blocks]) * site.value(2, "scale").reshape(outputs, -1)[:, blocks]
+    return site.build.dense(site[0], weights, site.optional(5))
 
 
 def _centred(site: Site, index: int, axis: int) -> Node:

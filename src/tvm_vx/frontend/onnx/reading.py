@@ -1,7 +1,7 @@
 """Parsing an ONNX file, with its external data and local functions."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +21,27 @@ _NARROW = {"int4": "int8", "uint4": "uint8", "int2": "int8", "uint2": "uint8"}
 _WIDENED = ("float16", "bfloat16", "float64")
 
 
+@dataclass(frozen=True)
+class Narrow(ops.Constant):
+    """Integers that the file stores in fewer than 8 bits."""
+
+    source_dtype: str = ""
+
+
+def code_type(element_type: int) -> tuple[str, str]:
+    """The type that holds such codes here, and their own."""
+    name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name
+    return _NARROW.get(name) or declared_dtype(element_type), name
+
+
 def declared_dtype(element_type: int) -> str:
     """The NumPy name of a type that tensors may have at run time."""
     name = onnx.helper.tensor_dtype_to_np_dtype(element_type).name if element_type else "undefined"
     if name in ("bool", "float16", "float32", "float64") or (name.lstrip("u")[:3] == "int" and name not in _NARROW):
         return name
-    raise UnsupportedError(f"the type {onnx.TensorProto.DataType.Name(element_type)} is not supported")
+    raise UnsupportedError(
+        f"the type {onnx.TensorProto.DataType.Name(element_type)} is not supported; export it as FLOAT"
+    )
 
 
 def working_dtype(dtype: str) -> str:
@@ -66,7 +81,8 @@ def constant(tensor: onnx.TensorProto, folder: Path) -> Node:
         content = _external_bytes(tensor, folder)
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
     array = onnx.numpy_helper.to_array(tensor)
-    return replace(const(working_array(array)), operator=ops.Constant(narrow=array.dtype.name in _NARROW))
+    node = const(working_array(array))
+    return replace(node, operator=Narrow(source_dtype=array.dtype.name)) if array.dtype.name in _NARROW else node
 
 
 def parse(content: bytes) -> onnx.ModelProto:
@@ -87,6 +103,28 @@ def parse(content: bytes) -> onnx.ModelProto:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    """The nodes that the outputs depend on, operands first, with unused outputs unnamed."""
+
+    def reads(node: onnx.NodeProto) -> list[str]:
+        inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
+        return [*node.input, *inner, *(out.name for graph in subgraphs(node) for out in graph.output)]
+
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    order: dict[int, None] = {}
+    entered: set[int] = set()
+    pending = [(makers[name], False) for name in reversed(list(outputs)) if name in makers]
+    while pending:
+        at, expanded = pending.pop()
+        if expanded:
+            order[at] = None
+        elif at not in entered:
+            entered.add(at)
+            pending.append((at, True))
+            pending.extend((makers[name], False) for name in reversed(reads(nodes[at])) if name in makers)
+    return [nodes[at] for at in order]
 
 
 def _check_function_depth(model: onnx.ModelProto) -> None:

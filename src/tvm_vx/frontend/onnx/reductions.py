@@ -1,12 +1,12 @@
 """Reductions, softmax and normalizations."""
 
-import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from tvm_vx.errors import UnsupportedError
+from tvm_vx.frontend.formulas import cumulative, local_response_norm
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import batch_norm, log_softmax
@@ -14,6 +14,7 @@ from tvm_vx.ir.builder import Builder, const, normal_axis
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.windows import per_channel
 
+_NEGLIGIBLE_DEVIATION = 1e-9
 # The operator before the reduction, the reduction, and the operator after it.
 _REDUCE: dict[str, tuple[type[ops.Unary] | None, type[ops.Reduction], type[ops.Unary] | None]] = {
     "ReduceL1": (ops.Abs, ops.ReduceSum, None),
@@ -33,11 +34,11 @@ _REDUCE: dict[str, tuple[type[ops.Unary] | None, type[ops.Reduction], type[ops.U
 def _reduce(site: Site) -> Node:
     build, (before, op, after) = site.build, _REDUCE[site.op_type]
     x = site.real(0) if after or site[0].dtype == "bool" else site[0]
-    if not x.size:
-        raise UnsupportedError("it reduces an empty tensor")
+    if site[0].dtype == "bool" and not x.size:
+        raise UnsupportedError("it reduces an empty tensor of booleans")
     nothing = site.attr("noop_with_empty_axes", 0)
     axes = site.setting("axes", 1, None) or ([] if nothing else range(x.rank))
-    peak = build.reduce(ops.ReduceMax, x, axes) if before is ops.Exp else None
+    peak = build.reduce(ops.ReduceMax, x, axes) if before is ops.Exp and x.size else None
     x = build.subtract(x, peak) if peak else x
     x = build.reduce(op, build.op(before(), x) if before else x, axes)
     x = build.op(after(), x) if after else x
@@ -53,21 +54,11 @@ def _arg_extreme(site: Site) -> Node:
     return build.subtract(x.shape[axis] - 1, index) if last else index
 
 
-@converts("CumSum")
-def _cumulative_sum(site: Site) -> Node:
-    """Doubling the reach at each step takes log2(n) additions."""
-    build, x = site.build, site[0]
-    axis, forward = normal_axis(int(site.value(1, "axis").item()), x.rank), not site.attr("reverse", 0)
-
-    def shifted(values: Node, distance: int) -> Node:
-        amounts = np.eye(x.rank, dtype=int)[axis] * (distance if forward else -distance)
-        return build.pad(values, amounts.tolist(), (-amounts).tolist())
-
-    if site.attr("exclusive", 0):
-        x = shifted(x, 1) if x.shape[axis] > 1 else build.multiply(x, 0)
-    for level in range((x.shape[axis] - 1).bit_length()):
-        x = build.add(x, shifted(x, 1 << level))
-    return x
+@converts("CumProd", "CumSum")
+def _cumulative(site: Site) -> Node:
+    combine = ops.Add() if site.op_type == "CumSum" else ops.Multiply()
+    flags = (bool(site.attr(name, 0)) for name in ("exclusive", "reverse"))
+    return cumulative(site.build, combine, site[0], int(site.value(1, "axis").item()), *flags)
 
 
 def _hardmax(build: Builder, x: Node, axis: int) -> Node:
@@ -139,7 +130,12 @@ def _layer_norm(site: Site) -> list[Node]:
 
 @converts("MeanVarianceNormalization")
 def _mean_variance_norm(site: Site) -> Node:
-    return site.build.normalize(site[0], site.attr("axes", (0, 2, 3)), 1e-18)
+    build, x, axes = site.build, site[0], site.attr("axes", (0, 2, 3)) or range(site[0].rank)
+    if (epsilon := site.attr("epsilon", 0.0)) <= _NEGLIGIBLE_DEVIATION:
+        return build.normalize(x, axes, _NEGLIGIBLE_DEVIATION**2)
+    x = build.subtract(x, build.reduce(ops.ReduceMean, x, axes))
+    deviation = build.op(ops.Sqrt(), build.reduce(ops.ReduceMean, build.op(ops.Square(), x), axes))
+    return build.divide(x, build.linear(deviation, 1, epsilon))
 
 
 @converts("LpNormalization")
@@ -152,11 +148,6 @@ def _lp_norm(site: Site) -> Node:
 
 @converts("LRN")
 def _local_response_norm(site: Site) -> Node:
-    build, x, size = site.build, site[0], site.attr("size")
-    channel = np.eye(x.rank, dtype=int)[1]
-    padded = build.pad(
-        build.op(ops.Square(), x), (channel * ((size - 1) // 2)).tolist(), (channel * (size // 2)).tolist()
-    )
-    total = functools.reduce(build.add, [build.slice(padded, 1, at, at + x.shape[1]) for at in range(size)])
-    base = build.linear(total, site.attr("alpha", 1e-4) / size, site.attr("bias", 1.0))
-    return build.multiply(x, build.op(ops.Exp(), build.linear(build.op(ops.Log(), base), -site.attr("beta", 0.75))))
+    size = site.attr("size")
+    settings = site.attr("alpha", 1e-4) / size, site.attr("bias", 1.0), site.attr("beta", 0.75)
+    return local_response_norm(site.build, site[0], 1, size, *settings)

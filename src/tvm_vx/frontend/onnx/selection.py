@@ -1,5 +1,7 @@
 """Operators that choose elements by their values."""
 
+from typing import Any
+
 import numpy as np
 from tvm import relax
 
@@ -33,10 +35,11 @@ def _padded_to_bound(site: Site, columns: list[Node], flags: Node, axis: int) ->
 @converts("NonMaxSuppression")
 def _suppress(site: Site) -> Node:
     build, (boxes, scores) = site.build, (site[0], site[1])
-    count, overlap, least = (
-        site.value(at, "limit or threshold").item() if site.optional(at) and site[at].size else default
-        for at, default in ((2, 0), (3, 0.0), (4, None))
-    )
+
+    def setting(at: int, default: Any) -> Any:
+        return site.value(at, "limit or threshold").item() if site.optional(at) and site[at].size else default
+
+    count, overlap, least = setting(2, 0), setting(3, 0.0), setting(4, None)
     if (boxes.rank, scores.rank) != (3, 3):
         raise InputError(f"its boxes and scores need 3 axes each, but are {list(boxes.shape)} and {list(scores.shape)}")
     if count <= 0:

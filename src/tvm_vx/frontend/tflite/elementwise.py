@@ -3,6 +3,7 @@
 import functools
 
 from tvm_vx.errors import UnsupportedError
+from tvm_vx.frontend.formulas import cumulative, local_response_norm
 from tvm_vx.frontend.tflite.site import Site, converts
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import Activation, elu, log_softmax
@@ -10,7 +11,7 @@ from tvm_vx.ir.graph import Node
 
 _SAME_NAME = """
     ABS CEIL COS EQUAL EXP FLOOR GREATER GREATER_EQUAL HARD_SWISH LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT
-    LOGICAL_OR MAXIMUM MINIMUM NOT_EQUAL PRELU RELU ROUND RSQRT SIGN SIN SQRT SQUARE TANH
+    LOGICAL_OR MAXIMUM MINIMUM NOT_EQUAL PRELU RELU ROUND RSQRT SIGN SIN SQRT TANH
 """
 _DIRECT: dict[str, ops.Operator] = {name: ops.OPERATORS[name.lower()]() for name in _SAME_NAME.split()} | {
     "LOGISTIC": ops.Sigmoid(),
@@ -41,6 +42,12 @@ converts("LOG_SOFTMAX")(lambda site: log_softmax(site.build, site[0], -1))
 converts("SQUARED_DIFFERENCE")(lambda site: site.build.op(ops.Square(), site.build.subtract(*site.operands)))
 
 
+@converts("SQUARE")
+def _square(site: Site) -> Node:
+    is_magnitude = site[0].is_a(ops.Sqrt) and site[0].origin.op_type == "COMPLEX_ABS"
+    return site[0].args[0] if is_magnitude else site.build.op(ops.Square(), site[0])
+
+
 @converts("CAST")
 def _cast(site: Site) -> Node:
     build, source, wanted = site.build, site.input_infos[0], site.outputs[0]
@@ -50,11 +57,18 @@ def _cast(site: Site) -> Node:
     return build.op(ops.Dequantize(wanted.format), x) if wanted.format else x
 
 
-@converts("FLOOR_DIV")
 def _floor_divide(site: Site) -> Node:
     if any(info and info.format for info in site.input_infos):
         raise UnsupportedError("quantized operands are not supported: LiteRT would ignore their scales")
     return site.build.op(ops.FloorDivide(), *site.operands)
+
+
+converts("FLOOR_DIV")(_floor_divide)
+
+
+@converts("FLOOR_MOD")
+def _floor_modulo(site: Site) -> Node:
+    return site.build.subtract(site[0], site.build.multiply(_floor_divide(site), site[1]))
 
 
 @converts("SELECT")
@@ -72,6 +86,25 @@ def _softmax(site: Site) -> Node:
 @converts(*_REDUCTIONS)
 def _reduce(site: Site) -> Node:
     return site.build.reduce(_REDUCTIONS[site.op_type], site[0], site.ints(1, "axis"), site.option("KeepDims"))
+
+
+@converts("REDUCE_ALL", "REDUCE_ANY")
+def _reduce_flags(site: Site) -> Node:
+    build, kind = site.build, ops.ReduceMax if site.op_type == "REDUCE_ANY" else ops.ReduceMin
+    extreme = build.reduce(kind, build.astype(site[0], "float32"), site.ints(1, "axis"), site.option("KeepDims"))
+    return build.op(ops.Greater(), extreme, 0.5)
+
+
+@converts("CUMSUM")
+def _cumulative_sum(site: Site) -> Node:
+    flags = (bool(site.option(name)) for name in ("Exclusive", "Reverse"))
+    return cumulative(site.build, ops.Add(), site[0], site.ints(1, "axis")[0], *flags)
+
+
+@converts("LOCAL_RESPONSE_NORMALIZATION")
+def _local_response_norm(site: Site) -> Node:
+    size = 2 * min(site.option("Radius"), site[0].shape[-1]) + 1
+    return local_response_norm(site.build, site[0], -1, size, *map(site.option, ("Alpha", "Bias", "Beta")))
 
 
 @converts("ARG_MAX", "ARG_MIN")

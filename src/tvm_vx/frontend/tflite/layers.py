@@ -9,7 +9,7 @@ import tflite
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.movement import in_channel_order
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.ir import windows
+from tvm_vx.ir import ops, windows
 from tvm_vx.ir.filter_layout import relayout
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.windows import Window
@@ -84,3 +84,11 @@ def _pool(site: Site) -> Node:
     return in_channel_order(
         site, site[0], lambda x: site.activated(windows.pool(site.build, kind, x, _window(site, x, kernel)))
     )
+
+
+@converts("L2_POOL_2D")
+def _root_mean_square_pool(site: Site) -> Node:
+    build, kernel = site.build, (site.option("FilterHeight"), site.option("FilterWidth"))
+    squares = build.op(ops.Square(), site[0])
+    means = in_channel_order(site, squares, lambda x: windows.pool(build, "avg", x, _window(site, x, kernel)))
+    return site.activated(build.op(ops.Sqrt(), means))

@@ -1,33 +1,69 @@
 """Operators that move data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tvm_vx import limits
-from tvm_vx.errors import UnsupportedError
+from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend import rearranging, resizing
-from tvm_vx.frontend.tflite.site import Site, converts
+from tvm_vx.frontend.formulas import progression
+from tvm_vx.frontend.tflite.site import Site, TensorInfo, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import const
+from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.filter_layout import relayout
 from tvm_vx.ir.graph import Node
+
+COPY_CODES = (
+    *("BROADCAST_TO", "EXPAND_DIMS", "GATHER", "RESHAPE", "REVERSE_V2", "SLICE"),
+    *("SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE", "TRANSPOSE"),
+)
+"""LiteRT copies their codes even where the result has another scale, which the converter writes for a reversal."""
+
+
+def as_codes_of(build: Builder, x: Node, result: TensorInfo) -> Node:
+    if not (x.format and result.format) or x.format == result.format or x.format.dtype != result.dtype:
+        return x
+    if x.format.axis is not None or result.format.axis is not None:
+        return x
+    return build.op(ops.Dequantize(result.format), build.op(ops.Quantize(x.format), x))
 
 
 def in_channel_order(site: Site, x: Node, apply: Callable[[Node], Node]) -> Node:
     return relayout(site.build, apply(relayout(site.build, x, "NHWC", "NCHW")), "NCHW", "NHWC")
 
 
+def sliced(build: Builder, x: Node, ranges: Sequence[range]) -> Node:
+    """A loop cuts its result apart and joins it again at each step, so there the pieces are taken as they were."""
+    if build.origin.step is None or not isinstance(x.operator, ops.Concat) or not all(ranges):
+        return build.index(x, ranges)
+    axis, start, pieces = x.operator.axis, 0, []
+    for part in x.args:
+        kept = range(max(ranges[axis].start - start, 0), min(ranges[axis].stop - start, part.shape[axis]))
+        pieces += [build.index(part, [*ranges[:axis], kept, *ranges[axis + 1 :]])] if kept else []
+        start += part.shape[axis]
+    return build.rounded(build.concat(pieces, axis), x.format)
+
+
+converts("BROADCAST_ARGS")(
+    lambda site: const(ops.broadcast_shape(*(tuple(site.ints(at, "shape")) for at in (0, 1))), dtype=site[0].dtype)
+)
 converts("BROADCAST_TO")(lambda site: site.build.broadcast(site[0], site.ints(1, "shape")))
 converts("CONCATENATION")(lambda site: site.activated(site.build.concat(site.operands, site.option("Axis"))))
 converts("EXPAND_DIMS")(lambda site: site.build.unsqueeze(site[0], site.ints(1, "axis")[0]))
 converts("FILL")(lambda site: site.build.broadcast(site[1], site.ints(0, "shape")))
 converts("PACK")(lambda site: site.build.stack(site.operands, site.option("Axis")))
+converts("RANK")(lambda site: const(site[0].rank, dtype="int32"))
 converts("SHAPE")(lambda site: const(site[0].shape, dtype=site.outputs[0].dtype))
 converts("SPLIT")(lambda site: site.build.split(site[1], site.ints(0, "axis")[0], len(site.outputs)))
 converts("TILE")(lambda site: site.build.op(ops.Tile(site.ints(1, "repeat count")), site[0]))
 converts("TRANSPOSE")(lambda site: site.build.transpose(site[0], np.mod(site.ints(1, "order"), site[0].rank).tolist()))
 converts("ZEROS_LIKE")(lambda site: const(np.zeros(site[0].shape, site[0].dtype)))
+
+
+@converts("RANGE")
+def _range(site: Site) -> Node:
+    return progression(*(site.value(at, "range") for at in range(3)))
 
 
 @converts("RESHAPE")
@@ -60,8 +96,8 @@ def _split_unevenly(site: Site) -> list[Node]:
 @converts("SLICE")
 def _slice(site: Site) -> Node:
     bounds = zip(site[0].shape, site.ints(1, "start"), site.ints(2, "size"), strict=True)
-    return site.build.index(
-        site[0], [range(extent)[begin:][: size if size >= 0 else None] for extent, begin, size in bounds]
+    return sliced(
+        site.build, site[0], [range(extent)[begin:][: size if size >= 0 else None] for extent, begin, size in bounds]
     )
 
 
@@ -122,6 +158,38 @@ def _pad(site: Site) -> Node:
 def _depth_and_space(site: Site) -> Node:
     move = getattr(rearranging, site.op_type.lower())
     return in_channel_order(site, site[0], lambda x: move(site.build, x, site.option("BlockSize")))
+
+
+def _blocks(site: Site) -> tuple[list[int], list[list[int]]]:
+    """The block's sizes, and what is padded or cropped before and after each axis of the input."""
+    block, edges = site.ints(1, "block"), site.value(2, "padding or crop")
+    if min(block) < 1 or edges.shape != (len(block), 2):
+        raise InputError(f"its block is {block} and its edges are {edges.tolist()}")
+    return block, np.pad(edges, [(1, site[0].rank - 1 - len(block)), (0, 0)]).T.tolist()
+
+
+@converts("SPACE_TO_BATCH_ND")
+def _space_to_batch(site: Site) -> Node:
+    build, (block, edges) = site.build, _blocks(site)
+    x, end = build.pad(site[0], *edges), 2 * len(block) + 1
+    coarse, rest = np.floor_divide(x.shape[1 : len(block) + 1], block), x.shape[len(block) + 1 :]
+    tiles = build.reshape(x, (x.shape[0], *np.stack([coarse, block], 1).ravel(), *rest))
+    order = [*range(2, end, 2), 0, *range(1, end, 2), *range(end, tiles.rank)]
+    return build.reshape(build.transpose(tiles, order), (-1, *coarse, *rest))
+
+
+@converts("BATCH_TO_SPACE_ND")
+def _batch_to_space(site: Site) -> Node:
+    build, x, (block, edges) = site.build, site[0], _blocks(site)
+    tiles, count = build.reshape(x, (*block, -1, *x.shape[1:])), len(block)
+    order = [
+        count,
+        *(at for axis in range(count) for at in (count + 1 + axis, axis)),
+        *range(2 * count + 1, tiles.rank),
+    ]
+    whole = (-1, *np.multiply(x.shape[1 : count + 1], block), *x.shape[count + 1 :])
+    before, after = np.negative(edges).tolist()
+    return build.pad(build.reshape(build.transpose(tiles, order), whole), before, after)
 
 
 @converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")

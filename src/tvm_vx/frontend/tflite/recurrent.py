@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from tvm_vx.errors import UnsupportedError
+from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.site import Site, converts
+from tvm_vx.ir import ops, windows
 from tvm_vx.ir.activations import SIGMOID, TANH
 from tvm_vx.ir.cells import Cell
 from tvm_vx.ir.graph import Node
@@ -114,3 +115,19 @@ def _both_directions(site: Site) -> list[Node]:
         raise UnsupportedError("an auxiliary input is not supported")
     outputs = _sequence(site, [_Slots(1, 35, 36), _Slots(18, 37, 38)] if is_lstm else [_Slots(1, 4), _Slots(5, 8)])
     return [site.build.concat(outputs, 2)] if site.option("MergeOutputs") else outputs
+
+
+@converts("SVDF")
+def _svdf(site: Site) -> Node:
+    """Each filter keeps its latest responses to the input, and weighs them over time."""
+    build, (filters, memory), rank = site.build, site[2].shape, site.option("Rank")
+    if rank < 1 or filters % rank:
+        raise InputError(f"its {filters} filters do not divide by its rank of {rank}")
+    newest = build.rounded(build.role("features").dense(site[0], site[1]), site[4].format)
+    earlier = build.slice(build.reshape(site[4], (-1, filters, memory)), 2, 1, None)
+    site.assign(4, kept := build.concat([earlier, build.unsqueeze(newest, 2)], 2))
+    image, weights = build.reshape(kept, (-1, filters, 1, memory)), build.reshape(site[2], (filters, 1, 1, memory))
+    window = windows.Window((1, memory), (1, 1), (1, 1), (0, 0), (0, 0))
+    responses = windows.convolution(build.role("time"), image, weights, None, window, filters)
+    total = build.reduce(ops.ReduceSum, build.reshape(responses, (-1, filters // rank, rank)), [2], keep=False)
+    return site.activated(total if site.optional(3) is None else build.add(total, site[3]))

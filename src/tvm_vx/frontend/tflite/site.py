@@ -1,7 +1,7 @@
 """One TFLite operator as its converter sees it, and the table of converters."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import Format, Shape
 from tvm_vx.frontend.site import Converters, Operands
 from tvm_vx.ir.activations import Activation
-from tvm_vx.ir.graph import Node
+from tvm_vx.ir.graph import Node, Origin
 
 _ACTIVATIONS = ("identity", "relu", "relu1", "relu6", "tanh")
 
@@ -35,8 +35,13 @@ class Site(Operands):
     outputs: list[TensorInfo]
     options: Any
     custom_options: bytes
+    version: int
     assign: Callable[[int, Node], None]
     """Gives the variable tensor at an input position its next value."""
+    assigned: Mapping[str, Node]
+    """The next value of each variable that has been written so far."""
+    run_body: Callable[[int, Sequence[Node], Origin], list[Node]]
+    """Imports the subgraph of this index on the given inputs, as a part of this operator."""
 
     def option(self, name: str, default: Any = 0) -> Any:
         return default if self.options is None else getattr(self.options, name)()

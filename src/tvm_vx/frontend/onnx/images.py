@@ -1,0 +1,90 @@
+"""Warping an image, and putting one together from its windows."""
+
+import functools
+import math
+
+import numpy as np
+from tvm import relax
+
+from tvm_vx import limits
+from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.frontend import sampling
+from tvm_vx.frontend.onnx.site import Site, converts
+from tvm_vx.ir import ops
+from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.graph import Node
+from tvm_vx.ir.relax.opaque import relax_op
+from tvm_vx.ir.windows import Window
+
+
+def _reflected(build: Builder, places: Node, low: float, high: float) -> Node:
+    if not (span := high - low):
+        return build.linear(places, 0, low)
+    laps = build.op(ops.Round(), build.linear(places, 0.5 / span, -0.5 * low / span))
+    return build.linear(build.op(ops.Abs(), build.subtract(places, build.linear(laps, 2 * span, low))), 1, low)
+
+
+def _grid_taps(site: Site, unit: Node, extent: int) -> sampling.Taps:
+    build, margin = site.build.role("places"), 0 if site.attr("align_corners", 0) else 0.5
+    mode = site.one_of("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix("bi")
+    outside = site.one_of("padding_mode", "zeros", "border", "reflection")
+    places = build.linear(unit, (extent - 1) / 2 + margin, (extent - 1) / 2)
+    if outside == "reflection" and mode == "nearest":
+        places = _reflected(build, places, -margin, extent - 1 + margin)
+    taps = sampling.taps_around(build, places, mode)
+    if outside == "reflection":
+        return [(build.op(ops.Round(), _reflected(build, at, -margin, extent - 1 + margin)), w) for at, w in taps]
+    return sampling.zero_outside(build, taps, extent) if outside == "zeros" else taps
+
+
+@converts("GridSample")
+def _grid_sample(site: Site) -> Node:
+    build, x, grid, results = site.build, site.real(0), site[1], []
+    if grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.rank - 2):
+        raise InputError(f"a grid of {list(grid.shape)} does not fit an input of {list(x.shape)}")
+    for image, places in zip(build.split(x, 0, x.shape[0]), build.split(grid, 0, x.shape[0])):
+        units = [build.squeeze(each, [0, -1]) for each in build.split(places, -1, x.rank - 2)[::-1]]
+        taps = [_grid_taps(site, unit, extent) for unit, extent in zip(units, x.shape[2:])]
+        results.append(sampling.sample(build, image, 2, taps))
+    return build.astype(build.concat(results, 0), site[0].dtype)
+
+
+def _window(site: Site, kernel: list[int]) -> Window:
+    rank = len(kernel)
+    pads = site.attr("pads", [0] * 2 * rank)
+    return Window(
+        kernel, site.attr("strides", [1] * rank), site.attr("dilations", [1] * rank), pads[:rank], pads[rank:]
+    )
+
+
+@converts("Col2Im")
+def _columns_to_image(site: Site) -> Node:
+    """Each tap's values are gathered into place, with zeros between, and the taps are added."""
+    build, x, sizes = site.build, site[0], site.value(1, "image shape").tolist()
+    window = _window(site, site.value(2, "block shape").tolist())
+    limits.check_shape(padded := np.sum([sizes, window.before, window.after], 0).tolist(), "its result")
+    counts = [(size - span) // stride + 1 for size, span, stride in zip(padded, window.spans, window.strides)]
+    columns = build.reshape(x, (x.shape[0], -1, math.prod(window.kernel), math.prod(counts)))
+    columns, terms = build.pad(columns, [0] * 4, [0, 0, 0, 1]), []
+    for number, tap in enumerate(np.ndindex(*window.kernel)):
+        picks, steps = np.full(padded, math.prod(counts)), zip(tap, window.dilation, window.strides, counts)
+        places = [at * dilation + stride * np.arange(count) for at, dilation, stride, count in steps]
+        picks[np.ix_(*places)] = np.arange(math.prod(counts)).reshape(counts)
+        kept = picks[tuple(slice(before, before + size) for before, size in zip(window.before, sizes))]
+        terms.append(build.take(build.take(columns, const(number), 2), kept, 2))
+    return functools.reduce(build.add, terms)
+
+
+@converts("MaxUnpool")
+def _unpool(site: Site) -> Node:
+    build, x, window = site.build, site[0], _window(site, site.attr("kernel_shape"))
+    sizes = (np.array(x.shape[2:]) - 1) * window.strides + window.kernel - window.before - window.after
+    shape = [*x.shape[:2], *sizes.tolist()]
+    if site.optional(2) is not None and site.value(2, "output shape").tolist() != shape:
+        raise UnsupportedError(
+            "runtimes disagree on where its values go in an output_shape that is not the window's own"
+        )
+    limits.check_shape(shape, "its result")
+    zeros, values = const(np.zeros(math.prod(shape), x.dtype)), build.reshape(x, (-1,))
+    places = build.clip(build.reshape(site[1], (-1,)), 0, zeros.size - 1)
+    return build.reshape(relax_op(build.origin, relax.op.scatter_elements, zeros, places, values), shape)
