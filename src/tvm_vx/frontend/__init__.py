@@ -1,4 +1,4 @@
-"""Reading ONNX and TFLite files into Relax."""
+"""Reading ONNX, TFLite and PyTorch models into Relax."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +11,10 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnreadableFileError, VxError, choices_hint
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.frontend.model import InputOptions, Model
+from tvm_vx.frontend.pytorch import import_pytorch
 from tvm_vx.frontend.strangers import stranger
 
-FORMATS = ("onnx", "tflite")
+FORMATS = ("onnx", "tflite", "pytorch")
 _Checker = Callable[[bytes], str | None]
 
 
@@ -34,6 +35,12 @@ def _import(path: Path, model_format: str | None, options: InputOptions) -> Mode
         raise InputError(f"it is larger than the limit of {limits.FILE_BYTES >> 30} GiB")
     if not (content := read_bytes(path, "model")):
         raise InputError("the file is empty. Export or download it again")
+    is_pytorch = model_format == "pytorch" or (model_format is None and path.suffix.lower() == ".pt2")
+    if is_pytorch and options.signature:
+        raise InputError("--signature is for TFLite files. Leave it out")
+    if is_pytorch and (content.startswith(b"PK") or not stranger(content)):
+        del content  # PyTorch reads the file itself.
+        return import_pytorch(path, options)
     if mistake := stranger(content):
         raise InputError(mistake)
     importer, checker = _importer_of(path, content, model_format)
@@ -50,7 +57,7 @@ def _import(path: Path, model_format: str | None, options: InputOptions) -> Mode
 
 @np.errstate(all="ignore")
 def load(
-    path: PathLike,
+    path: PathLike | Any,
     *,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     freeze: Mapping[str, Any] | None = None,
@@ -60,7 +67,7 @@ def load(
     signature: str | None = None,
     planned: Collection[str] = (),
 ) -> Model:
-    """Import a model. `state` maps an output to the input whose next value it is.
+    """Import a model file or an `ExportedProgram`. `state` maps an output to the input whose next value it is.
 
     `cut_after` names tensors that become the outputs, in place of the model's own. `signature` picks one of a TFLite
     file's several. `planned` has the tensors of a saved plan, whose operators then keep the form that it was made for.
@@ -68,12 +75,13 @@ def load(
     cut_after = [cut_after] if isinstance(cut_after, str) else list(cut_after)
     if model_format not in (None, *FORMATS):
         raise InputError(f"--model-format '{model_format}' is unknown. {choices_hint(str(model_format), FORMATS)}")
+    options = InputOptions(input_shapes or {}, freeze or {}, cut_after, signature, planned)
+    is_program = type(path).__name__ == "ExportedProgram"
     try:
-        model = _import(
-            Path(path), model_format, InputOptions(input_shapes or {}, freeze or {}, cut_after, signature, planned)
-        )
+        model = import_pytorch(path, options) if is_program else _import(Path(path), model_format, options)
     except UnreadableFileError:
         raise
     except InputError as error:
-        raise type(error)(f"Cannot import '{path}': {str(error).rstrip('.')}.") from error
+        what = "the exported program" if is_program else f"'{path}'"
+        raise type(error)(f"Cannot import {what}: {str(error).rstrip('.')}.") from error
     return replace(model, cut_after=cut_after).with_state(state or {})
