@@ -140,3 +140,10 @@ def test_an_embedding_table_is_stored_in_8_bits(net):
     trial = calibrated(net, y, {"x": net.random.integers(0, 2048, (8, 8))}, precision="int16")
     assert [node.format.dtype for node in trial.quantized.nodes if node.size == table.size] == ["uint8"]
     assert worst_db(trial.expected(), trial.twin()) >= 38
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize(("target", "precision"), [("a733", "uint8"), ("a733", "int16"), ("t527", "uint8")])
+def test_attention_runs_on_the_nn_engine_of_the_chips_that_can(net, target, precision):
+    trial = calibrated(net, encoder_layer(net, "causal"), net.samples(8), target, precision=precision)
+    check_simulated(trial, floor=25 if precision == "uint8" else 45)

@@ -27,6 +27,7 @@ from tvm_vx.ir.graph import Node
 from tvm_vx.ir.weights import largest_sum
 from tvm_vx.relay_passes.lower_deconv import has_native_form
 from tvm_vx.target import Chip
+from tvm_vx.target.costs.prices import board_of
 
 _LONGEST_NN_AXIS = 8191
 # Where the largest possible sum lies in here, fp16 has room for it and for sums a million times smaller.
@@ -205,11 +206,24 @@ def transposed_convolution(lowering: Lowering, node: Node) -> Tensor:
     )
 
 
+def _product_on_the_engine(lowering: Lowering, node: Node) -> tuple[list[Tensor], Format] | None:
+    operands, wanted = [lowering.tensor(arg) for arg in node.args], npu_format(node)
+    kinds = {each.dtype for each in operands}
+    if not kinds <= set(board_of(lowering.chip.name).nn_matmuls):
+        return None
+    if kinds == {wanted.dtype}:
+        return operands, wanted
+    largest = node.args[0].shape[-1] * math.prod(max(map(abs, stored_format(each).limits)) for each in operands)
+    if not (wanted == FP16 or 1 <= largest <= _ROOMY_IN_FP16[1]):
+        return None
+    return [lowering.convert(x, wider(x)) if len(kinds) > 1 and x.dtype == "uint8" else x for x in operands], FP16
+
+
 @lowers(ops.Matmul)
 def product(lowering: Lowering, node: Node) -> Tensor:
-    """Of two tensors that are both computed, on the shader. With a constant matrix it is a dense layer."""
-    wanted = npu_format(node)
-    operands, result = lowering.uniform(
-        [lowering.tensor(arg) for arg in node.args], wanted, ("uint8", "float16", "float32")
+    """Of two tensors that are both computed: on the NN engine of `t527` and `a733` if they are codes, and otherwise
+    on the shader. With a constant matrix it is a dense layer."""
+    operands, result = _product_on_the_engine(lowering, node) or lowering.uniform(
+        [lowering.tensor(arg) for arg in node.args], npu_format(node), ("uint8", "float16", "float32")
     )
     return lowering.finish(lowering.emit("Matmul", operands, tensor_in(result, node.shape)), node)

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvm_vx.target.chips import Chip
+from tvm_vx.target.costs.prices import board_of
 
 ENGINES = ("NN", "TP", "SH")
 
@@ -205,6 +206,14 @@ def wide_copy(elements: int) -> float:
 
 def wide_layer(chip: Chip, weights: int, products: int) -> float:
     return 1.1 * weights / _BYTES_PER_CYCLE + 4 * products / chip.macs_per_cycle
+
+
+def wide_product(chip: Chip, products: int) -> float:
+    """Of two computed tensors. Where the shader multiplies them anyway, their width makes little difference."""
+    on_nn = board_of(chip.name).nn_matmuls
+    if "int16" in on_nn:
+        return 3 * products / chip.macs_per_cycle
+    return products / _SHADER_PRODUCTS_PER_CYCLE if on_nn else 0
 
 
 def wide_stride(chip: Chip, inputs: int) -> float:

@@ -38,6 +38,8 @@ def _engine(call: Call, chip: Chip, producers: dict[Tensor, Call]) -> str | None
         return None
     if call.call in CONVOLUTIONS:
         return "NN" if x.dtype in chip.convolutions else "SH"
+    if call.call == "Matmul" and x.dtype in board_of(chip.name).nn_matmuls:
+        return "NN"
     if call.call in _SHADER_ONLY:
         return "SH"
     if chip.stream_processor:

@@ -2,7 +2,7 @@
 
 import functools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ class Board:
     sram_bytes: int
     npu_cycles: Mapping[str, float]
     host_ns: Mapping[str, float]
+    nn_matmuls: Sequence[str] = ()
     slowdown: float = 1.0
     """Its NPU's cycles for the same work, over the reference chip's."""
     fitted_times: int = 0

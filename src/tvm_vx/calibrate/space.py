@@ -20,6 +20,7 @@ from tvm_vx.ir.graph import Node, in_order
 from tvm_vx.ir.plan import FULL_LEVELS, Arrangement, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
 from tvm_vx.target import Chip, costs
+from tvm_vx.target.costs.prices import board_of
 
 _LARGEST_MEAN = 1e29
 _ALIKE = 1.3
@@ -130,6 +131,8 @@ class Space:
                 in_int16 |= self._ties_at(layer.args[0] for layer in self.layers[unit.layer] if choice == WIDE)
             elif unit.layer and choice == REQUANTIZED:
                 plan.per_channel[unit.layer] = REQUANTIZED
+        if "int16" in board_of(self._chip.name).nn_matmuls:
+            in_int16 |= self._ties_at(arg for node in self._ties.names if node.is_a(ops.Matmul) for arg in node.args)
         if not self._chip.writes_fp16:
             in_int16 |= self._ties_at(nodes[0] for nodes in self.layers.values())
         in_fp32 = exact.ties | self._ties_at(
@@ -188,6 +191,7 @@ class Space:
                 cycles += costs.wide_result(node.size, len(graph.users[node]))
             elif not node.is_a(ops.Reshape):
                 cycles += costs.wide_copy(node.size)
+            cycles += sum(costs.wide_product(self._chip, x.products) for x in graph.users[node] if x.is_a(ops.Matmul))
             joins = [self._tie(user) for user in graph.users[node] if user.is_a(ops.Concat)]
             if any(tie and tie.pinned for tie in joins):  # It has to become wide there anyway.
                 cycles -= costs.conversion(3 * node.size)
