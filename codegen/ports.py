@@ -26,7 +26,7 @@ def _first_real(graph: Graph, port: Port, node: Node) -> Node:
         widens = user.is_a(ops.Cast) and user.is_real and node.is_a(ops.Input)
         exact = node.format is None or (user.format is not None and node.format.as_uint8() == user.format.as_uint8())
         rounds = user.is_a(ops.Convert) and (exact or (port.format is not None and node.is_a(ops.Dequantize)))
-        if not (decodes or (widens and node.dtype.startswith("float")) or rounds) or _storable(user) is None:
+        if not decodes and not (((widens and node.dtype.startswith("float")) or rounds) and _storable(user)):
             break
         node = user
     return node
@@ -46,6 +46,8 @@ def peel_ports(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) ->
         encodes = node.is_a(ops.Quantize) and (node.as_(ops.Coding).format == port.format or node.dtype == "float16")
         narrows = node.is_a(ops.Cast) and node.dtype.startswith("float") and not node.is_real
         real = node.args[0] if encodes or narrows else node
+        if encodes and real.is_a(ops.Convert) and not _storable(real):
+            real = real.args[0]  # The host rounds to a format that the NPU lacks.
         if node.dtype == "int64" and is_index(node):
             port, node = replace(port, stored=Format("int32")), Builder(node.origin).astype(node, "int32")
         elif (stored := _storable(real)) and (stored != FP32 or real is not node) and not real.is_const:

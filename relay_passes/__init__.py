@@ -18,6 +18,7 @@ from tvm_vx.relay_passes.lower_deconv import LowerDeconv
 from tvm_vx.relay_passes.lower_per_channel import LowerPerChannel
 from tvm_vx.relay_passes.lower_strides import LowerStrides
 from tvm_vx.relay_passes.merge_fc import MergeFC
+from tvm_vx.relay_passes.move_to_fixed_point import MoveToFixedPoint
 from tvm_vx.relay_passes.move_to_uint8 import MoveToUint8
 from tvm_vx.relay_passes.quantize import Quantize
 from tvm_vx.relay_passes.recognise_attention import RecogniseAttention
@@ -47,6 +48,7 @@ __all__ = [
     "LowerPerChannel",
     "LowerStrides",
     "MergeFC",
+    "MoveToFixedPoint",
     "MoveToUint8",
     "Quantize",
     "RecogniseAttention",

@@ -87,7 +87,7 @@ class Trial:
         return [dict(zip(self.samples, map(np.asarray, values))) for values in zip(*self.samples.values())]
 
     def expected(self) -> list[Array]:
-        runtime = source_runtime(self.path)
+        runtime = source_runtime(self.path, signature=self.options.get("signature"))
         results = [runtime.run(sample) for sample in self.each_sample()]
         return [
             np.stack([port.real(each[port.name]) for each in results])

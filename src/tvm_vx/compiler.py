@@ -51,12 +51,15 @@ class Lowered:
     choices: Choices
 
 
-def _loaded(model: PathLike | Model, options: Options) -> Model:
+def _loaded(model: PathLike | Model, options: Options, plan: Plan | None) -> Model:
     if not isinstance(model, Model):
         given = {name: getattr(options, name) for name in ("input_shapes", "freeze", "state", "model_format")}
-        return frontend.load(model, **given, cut_after=options.cut_after)
-    if options.input_shapes or options.freeze or options.cut_after:
-        raise InputError("This model is already imported. Give input_shapes, freeze and cut_after to tvm_vx.load.")
+        planned = plan.tensors if plan else ()
+        return frontend.load(model, **given, cut_after=options.cut_after, signature=options.signature, planned=planned)
+    if options.input_shapes or options.freeze or options.cut_after or options.signature:
+        raise InputError(
+            "This model is already imported. Give input_shapes, freeze, cut_after and signature to tvm_vx.load."
+        )
     return model.with_state(options.state or {})
 
 
@@ -67,7 +70,7 @@ class Compilation:
         self._given_plan = plan
         self.target, self.options = parse_target(target), options
         self.pipeline = Pipeline(self.target.chip, options.opt_level, options.disabled_pass)
-        self.source = source = _loaded(model, options)
+        self.source = source = _loaded(model, options, self._saved_plan)
         self._data = Calibration(source, options)
         self.preprocessing = preprocessing = self._data.preprocessing
         self.model = with_camera(source, preprocessing) if preprocessing and preprocessing.camera else source

@@ -42,6 +42,8 @@ class Options:
     sysroot: PathLike | None = None
     cut_after: Sequence[str] = ()
     """Tensors that become the outputs."""
+    signature: str | None = None
+    """Which signature of a TFLite file that has several."""
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     """The model's input is (pixel - mean) / std, with pixels from 0 to 255."""
@@ -92,6 +94,7 @@ class OptionKeywords(TypedDict, total=False):
     cross_compiler_options: str
     sysroot: PathLike | None
     cut_after: Sequence[str]
+    signature: str | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     channel_order: str | None

@@ -11,6 +11,9 @@ from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.preprocessing import Preprocessing, image_input
 from tvm_vx.runtime.samples import Sample, stream
 
+# Grids over anything smaller have so few cells that a short sequence would pass for one.
+_SMALLEST_PHOTO = 32
+
 
 def _as_a_batch_takes_it(model: Model) -> tuple[list[Port], list[str], list[str]]:
     return [port for port in model.inputs if not port.internal], [*model.state.values()], [*model.frozen]
@@ -30,7 +33,8 @@ class Calibration:
     @property
     def has_a_grid(self) -> bool:
         """Whether an output has the shape of a detector's head."""
-        return bool(self._size) and any(fits_a_grid(port.shape, self._size or (0, 0)) for port in self._source.outputs)
+        size = self._size or (0, 0)
+        return min(size) >= _SMALLEST_PHOTO and any(fits_a_grid(port.shape, size) for port in self._source.outputs)
 
     @property
     def detecting(self) -> Detecting | None:

@@ -46,7 +46,8 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--input-shapes", metavar="TEXT", help='fixes open dimensions: "x:[1,3,224,224] h:[2,1,128]"')
     add("--state", action="append", default=[], metavar="OUT=IN", help="this output is that input's next value")
     add("--freeze", action="append", default=[], metavar="NAME=VALUE", help="make an input constant")
-    add("--model-format", choices=("onnx", "tflite"), help="by default, told from the file")
+    add("--model-format", choices=("onnx", "tflite", "pytorch"), help="by default, told from the file")
+    add("--signature", metavar="KEY", help="which signature of a TFLite file that has several")
     add("--cut-after", action="append", default=[], metavar="TENSOR", help="make this tensor an output; repeatable")
     add(
         "--calibration", metavar="PATH", help="sample inputs: .npz or .npy files, photos, a folder, or a list of photos"

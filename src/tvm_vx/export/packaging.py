@@ -253,6 +253,7 @@ class Packager:
             "calibration": outcome and _calibration(outcome, options.min_sqnr),
             "input_ranges": _input_ranges(compilation.real_graph, plan) if compilation.is_planned else {},
             "preprocessing": compilation.preprocessing and compilation.preprocessing.to_json(),
+            "signature": compilation.model.signature,
             "cut_after": list(compilation.model.cut_after),
             "notes": compilation.notes,
         }

@@ -10,6 +10,7 @@ from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.export.packaging import PLAN_FILE
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
+from tvm_vx.frontend.tflite.signatures import FIRST_SUBGRAPH
 from tvm_vx.ir.graph import Graph
 from tvm_vx.options import Options
 from tvm_vx.report.departures import departures
@@ -38,6 +39,7 @@ class Rebuilt:
             opt_level=stored["opt_level"],
             disabled_pass=stored["disabled_pass"],
             cut_after=() if is_imported else manifest.get("cut_after", ()),
+            signature=None if is_imported else manifest.get("signature") or FIRST_SUBGRAPH,
             **(photos.settings if photos else {}),
         )
         plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None

@@ -39,7 +39,9 @@ class Source:
             from tvm_vx.report.pytorch_runtime import PyTorch
 
             return PyTorch(self.program)
-        return source_runtime(self.path, cut_after=self.package.manifest.get("cut_after", ()), **settings)
+        manifest = self.package.manifest
+        part = {"cut_after": manifest.get("cut_after", ()), "signature": manifest.get("signature")}
+        return source_runtime(self.path, **part, **settings)
 
     def _visible(self, outputs: Sample) -> list[Array]:
         for port in self.package.outputs:

@@ -89,7 +89,7 @@ class Batch:
         arrays = dict(given) if isinstance(given, Mapping) else {UNNAMED: given}
         by_name = {port.name: port for port in ports}
         for port in ports:
-            if port.alias in arrays and port.name not in arrays:
+            if port.alias and port.alias in arrays and port.name not in arrays:
                 arrays[port.name] = arrays.pop(port.alias)
         needed = [name for name in by_name if name not in optional]
         if list(arrays) == [UNNAMED] and UNNAMED not in by_name and len(needed) == 1:
