@@ -160,17 +160,21 @@ def blob_detector(net, gain=24.0):
         logits = net.Conv(colours, np.eye(3, dtype=np.float32)[:, :, None, None] * gain, np.full(3, -18, np.float32))
         centres = (np.indices((64 // stride,) * 2)[::-1] + 0.5) * stride
         boxes = np.concatenate([centres, np.full_like(centres, stride)])[None].astype(np.float32)
-        moved = net.Add(net.Conv(colours, net.weights(4, 3, 1, 1)), boxes)
+        moved = net.Add(net.Conv(colours, net.weights(4, 3, 1, 1) * gain / 24), boxes)
         levels.append(net.Reshape(net.Concat(moved, net.Sigmoid(logits), axis=1), [1, 7, -1]))
     return net.Concat(*levels, axis=2)
 
 
-def test_a_detector_from_photos_to_drawn_boxes(net, vxc, tmp_path):
-    (tmp_path / "photos").mkdir()
+def write_blob_photos(folder, random):
+    folder.mkdir(parents=True)
     for at in range(16):
-        cells = net.random.integers(0, 120, (8, 8, 3), np.uint8)
-        cells[tuple(net.random.integers(0, (8, 8, 3), (3, 3)).T)] = net.random.integers(200, 256, 3)
-        Image.fromarray(cells).resize((128, 128), Image.Resampling.NEAREST).save(tmp_path / "photos" / f"{at}.png")
+        cells = random.integers(0, 120, (8, 8, 3), np.uint8)
+        cells[tuple(random.integers(0, (8, 8, 3), (3, 3)).T)] = random.integers(200, 256, 3)
+        Image.fromarray(cells).resize((128, 128), Image.Resampling.NEAREST).save(folder / f"{at}.png")
+
+
+def test_a_detector_from_photos_to_drawn_boxes(net, vxc, tmp_path):
+    write_blob_photos(tmp_path / "photos", net.random)
     model, compiling = saved(net, blob_detector(net)), ("--target", "imx8mp", "--calibration", "photos", "--std", "255")
     code, printed, _ = vxc("compile", model, *compiling)
     assert (code, "detections kept" in printed) == (0, True)

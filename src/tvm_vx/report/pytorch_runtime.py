@@ -1,6 +1,7 @@
 """Running an exported program in PyTorch, with the calls of the other source runtimes."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,8 @@ class PyTorch:
 
     def __init__(self, source: Any) -> None:
         self._program = program = read_program(source)
-        self._module = copy.deepcopy(program.module())
+        with warnings.catch_warnings(action="ignore"):  # A copy, since running it may change the user's buffers.
+            self._module = copy.deepcopy(program.module())
         self._buffers = {name: each.clone() for name, each in self._module.named_buffers()}
         given = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
         self._arguments = [(each.name, getattr(each, "value", None)) for each in given]

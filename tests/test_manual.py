@@ -1,0 +1,91 @@
+"""The commands of the README and of the task pages run, on the example or on small stand-ins for their models."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from flag_reference import PAGE, tables
+from onnx_graphs import Net
+from support import DIGITS, ROOT, stateful_net
+from test_detectors import blob_detector, write_blob_photos
+
+PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
+
+
+def blocks(page, *kinds):
+    return re.findall(rf"^```(?:{'|'.join(kinds)})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh", "console")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line.removeprefix("$ "), comments=True)[1:] for line in lines if re.match(r"(\$ )?vxc ", line)]
+
+
+@pytest.fixture
+def folder(tmp_path, digits_package):
+    shutil.copytree(DIGITS, tmp_path, dirs_exist_ok=True)
+    shutil.copy(digits_package, tmp_path / "model.tar")
+    detector, denoiser = Net(), Net()
+    detector.save(blob_detector(detector, gain=24 / 255), tmp_path / "yolox_nano.onnx")
+    for name in ("calibration", "test"):
+        write_blob_photos(tmp_path / "photos" / name, detector.random)
+    outputs, state = stateful_net(denoiser)
+    model, renamed = denoiser.model(outputs), {next(iter(state)): "tf_op_layer_stack_2", "h": "input_3"}
+    for names in (each for node in model.graph.node for each in (node.input, node.output)):
+        names[:] = [renamed.get(name, name) for name in names]
+    for value in (*model.graph.input, *model.graph.output):
+        value.name = renamed.get(value.name, value.name)
+    onnx.save(model, tmp_path / "dtln1.onnx")
+    samples = denoiser.samples(16)
+    for name in ("speech", "frames"):
+        np.savez(tmp_path / f"{name}.npz", x=samples["x"], c=samples["c"])
+    return tmp_path
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("name", ["../README", *PAGES])
+def test_the_commands_run(name, folder, vxc):
+    page = ROOT / "docs" / f"{name}.md"
+    for script in blocks(page, "python"):
+        pytest.importorskip("torch")
+        exec(script, {})
+    assert (found := commands(page))
+    for arguments in found:
+        code, _, said = vxc(*arguments)
+        assert code == 0, (arguments, said)
+
+
+def test_the_detector_example(folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    arguments = ["yolox_nano.onnx", "photos/calibration", "photos/test", "--fit", "letterbox"]
+    subprocess.run(["sh", ROOT / "examples/detector.sh", *arguments], cwd=folder, env=os.environ | {"PATH": path}, check=True)
+    assert len(list((folder / "drawn").iterdir())) == 16
+
+
+def test_the_reference_is_that_of_the_parser():
+    assert tables() in PAGE.read_text(), "Run scripts/flag_reference.py --write."
+
+
+def test_each_listed_message_is_in_the_code():
+    sources = (path for name in ("src", "codegen", "target") for path in (ROOT / name).rglob("*.py"))
+    code = re.sub(r'"\s+f?"', "", "".join(path.read_text() for path in sources))
+    text = (ROOT / "docs" / "errors.md").read_text()
+    messages = re.findall(r"^\| ([^|]+) \|[^|]+\|[^|]+\|$", text, re.MULTILINE)
+    assert {each for each in messages if each not in code} == {"It says", "the driver crashed"}
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert not anchor or anchor in slugs, (page.name, path, anchor)
