@@ -12,6 +12,7 @@ from tvm_vx.codegen.lowering import OPS, Refusal
 from tvm_vx.codegen.placement import place
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, parameter
+from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node, in_order, items, redirect, substitute, tuple_node
 from tvm_vx.ir.relax.writer import write_function
@@ -82,11 +83,15 @@ def outline(
 
 
 def partition(
-    graph: Graph, chip: Chip, prefix: str = "vx_region_", ending: Callable[[Graph], Collection[Node]] = lambda _: ()
+    graph: Graph,
+    chip: Chip,
+    prefix: str = "vx_region_",
+    ending: Callable[[Graph], Collection[Node]] = lambda _: (),
+    choices: Choices | None = None,
 ) -> Partitioned:
     """`ending` picks nodes that stay on the CPU because it is sooner done with them."""
     graph = with_chunk_boundaries(decomposed(graph, keep=OPS))
-    groups, fallbacks = place(graph, chip, chunks := find_chunks(graph), ending(graph))
+    groups, fallbacks = place(graph, chip, chunks := find_chunks(graph), ending(graph), choices)
     decoded = [next((user for user in graph.users[node] if user.is_a(ops.Dequantize)), node) for node in graph.inputs]
     encoded = [node.args[0] if node.is_a(ops.Quantize) else node for node in graph.outputs]
     ports = {node: at for at, node in enumerate(dict.fromkeys([*decoded, *encoded]))}

@@ -10,6 +10,7 @@ from tvm_vx.codegen.full_precision import inexact_before_a_step
 from tvm_vx.codegen.lower import refusal
 from tvm_vx.codegen.lowering import Refusal
 from tvm_vx.ir import ops
+from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.postprocessing import postprocessing
 from tvm_vx.target import Chip, costs
@@ -88,7 +89,11 @@ def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[No
 
 
 def place(
-    graph: Graph, chip: Chip, chunks: Mapping[Node, Chunk], ending: Collection[Node] = ()
+    graph: Graph,
+    chip: Chip,
+    chunks: Mapping[Node, Chunk],
+    ending: Collection[Node] = (),
+    choices: Choices | None = None,
 ) -> tuple[list[list[Node]], dict[Node, Refusal]]:
     """The regions, and why each other node stays on the CPU."""
     nodes, verdicts = working_nodes(graph), dict[Hashable, Refusal | None]()
@@ -116,6 +121,8 @@ def place(
             "it is cut off by nodes on the CPU, and reaching the NPU would cost more than it saves",
             "Bring the neighbouring nodes to the NPU.",
         )
-        for island in (island for region in regions() for island in _islands(region) if not _pays(island, graph)):
-            refused |= dict.fromkeys(island, too_small)
+        for island in [island for region in regions() for island in _islands(region)]:
+            usual = "npu" if _pays(island, graph) else _CPU
+            if (choices or Choices()).pick(f"island {usual}", island[-1], ("npu", _CPU), usual) == _CPU:
+                refused |= dict.fromkeys(island, too_small)
     return regions(), refused

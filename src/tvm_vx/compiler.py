@@ -1,5 +1,6 @@
 """One model on its way to one target, stage by stage."""
 
+import copy
 import itertools
 import logging
 from collections.abc import Iterable, Mapping
@@ -27,7 +28,7 @@ from tvm_vx.files import PathLike
 from tvm_vx.frontend.camera import with_camera
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
-from tvm_vx.ir.choices import Choices, Decision
+from tvm_vx.ir.choices import Choices, ChoicesOfAPlan, Decision
 from tvm_vx.ir.formats import is_integer
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import Arrangement, Plan
@@ -89,6 +90,15 @@ class Compilation:
                 f"--precision {options.precision} needs sample inputs. Give them with --calibration cal.npz."
             )
 
+    def restructured(self, fixed: Mapping[Decision, str]) -> "Compilation":
+        """The same model from the start, with other choices of those that come before calibration."""
+        other = copy.copy(self)
+        for name in [name for name in vars(other) if isinstance(getattr(Compilation, name, None), cached_property)]:
+            delattr(other, name)
+        other.pipeline = replace(self.pipeline, structure=Choices(fixed))
+        other.notes, other.outcome = list(self.notes), None
+        return other
+
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
@@ -108,10 +118,18 @@ class Compilation:
         if plan := self._saved_plan:
             return any(name.endswith(ops.GatedSum.op) for name in plan.tensors)
         chip = self.target.chip
-        return self._calibrates and self.options.opt_level > 1 and chip is not None and costs.fusing_cells_pays(chip)
+        if not self._calibrates or self.options.opt_level < 2 or chip is None:
+            return False
+        usual = "fused" if costs.fusing_cells_pays(chip) else "unrolled"
+        layer = next((node for node in self.model.graph.nodes if node.is_a(ops.Recurrent)), None)
+        return (
+            self.pipeline.structure.pick("cells", layer, ("unrolled", "fused"), usual) if layer else usual
+        ) == "fused"
 
     @cached_property
     def _prepared(self) -> Graph:
+        if self._saved_plan:
+            self.pipeline.structure = ChoicesOfAPlan(tensors=self._saved_plan.tensors)
         return self.pipeline.prepare(self.model.graph, self.is_planned, self._fuses_cells, self._graph_version > 1)
 
     @property
@@ -268,6 +286,6 @@ class Compilation:
         if chip is None:
             return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
         graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs)
-        partitioned = partition(graph, chip, ending=partial(self._ending, chip, choices))
+        partitioned = partition(graph, chip, ending=partial(self._ending, chip, choices), choices=choices)
         npu_graphs = {name: lower_region(region, chip) for name, region in partitioned.regions.items()}
         return Lowered(partitioned, npu_graphs, inputs, outputs, choices)

@@ -51,28 +51,33 @@ class Pipeline:
     disabled: Sequence[str] = ()
     seconds: dict[str, float] = field(default_factory=dict)
     """The time that each pass has taken so far."""
+    structure: Choices = field(default_factory=Choices)
+    """The choices that shape the graph which a plan names."""
 
     def __post_init__(self) -> None:
         if self.opt_level not in range(4):
             raise InputError(f"-O is {self.opt_level}. Give 0, 1, 2 or 3.")
-        every = [
-            *self._real_passes(True, True, True, True),
-            *_channel_passes(Arrangement()),
-            *_format_passes(Plan(), "fp16", None),
-            *self._form_passes(find_chip("imx8mp"), Choices()),
-        ]
-        optional = sorted({str(each.info.name) for each in every} - set(_REQUIRED))
+        optional = self.optional_passes()
         for name in self.disabled:
             if name not in optional:
                 raise InputError(
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
+    def optional_passes(self) -> list[str]:
+        every = [
+            *self._real_passes(True, True, True, True),
+            *_channel_passes(Arrangement()),
+            *_format_passes(Plan(), "fp16", None),
+            *self._form_passes(find_chip("imx8mp"), Choices()),
+        ]
+        return sorted({str(each.info.name) for each in every} - set(_REQUIRED))
+
     def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool, latest: bool) -> list[GraphPass]:
         recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
         return [
             passes.Simplify(),
-            passes.UnrollRNN(Choices() if for_npu and self.opt_level > 1 else None, fuse_cells),
+            passes.UnrollRNN(self.structure if for_npu and self.opt_level > 1 else None, fuse_cells),
             *(recognising if latest and calibrated else []),
             # Here, so that calibration sees each part.
             passes.Decompose(stays=partial(_stays_whole, calibrated) if latest else None),

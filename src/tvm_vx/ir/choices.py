@@ -1,12 +1,14 @@
 """The choices that passes leave open. Rules give the defaults; the tuner searches the same options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_vx.ir.graph import Node
 
 Decision = tuple[str, str]
 """What is decided, and the description of the layers it is decided for."""
+STRUCTURAL = ("cells", "directions")
+"""The choices that are made before calibration, and so shape the graph that a plan names."""
 
 
 def describe(node: Node) -> str:
@@ -38,3 +40,17 @@ class Choices:
         offer = self.offers.setdefault(decision, Offer(options, chosen, node))
         offer.weight += node.products // 256 + node.size + sum(arg.size for arg in node.args)
         return chosen
+
+
+@dataclass
+class ChoicesOfAPlan(Choices):
+    """A saved plan keeps the directions of a recurrent layer as they were: apart, if it names a backward one."""
+
+    tensors: Collection[str] = ()
+
+    def pick(self, knob: str, node: Node, options: Sequence[str], default: str) -> str:
+        start = f"{node.origin.source} | "
+        roles = [name.removeprefix(start) for name in self.tensors if name.startswith(start)]
+        if knob != "directions" or not roles:
+            return super().pick(knob, node, options, default)
+        return "apart" if any("backward" in role for role in roles) else "joined"
