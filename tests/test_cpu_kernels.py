@@ -14,7 +14,7 @@ from tvm_vx.codegen.cpu.build import TIR_PIPELINE
 from tvm_vx.codegen.cpu.fusion import alone
 from tvm_vx.codegen.cpu.kernels import make_kernel
 from tvm_vx.codegen.cpu.machine import machine_for
-from tvm_vx.codegen.cpu.schedules import Schedule
+from tvm_vx.codegen.cpu.schedules import Schedule, options
 from tvm_vx.codegen.cpu.sums import integers_of
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
@@ -47,13 +47,13 @@ def quantized_layer(random, operator, x_shape, weight_shape, per_channel):
     return Builder().op(operator, source, const(weights, stored), const(np.float32(random.normal(0, 1, outputs)))), x
 
 
-def built(target, cases):
+def built(target, cases, in_integers=True):
     """A module with a kernel for each layer and schedule, and each one's operands."""
     machine, functions, operands = machine_for(parse_target(target).host), {}, []
     for at, (layer, x, schedule) in enumerate(cases):
         integers = integers_of(layer, machine.dot)
         assert integers
-        kernel = make_kernel(alone(layer), schedule, machine.lanes, integers)
+        kernel = make_kernel(alone(layer), schedule, machine.lanes, integers if in_integers else None)
         functions[f"kernel{at}"] = kernel.function.with_attr("global_symbol", f"kernel{at}")
         operands.append([each.table(layer) if each.table else x for each in kernel.operands])
     return tvm.tirx.build(tvm.IRModule(functions), machine.target, pipeline=TIR_PIPELINE), operands
@@ -118,6 +118,30 @@ def test_integer_kernels_give_the_exact_sums(needs, tmp_path, target, prefix, em
 )
 def test_each_cpu_gets_its_own_instruction(target, instruction):
     assert instruction in built(target, every_case()[:1])[0].inspect_source("s")
+
+
+def random_case(random):
+    """A convolution, mostly a pointwise or a depthwise one, with any schedule that tuning may choose."""
+    groups, inputs, outputs = (int(random.choice(each)) for each in ([1, 1, 3, 5], [1, 2, 5, 8], [1, 3, 9, 20]))
+    kernel, strides, pads = (1, 1), (1, 1), (0, 0, 0, 0)
+    if random.random() < 0.6:
+        kernel, strides, pads = (random.integers(*each).tolist() for each in ((1, 4, 2), (1, 4, 2), (0, 3, 4)))
+    shape = (int(random.integers(1, 3)), groups * inputs, int(random.integers(3, 12)), int(random.integers(3, 45)))
+    operator = ops.Conv2d(strides, pads, (1, 1), groups)
+    layer, x = quantized_layer(random, operator, shape, (groups * outputs, inputs, *kernel), random.random() < 0.5)
+    chosen = {name: offered[random.integers(len(offered))] for name, offered in options(layer).items()}
+    return layer, x, Schedule(**chosen | {"rows": min(chosen["rows"], 4), "vectors": min(chosen["vectors"], 6)})
+
+
+@pytest.mark.parametrize("in_integers", [False, True])
+def test_any_schedule_gives_the_right_answer(in_integers, seed=0):
+    random = np.random.default_rng([seed, in_integers])
+    module, operands = built("llvm", cases := [random_case(random) for _ in range(20)], in_integers)
+    for at, (layer, x, schedule) in enumerate(cases):
+        tensors = [tvm.runtime.tensor(each) for each in (*operands[at], np.full(layer.shape, np.nan, np.float32))]
+        module[f"kernel{at}"](*tensors)
+        expected = layer.operator.evaluate([np.float64(x), layer.args[1].value, layer.args[2].value])
+        np.testing.assert_allclose(tensors[-1].numpy(), expected, rtol=1e-5, atol=2e-4, err_msg=f"{layer} {schedule}")
 
 
 def test_sums_that_could_pass_32_bits_stay_in_float():

@@ -7,7 +7,7 @@ from tvm_vx.formats import Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
 
-ANCHORS = (ops.Weighted, ops.Pool, ops.Reduction, ops.Matmul, ops.Selection, ops.Softmax)
+ANCHORS = (ops.Weighted, ops.Pool, ops.Reduction, ops.Matmul, ops.Selection, ops.Softmax, ops.Resize2d)
 _INDEXING = (ops.Flip, ops.Pad, ops.Reshape, ops.Slice, ops.Take, ops.Tile, ops.Transpose)
 _LARGEST_GROUP = 48
 
@@ -20,7 +20,7 @@ def is_view(node: Node) -> bool:
 def has_kernel(node: Node) -> bool:
     if node.is_a(ops.Quantize, ops.Dequantize):
         return node.as_(ops.Coding).format.axis is None
-    return node.is_a(*ANCHORS, ops.Pointwise, ops.Movement, ops.Resize2d)
+    return node.is_a(*ANCHORS, ops.Pointwise, ops.Movement)
 
 
 def rounding_of(node: Node) -> Format | None:
@@ -81,7 +81,7 @@ def fuse(graph: Graph, as_the_npu: bool = False) -> dict[Node, Group]:
         readers = list({id(home): home for user in users for home in homes.get(user, ())}.values())
         inside = not graph.is_output(node) and all(user in homes for user in users)
         inside = inside and not (node.format and node.format.axis is not None)
-        looped = any(user.is_a(*ANCHORS, ops.Resize2d) or user in feeds_loops for user in users)
+        looped = any(user.is_a(*ANCHORS) or user in feeds_loops for user in users)
         in_place = all(user in aligned and _keeps_position(user, node) for user in users)
         single = inside and len(readers) == 1 and len(readers[0].members) < _LARGEST_GROUP
         if node.is_a(*ANCHORS):

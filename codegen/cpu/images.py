@@ -1,18 +1,20 @@
 """A layer's input as its tiles read it: padded, split by the phases of the stride, and in the words of its sums."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
 from tvm_vx.codegen.cpu.fusion import Group
-from tvm_vx.codegen.cpu.loops import Expr, blocks
+from tvm_vx.codegen.cpu.loops import Buffer, Code, Expr, block_start, blocks
 from tvm_vx.codegen.cpu.schedules import is_pointwise
 from tvm_vx.codegen.cpu.sums import RealSums
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
 _UNROLLED_PHASES = 4
+_CACHE_LINE = 16
 Reader = Callable[[Expr, Expr, Expr, Expr], Expr]
 """From a word of the channels, a padded row, an output column and a tap's offset to the input's word."""
 
@@ -76,22 +78,43 @@ def rows_reader(sums: RealSums) -> Reader:
     return lambda word, row, _column, _offset: tirx.BufferLoad(image, [row, word])
 
 
+def _copy_every_other(code: Code, image: Buffer, line: Expr, picked: range, fetch: Callable[[Expr], Expr]) -> None:
+    """Two loads and a shuffle for each vector. The second load overlaps the first, so as to end on the last pick."""
+    width = min(code.lanes, 1 << (len(picked).bit_length() - 1))
+    with code.loop(blocks(len(picked), width)) as block:
+        at, halves = code.let(block_start(block, width, len(picked))), code.scratch([2, width], str(image.dtype))
+        for half in (0, 1):
+            with code.vector(width) as lane:
+                code.store(halves, [half, lane], fetch(picked.start + 2 * at + half * (width - 1) + lane))
+        loaded = [tirx.BufferLoad(halves, [half, tirx.Ramp(0, 1, width)]) for half in (0, 1)]
+        picks = [2 * lane + (2 * lane >= width) for lane in range(width)]
+        code.store(image, [tirx.Ramp(line + at, 1, width)], tirx.Shuffle(loaded, picks))
+
+
 def image_reader(
-    sums: RealSums, window: Geometry, batch: Expr, first: Expr, channels: tuple[int, int], columns: int, parallel: bool
+    sums: RealSums,
+    window: Geometry,
+    batch: Expr,
+    first: Expr,
+    channels: tuple[int, int],
+    columns: int,
+    parallel: bool,
+    left: Expr | None = None,
 ) -> Reader:
     """Copies channels into a padded image where that is needed. `columns` may exceed the output's width.
 
     `channels` gives the number of groups, and of channels in each. The image keeps each column phase of the stride
-    apart, so that a vector of outputs reads neighbours.
+    apart, so that a vector of outputs reads neighbours. With `left`, the window is a strip that starts at that column.
     """
     values, code, x, (has_rows, has_columns) = sums.values, sums.values.code, sums.layer.args[0], window.source
     height, width, stride = window.reach(0, window.plane[0]), window.reach(1, columns), window.strides[1]
     fits = not any(window.before) and height <= has_rows and width <= has_columns and max(window.spread) == 1
-    if fits and (stride == 1 or columns == 1) and not sums.converts:
+    if fits and (stride == 1 or columns == 1) and not sums.converts and left is None:
         return lambda channel, row, column, offset: values.read(x, [batch, first + channel, row, column + offset])
     (groups, inputs), words = channels, blocks(channels[1], sums.run)
     phases, pitch = min(stride, window.reach(1, 1)), blocks(width, stride)
     plane = phases * height * pitch
+    plane += _CACHE_LINE * (plane % (8 * _CACHE_LINE) == 0)  # Or else the channels would share a few sets of the cache.
     image = code.scratch([groups * words * plane], sums.word)
     rows = _inside(window.before[0], window.spread[0], has_rows, height)
     sources = _inside(window.before[1], window.spread[1], has_columns, width)
@@ -99,7 +122,7 @@ def image_reader(
         origin = code.let((group * words + word) * plane)
 
         def fetch(row: Expr, column: Expr) -> Expr:
-            base = first + group * inputs
+            base, column = first + group * inputs, column if left is None else left + column
             return sums.packed(lambda at: values.read(x, [batch, base + at, rows.start + row, column]), word, inputs)
 
         if not fits:
@@ -115,10 +138,14 @@ def image_reader(
             if not (picked := sources[(phase - window.before[1] - sources.start) % stride :: stride]):
                 continue
             start = (picked.start * window.spread[1] + window.before[1]) // stride
-            with code.loop(len(rows)) as row, code.along(len(picked)) as at:
+            with code.loop(len(rows)) as row:
                 y = (rows.start + row) * window.spread[0] + window.before[0]
-                place = origin + (phase * height + y) * pitch + start + at * window.spread[1]
-                code.store(image, [place], fetch(row, picked.start + at * stride))
+                line = code.let(origin + (phase * height + y) * pitch + start)
+                if stride == 2 and len(picked) > 1:
+                    _copy_every_other(code, image, line, picked, functools.partial(fetch, row))
+                    continue
+                with code.along(len(picked)) as at:
+                    code.store(image, [line + at * window.spread[1]], fetch(row, picked.start + at * stride))
 
     def read(word: Expr, row: Expr, column: Expr, offset: Expr) -> Expr:
         return tirx.BufferLoad(

@@ -143,6 +143,30 @@ def _matmul(values: Values, node: Node, parallel: bool) -> None:
             values.write([batch, row, column], tirx.BufferLoad(sums[odd], [column]))
 
 
+def _resize(values: Values, node: Node, parallel: bool) -> None:
+    """Each source row is stretched once, and the rows are then blended a vector at a time."""
+    code, (x,), let = values.code, node.args, values.code.let
+
+    def neighbours(at: Expr, axis: int) -> tuple[Expr, Expr, Expr]:
+        step, shift = node.as_(ops.Resize2d).sampling(has := x.shape[axis], node.shape[axis])
+        real = tirx.Cast("float32", at) if not isinstance(at, int) else number(at)
+        position = let(formulas.clip(let(real * number(step) + number(shift)), 0, has - 1))
+        low = let(tirx.Cast("int32", position))
+        return low, let(tirx.min(low + 1, has - 1)), let(position - tirx.Cast("float32", low))
+
+    with code.grid(node.shape[:2], parallel) as plane:
+        wide = code.scratch([x.shape[2], node.shape[3]])
+        with code.loop(x.shape[2]) as row, code.along(node.shape[3]) as column:
+            *sides, across = neighbours(column, 3)
+            left, right = (values.read(x, [*plane, row, side]) for side in sides)
+            code.store(wide, [row, column], left + (right - left) * across)
+        with code.loop(node.shape[2]) as row:
+            *sides, down = neighbours(row, 2)
+            with code.along(node.shape[3]) as column:
+                upper, lower = (tirx.BufferLoad(wide, [side, column]) for side in sides)
+                values.write([*plane, row, column], upper + (lower - upper) * down)
+
+
 def _concat(values: Values, node: Node, parallel: bool) -> None:
     start, axis = 0, node.as_(ops.AlongAxis).axis
     for part in node.args:
@@ -156,6 +180,7 @@ _LOOPS: dict[type[ops.Operator], Callable[[Values, Node, bool], None]] = {
     ops.ArgMax: _arg_extreme,
     ops.ArgMin: _arg_extreme,
     ops.Matmul: _matmul,
+    ops.Resize2d: _resize,
     ops.Softmax: _softmax,
     ops.Suppress: selection.suppress,
     ops.TruePlaces: selection.true_places,

@@ -31,6 +31,11 @@ class Machine:
         return dot_for(self.family, self.features, self.lanes)
 
     @property
+    def registers(self) -> int:
+        """How many vectors they hold."""
+        return 32 if self.family == "aarch64" or self.lanes == 16 else 16
+
+    @property
     def name(self) -> str:
         return f"{self.family} {self.cpu}"
 

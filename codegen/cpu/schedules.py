@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from tvm_vx.codegen.cpu.loops import blocks
@@ -14,6 +14,8 @@ _WORTH_THREADS = 200_000
 _ACCUMULATORS = 12
 _CACHED_FLOATS = 64_000
 _NEAR_FLOATS = 3_000
+_STRIPS = (1, 2, 4, 8, 16)
+_NAMED = ("unroll", "channels_outside", "parallel", "planes", "strip")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Schedule:
     parallel: bool = False
     planes: int = 1
     """How many groups are padded before the first is computed. A load soon after the stores that it spans stalls."""
+    strip: int = 0
+    """A pointwise layer copies this many tiles of its input at a time into the cache. With 0 it reads in place."""
 
 
 def is_pointwise(node: Node) -> bool:
@@ -65,19 +69,47 @@ def tilings(node: Node) -> list[tuple[str, int, int]]:
 
 
 def options(node: Node) -> dict[str, list[Any]]:
-    """What tuning may choose for a layer."""
-    tiles = [" ".join(map(str, tiling)) for tiling in tilings(node)]
-    return {"tiling": tiles, "unroll": [1, 2, 4], "channels_outside": [False, True], "parallel": [False, True]}
+    """What tuning may choose for each field of a layer's schedule."""
+    return {
+        "lanes": ["channels"] if node.is_a(ops.Dense) else ["pixels", "channels"],
+        "rows": [1, 2, 3, 4, 5, 6, 7, 8, 10, 12],
+        "vectors": [1, 2, 3, 4, 5, 6, 7, 8, 10, 12],
+        "unroll": [1, 2, 4, 8],
+        "channels_outside": [False, True],
+        "parallel": [False, True],
+        "planes": [1, 2, 4, 8, 16] if node.as_(ops.Windowed).groups > 1 else [1],
+        "strip": [0, *_STRIPS] if is_pointwise(node) else [0],
+    }
+
+
+def effective(node: Node, schedule: Schedule, lanes: int) -> Schedule:
+    """Without what makes no difference to this layer's kernel."""
+    rows, vectors, _ = _shape_of_work(node, schedule.lanes, lanes)
+    _, inputs, *kernel = node.args[1].shape
+    unroll = (
+        math.gcd(inputs, schedule.unroll) if math.prod(kernel) == 1 else 4 if schedule.unroll > 2 and inputs > 1 else 1
+    )
+    outside = schedule.channels_outside and schedule.rows < rows and schedule.vectors < vectors
+    planes = min(schedule.planes, node.as_(ops.Windowed).groups)
+    tile = min(schedule.rows, rows), min(schedule.vectors, vectors)
+    strip = schedule.strip * (schedule.strip * schedule.vectors * lanes < math.prod(node.shape[2:]))
+    return Schedule(schedule.lanes, *tile, unroll, outside, schedule.parallel, planes, strip)
 
 
 def as_choices(schedule: Schedule) -> dict[str, Any]:
-    lanes, rows, vectors, *rest, _ = astuple(schedule)
-    return {"tiling": f"{lanes} {rows} {vectors}", **dict(zip(("unroll", "channels_outside", "parallel"), rest))}
+    lanes, rows, vectors, *rest = astuple(schedule)
+    return {"tiling": f"{lanes} {rows} {vectors}", **dict(zip(_NAMED, rest))}
 
 
-def from_choices(choices: Mapping[str, Any]) -> Schedule:
-    lanes, rows, vectors = choices["tiling"].split()
-    return Schedule(lanes, int(rows), int(vectors), choices["unroll"], choices["channels_outside"], choices["parallel"])
+def from_choices(choices: Mapping[str, Any], node: Node) -> Schedule | None:
+    """None for what this version cannot build. The first records have no `planes` and no `strip`."""
+    tiling = str(choices.get("tiling")).split()
+    if len(tiling) != 3 or not all(each.isdecimal() for each in tiling[1:]):
+        return None
+    named: dict[str, Any] = {"planes": _planes(node), "strip": 0, **choices}
+    schedule = Schedule(tiling[0], int(tiling[1]), int(tiling[2]), *(named.get(name, "") for name in _NAMED))
+    offered = options(node)
+    return schedule if all(value in offered[name] for name, value in vars(schedule).items()) else None
 
 
 def _planes(node: Node) -> int:
@@ -94,4 +126,9 @@ def default_schedule(anchor: Node | None, size: int, lanes: int, threads: bool =
     x, weights, _ = anchor.args
     outside = (weights.size > _CACHED_FLOATS and weights.size > math.prod(x.shape[1:])) or x.size <= _CACHED_FLOATS // 8
     candidates = [Schedule(*tiling, 2, outside, parallel, _planes(anchor)) for tiling in tilings(anchor)]
-    return min(candidates, key=lambda schedule: cycles_per_product(anchor, schedule, lanes))
+    best = min(candidates, key=lambda schedule: cycles_per_product(anchor, schedule, lanes))
+    # Planes that lie a multiple of a kilobyte apart push each other out of the cache.
+    if is_pointwise(anchor) and best.lanes == "pixels" and math.prod(anchor.shape[2:]) % 256 == 0:
+        fitting = [each for each in _STRIPS if each * best.vectors * lanes * weights.shape[1] <= 2 * _NEAR_FLOATS]
+        return replace(best, strip=max(fitting, default=1), channels_outside=True)
+    return best

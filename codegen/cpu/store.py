@@ -29,7 +29,8 @@ class WeightStore:
         self._stored: dict[Stored, int] = {}
 
     def _place(self, content: bytes, may_add: bool) -> tuple[str, int] | None:
-        for name, block in (*self._blocks.items(), (_OWN_BLOCK, self._own)):
+        blocks: dict[str, bytes | bytearray] = {**self._blocks, _OWN_BLOCK: self._own}
+        for name, block in blocks.items():
             if (offset := block.find(content)) >= 0:
                 return name, offset
         if not may_add:

@@ -116,8 +116,6 @@ class Values:
                 return self._at(x, [*index[:axis], self.code.let(inside), *index[axis + picks.rank :]])
             case ops.Pad():
                 return self._padded(node, index)
-            case ops.Resize2d():
-                return self._bilinear(node, index)
         operands = (self._at(arg, index) for arg in node.args)
         return node.as_(ops.Pointwise).formula(formulas.KernelMath(self.code), *operands)
 
@@ -129,16 +127,3 @@ class Values:
                 inner[axis] = tirx.max(tirx.min(at, has - 1), 0)
                 inside.append(tirx.EQ(at, inner[axis]))
         return tirx.Select(tirx.all(*inside), self._at(x, inner), number(node.as_(ops.Pad).fill, node.dtype))
-
-    def _bilinear(self, node: Node, index: Index) -> Expr:
-        x, let, sides = node.args[0], self.code.let, []
-        for at, before, after in zip(index[2:], x.shape[2:], node.shape[2:]):
-            step, shift = node.as_(ops.Resize2d).sampling(before, after)
-            real = tirx.Cast("float32", at) if not isinstance(at, int) else number(at)
-            position = let(formulas.clip(let(real * number(step) + number(shift)), 0, before - 1))
-            low = let(tirx.Cast("int32", position))
-            sides.append((low, let(tirx.min(low + 1, before - 1)), let(position - tirx.Cast("float32", low))))
-        (top, bottom, down), (left, right, across) = sides
-        corners = [[self._at(x, [*index[:2], row, column]) for column in (left, right)] for row in (top, bottom)]
-        upper, lower = (let(a + (b - a) * across) for a, b in corners)
-        return upper + (lower - upper) * down
