@@ -1,7 +1,9 @@
+import json
 import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,15 +15,20 @@ from tvm.rpc.tracker import Tracker
 import tvm_vx
 import tvm_vx.runtime.rpc
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
+from tvm_vx.calibrate.plan_file import plan_text
 from tvm_vx.codegen.cpu import schedules
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
+from tvm_vx.compiler import Compilation
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.report.reference import source_runtime
+from tvm_vx.runtime import sdk
 from tvm_vx.target import Host
 from tvm_vx.tuning import npu
-from tvm_vx.tuning.kernels import tasks_of
+from tvm_vx.tuning.candidates import applied
+from tvm_vx.tuning.keys import graph_key, model_key, plan_key
 from tvm_vx.tuning.records import FAILED, Record, Records
+from tvm_vx.tuning.tasks import key_of, tasks_of, tuned_schedules, winners
 
 
 def strided_net(seed=0, tail="Relu"):
@@ -41,7 +48,12 @@ def test_npu_tuning_improves_resumes_and_serves_equal_layers(tmp_path):
 
     (path, options), records = strided_net(), tmp_path / "records"
     assert tvm_vx.tune(path, "imx8mp", records, trials=1, **options).npu["trials"] == 1
-    result = tvm_vx.tune(path, "imx8mp", records, trials=8, **options).npu
+    tuning = tvm_vx.tune(path, "imx8mp", records, trials=8, **options)
+    result = tuning.npu
+    assert "times as fast" in tuning.lines()[1] and "stride native -> " in tuning.lines()[2]
+    assert result["tuned_ms"] == pytest.approx(
+        tvm_vx.inspect(tvm_vx.compile(path, "imx8mp", tuning_records=records, **options)).latency_ms["likely"], rel=0.01
+    )
     assert (result["resumed"], result["trials"]) == (1, 2)
     assert cycles(path, options, records) == result["tuned_cycles"] < cycles(path, options) == result["default_cycles"]
     other = strided_net(1, "Tanh")
@@ -93,7 +105,9 @@ def test_every_cpu_tiling_gives_the_right_answer(net, monkeypatch, dense):
     for at, tiling in enumerate(
         schedules.tilings(next(node for node in graph.nodes if node.op in ("dense", "conv2d")))
     ):
-        schedule = schedules.Schedule(*tiling, unroll=1 << at % 3, channels_outside=at % 2 == 0, parallel=at % 4 == 0)
+        schedule = schedules.Schedule(
+            *tiling, unroll=1 << at % 3, channels_outside=at % 2 == 0, parallel=at % 4 == 0, planes=1 + at % 2
+        )
         monkeypatch.setattr(
             "tvm_vx.calibrate.interpreter.default_schedule", lambda *_, schedule=schedule, **__: schedule
         )
@@ -118,15 +132,19 @@ def test_a_recorded_schedule_is_built_only_if_it_is_clearly_faster(net, tmp_path
     """Timings are made up, since real ones are too noisy to say which schedule has to win."""
     path, machine = saved(net, net.MatMul(net.input(7, 19), net.weights(19, 21))), machine_for(Host())
     (task,) = tasks_of(tvm_vx.load(path).graph, machine)
-    default, offered = schedules.as_choices(task.default), schedules.options(task.layer)
-    other = default | {"tiling": next(each for each in offered["tiling"] if each != default["tiling"])}
+    default = schedules.as_choices(task.default)
+    other = {"tiling": "channels 1 1", "unroll": 1, "channels_outside": False, "parallel": False}  # As version 0.1.0.
     records = Records(tmp_path / "records", create=True)
     for choices, cost in ((default, 1.0), (other, seconds)):
-        records.add(Record("kernel", machine.name, task.name, choices, cost), offered)
+        records.add(Record("kernel", machine.name, task.name, choices, cost), {})
     (layer,) = tvm_vx.tune(path, "llvm", tmp_path / "records", trials=2).cpu["layers"]
     assert (layer["default_seconds"], layer["tuned_seconds"]) == (1.0, seconds if wins else 1.0)
     plain, tuned = (tvm_vx.compile(path, "llvm", tuning_records=each).files for each in (None, tmp_path / "records"))
     assert (tuned != plain) == wins
+    chosen = winners(records, [task], machine)
+    records.add(Record("kernels together", machine.name, key_of(chosen), {}, 1.1, {"default_seconds": 1.0}), {})
+    assert tuned_schedules(records, tvm_vx.load(path).graph, machine) == {task.name: task.default}
+    assert "Nothing was gained" in tvm_vx.tune(path, "llvm", tmp_path / "records", trials=2).lines()[1]
 
 
 @pytest.fixture
@@ -176,3 +194,56 @@ def test_running_and_tuning_on_two_servers_of_which_one_is_lost(boards, digits_p
         saboteur.join()
     assert result["trials"] + result["lost"] == 18
     assert result["lost"] <= 2
+
+
+@pytest.mark.sim
+def test_npu_trials_are_timed_on_two_servers_of_which_one_is_lost(boards, tmp_path, monkeypatch):
+    (servers, remote), (path, options), run, sessions = boards, strided_net(), tvm_vx.runtime.rpc.RemoteBackend.run, []
+    both = threading.Barrier(2, action=servers[0].terminate, timeout=120)
+
+    def losing_one(backend, inputs):
+        """The default has a batch to itself. The two other forms have to meet here, each on its server."""
+        if backend not in sessions:
+            sessions.append(backend)
+            if len(sessions) in (2, 3):
+                both.wait()
+        return run(backend, inputs)
+
+    monkeypatch.setattr(tvm_vx.runtime.rpc.RemoteBackend, "run", losing_one)
+    first, second = (tvm_vx.tune(path, "imx8mp", tmp_path / "records", **options, **remote).npu for _ in range(2))
+    assert [(each["trials"], each["lost"], each["basis"]) for each in (first, second)] == [(2, 1, "sim"), (1, 0, "sim")]
+
+
+@pytest.mark.sim
+def test_cells_and_directions_reach_the_tuner_and_the_saved_plan(net, tmp_path):
+    weights = net.weights(2, 32, 6, scale=0.4), net.weights(2, 32, 8, scale=0.4)
+    path, samples = (
+        saved(net, net.LSTM(net.input(3, 1, 6), *weights, hidden_size=8, direction="bidirectional")),
+        net.samples(16),
+    )
+    tvm_vx.tune(path, "imx8mp", tmp_path / "records", trials=3, calibration=samples)
+    records = Records(tmp_path / "records")
+    default, *others = (each for each in records.all if each.kind == "trial")
+    assert sorted(json.loads(key)[0] for each in others for key in list(each.choices)[-1:]) == ["cells", "directions"]
+    for trial in others:  # Whichever won, each is made the winner in turn.
+        records.add(replace(trial, kind="model"), {})
+        options = {"tuning_records": tmp_path / "records", "save_quantization": tmp_path / "plan.toml"}
+        tuned = tvm_vx.compile(path, "imx8mp", calibration=samples, **options)
+        again = tvm_vx.compile(path, "imx8mp", quantization=tmp_path / "plan.toml")
+        assert tvm_vx.inspect(tuned).total_cycles == trial.details["cycles"] != default.details["cycles"]
+        assert again.folder("regions") == tuned.folder("regions")
+        assert tvm_vx.verify(path, tuned, samples).passed
+
+
+def test_a_tuned_plan_is_applied_only_to_its_own_graph(monkeypatch):
+    monkeypatch.setattr(sdk, "find", lambda: None)
+    path, options = strided_net()
+    compilation = Compilation(path, "imx8mp", tvm_vx.Options(**options))
+    usual = compilation.plan
+    other = replace(usual, layers={name: replace(each, levels=63) for name, each in usual.layers.items()})
+    for graph, levels in ((graph_key(compilation), 63), ("another", 255)):
+        records, details = Records(), {"plan": plan_text(other), "graph": graph}
+        records.add(Record("model", compilation.target.chip.simulator_id, model_key(compilation), {}, 1, details), {})
+        assert [each.levels for each in applied(records, compilation)[1].layers.values()] == [levels]
+    nudged = replace(usual, layers={name: replace(each, nudges=b"1") for name, each in usual.layers.items()})
+    assert len({plan_key(each) for each in (usual, nudged, replace(usual, unreached_clips=("x",)))}) == 3

@@ -22,6 +22,7 @@ from tvm_vx.ir.choices import describe
 from tvm_vx.ir.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax import own_ops
+from tvm_vx.ir.relax.calls import TirCall
 from tvm_vx.ir.relax.opaque import relax_type, static_result
 from tvm_vx.ir.relax.writer import FunctionWriter
 from tvm_vx.relay_passes.lower_deconv import subpixel
@@ -143,6 +144,8 @@ class KernelModule:
                 if node.is_a(ops.RegionCall) and node.name not in self.callees:
                     region = self.function(node.as_(ops.RegionCall).graph, is_region=True)
                     self.callees[node.name] = self.builder.add_func(region, node.name)
+                if isinstance(called := node.operator, TirCall):
+                    self.builder.update_func(called.call.args[0], called.callee)
                 plain = node.with_format(None) if is_view(node) else node
                 writer.write(plain)
                 if plain is not node:
@@ -172,10 +175,11 @@ TIR_PIPELINE = "tvm_vx"
 tvm.tirx.register_tir_pipeline(TIR_PIPELINE, lambda: (_lower_kernels, *tvm.tirx.get_tir_pipeline("s_tir")[1:]))
 
 
-def _pipeline() -> Any:
+def relax_lowering() -> Any:
     passes = relax.transform
     return tvm.transform.Sequential(
         [
+            relax.backend.DispatchSampling(),
             relax.backend.DispatchSortScan(),
             passes.LegalizeOps(skip_ops=["relax.reshape"]),
             passes.ToNonDataflow(),
@@ -206,7 +210,9 @@ def build(
     module = KernelModule(machine, schedules or {}, offloaded, store)
     module.builder.add_func(module.function(graph).with_attr("global_symbol", "main"), "main")
     try:
-        return relax.build(module.builder.get(), machine.target, relax_pipeline=_pipeline(), tir_pipeline=TIR_PIPELINE)
+        return relax.build(
+            module.builder.get(), machine.target, relax_pipeline=relax_lowering(), tir_pipeline=TIR_PIPELINE
+        )
     except (RuntimeError, TypeError, ValueError) as error:
         opaque = sorted({f"'{node.origin.source}' ({node.name})" for node in graph.nodes if node.is_a(ops.Opaque)})
         if not opaque:

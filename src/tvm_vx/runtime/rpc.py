@@ -17,13 +17,19 @@ import numpy as np
 
 from tvm_vx.errors import InputError, SdkError, VxError, first_line
 from tvm_vx.formats import Array
-from tvm_vx.runtime import driver_child
+from tvm_vx.runtime import driver_child, sdk
 from tvm_vx.runtime.backends import open_backend
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.ports import Port
 
 SERVE = "tvm_vx.serve"
+ITS_OWN = "own"
+"""In place of a device: the server's NPU, or on a machine that has none, its simulator."""
 _CONNECT_SECONDS = 10
+
+
+class LostError(SdkError):
+    """A server has gone. That says nothing about what it was running."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +84,14 @@ def serve() -> Callable[[bytes], bytes]:
         try:
             if not opened:
                 package = Package.from_bytes(parts[0])
-                opened[:] = package, open_backend(package, **json.loads(header))
+                settings = json.loads(header)
+                if settings["device"] == ITS_OWN:
+                    settings["device"] = "sim" if sdk.find() else "npu"
+                opened[:] = package, open_backend(package, **settings), settings["device"]
                 results = []
             else:
                 results = opened[1].run(_arrays(parts, opened[0].all_inputs))
-            reply: dict[str, Any] = {"seconds": time.perf_counter() - started}
+            reply: dict[str, Any] = {"seconds": time.perf_counter() - started, "device": opened[2]}
         except VxError as error:
             reply, results = {"error": str(error), "exit_code": error.exit_code}, []
         return driver_child.pack([json.dumps(reply).encode(), *(array.tobytes() for array in results)])
@@ -91,31 +100,33 @@ def serve() -> Callable[[bytes], bytes]:
 
 
 class RemoteBackend:
-    def __init__(self, tracker: Tracker, package: Package, device: str, threads: int | None) -> None:
-        self._outputs, self._key = package.all_outputs, tracker.key
+    def __init__(
+        self, tracker: Tracker, package: Package, device: str, threads: int | None, longest_seconds: int = 0
+    ) -> None:
+        self._outputs, self._key, self.device = package.all_outputs, tracker.key, device
         self.seconds = 0.0
         try:
-            self._session = tracker.connect().request(tracker.key)
+            self._session = tracker.connect().request(tracker.key, session_timeout=longest_seconds)
             self._handle = self._session.get_function(SERVE)()
         except AttributeError as error:
             raise InputError(
                 f"The server '{tracker.key}' lacks tvm-vx. Install it on the board and start the server again."
             ) from error
         except RuntimeError as error:
-            raise InputError(f"The tracker gave no server '{tracker.key}': {first_line(error)}. Try again.") from error
+            raise LostError(f"The tracker gave no server '{tracker.key}': {first_line(error)}. Try again.") from error
         self._send({"device": device, "threads": threads}, [package.to_bytes()])
 
     def _send(self, header: dict[str, Any], parts: Sequence[bytes]) -> list[bytes]:
         try:
             status, *results = _parts(bytes(self._handle(driver_child.pack([json.dumps(header).encode(), *parts]))))
         except RuntimeError as error:
-            raise SdkError(f"The server '{self._key}' was lost: {first_line(error)}. Check the board.") from error
+            raise LostError(f"The server '{self._key}' was lost: {first_line(error)}. Check the board.") from error
         reply = json.loads(status)
         if "error" in reply:
             raise (SdkError if reply["exit_code"] == SdkError.exit_code else InputError)(
                 f"On the board: {reply['error']}"
             )
-        self.seconds = reply["seconds"]
+        self.seconds, self.device = reply["seconds"], reply.get("device", self.device)
         return results
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:

@@ -1,114 +1,80 @@
-"""Tuning the CPU's dense and convolution kernels, measured by MetaSchedule's runners."""
+"""Tuning the CPU's dense and convolution kernels with MetaSchedule's evolutionary search and cost model."""
 
 import contextlib
+import itertools
 import logging
-import os
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import tvm
+from tvm.s_tir import meta_schedule as ms
 
 from tvm_vx.codegen.cpu import schedules
-from tvm_vx.codegen.cpu.build import TIR_PIPELINE, for_cpu, layer_name
-from tvm_vx.codegen.cpu.fusion import alone
-from tvm_vx.codegen.cpu.kernels import make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule
-from tvm_vx.errors import SdkError
+from tvm_vx.errors import InputError, SdkError
 from tvm_vx.ir import ops
-from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.progress import progress
+from tvm_vx.ir.graph import Graph
+from tvm_vx.runtime.machine import use_threads
 from tvm_vx.runtime.rpc import Tracker
-from tvm_vx.runtime.toolchain import link_library
+from tvm_vx.tuning import meta, timers
+from tvm_vx.tuning.kernel_space import Features, Space, schedule_of
 from tvm_vx.tuning.records import Record, Records
+from tvm_vx.tuning.tasks import Task, key_of, measured, tasks_of, tuned_schedules, winners
+
+__all__ = ["KernelTuner", "tasks_of", "tuned_schedules"]
 
 log = logging.getLogger(__name__)
 
-# A schedule replaces the default only if it is faster by more than the noise of a measurement.
-_CLEAR_GAIN = 0.95
 _BATCH = 6
-_SESSION_SECONDS = 30
+_POPULATION = 32
+_FEWEST_TRIALS_A_TASK = 8
 
 
-@dataclass(frozen=True)
-class Task:
-    name: str
-    layer: Node
-    work: int
-    default: Schedule
+class _Search:
+    """One task's. It starts from what our rules rate best, and evolution takes over from there."""
 
+    def __init__(self, space: Space, machine: Machine, database: Any, model: Any, known: dict[Schedule, float]) -> None:
+        self.space, self._database, self._model = space, database, model
+        self.times: dict[Schedule, float] = {}
+        self._target, self._workload = machine.target, database.commit_workload(space.module)
+        self._tried: set[Schedule] = set()
+        strategy = ms.search_strategy.EvolutionarySearch(
+            population_size=_POPULATION, init_min_unmeasured=_POPULATION // 2, genetic_num_iters=3, max_fail_count=2
+        )
+        self._evolution = meta.context(space.module, machine.target, space.task.name, space.generator(), strategy)
+        self._evolution.pre_tuning(2**30, 2 * _BATCH, database=database, cost_model=model)
+        self.learn(known)
 
-def tasks_of(graph: Graph, machine: Machine) -> list[Task]:
-    """Heaviest first."""
-    layers: dict[str, Node] = {}
-    work: Counter[str] = Counter()
-    for node in for_cpu(graph).nodes:
-        if node.is_a(ops.Weighted):
-            layers.setdefault(name := layer_name(node), node)
-            work[name] += node.products + 4 * node.args[1].size
-    return [
-        Task(name, layers[name], total, schedules.default_schedule(layers[name], layers[name].size, machine.lanes))
-        for name, total in work.most_common()
-    ]
+    def learn(self, found: Mapping[Schedule, float]) -> None:
+        self.times |= found
+        self._tried.update(map(self.space.identity, found))
+        offered = [(self.space.decided(each), seconds) for each, seconds in found.items() if self.space.offers(each)]
+        for made, seconds in offered:
+            record = ms.database.TuningRecord(made.trace, self._workload, [seconds], self._target, [])
+            self._database.commit_tuning_record(record)
+        candidates = [ms.MeasureCandidate(made, []) for made, _ in offered]
+        self._model.update(self._evolution, candidates, [ms.runner.RunnerResult([each], None) for _, each in offered])
 
+    def _evolved(self) -> Iterator[Schedule]:
+        yield from (schedule_of(each.sch.mod) for each in self._evolution.generate_measure_candidates() or ())
 
-def _measured(records: Records, machine: Machine, task: Task) -> dict[Schedule, float]:
-    offered, found = schedules.options(task.layer), {}
-    for record in records.of("kernel", machine.name, task.name):
-        if record.choices.keys() == offered.keys() and all(
-            record.choices[knob] in each for knob, each in offered.items()
-        ):
-            found[schedules.from_choices(record.choices)] = record.cost
-    return found
-
-
-def _best(measured: Mapping[Schedule, float], default: Schedule) -> Schedule:
-    fastest = min(measured, key=measured.__getitem__, default=default)
-    return fastest if default in measured and measured[fastest] < _CLEAR_GAIN * measured[default] else default
-
-
-def tuned_schedules(records: Records, graph: Graph, machine: Machine) -> dict[str, Schedule]:
-    if not records.of("kernel", machine.name):
-        return {}
-    return {task.name: _best(_measured(records, machine, task), task.default) for task in tasks_of(graph, machine)}
-
-
-def _proposals(task: Task, measured: Mapping[Schedule, float], lanes: int) -> list[Schedule]:
-    """What is not yet measured among the default and the neighbours of the fastest, likeliest first."""
-    centre = min(measured, key=measured.__getitem__, default=task.default)
-    chosen = schedules.as_choices(centre)
-    near = [
-        schedules.from_choices({**chosen, knob: value})
-        for knob, values in schedules.options(task.layer).items()
-        for value in values
-    ]
-    near.sort(key=lambda schedule: schedules.cycles_per_product(task.layer, schedule, lanes))
-    return [each for each in dict.fromkeys([task.default, *near]) if each not in measured]
-
-
-@contextlib.contextmanager
-def _runner(tracker: Tracker | None, threads: int | None) -> Iterator[Any]:
-    from tvm.s_tir.meta_schedule import runner
-
-    timing = runner.EvaluatorConfig(number=3, repeat=5, min_repeat_ms=20)
-    wanted = {"TVM_NUM_THREADS": str(threads or len(os.sched_getaffinity(0))), "TVM_BIND_THREADS": "0"}
-    before = dict(os.environ)
-    os.environ.update(wanted)
-    if tracker:
-        config = runner.RPCConfig(tracker.host, tracker.port, tracker.key, session_timeout_sec=_SESSION_SECONDS)
-        made = runner.RPCRunner(config, timing, max_workers=tracker.servers(tracker.connect()))
-    else:
-        made = runner.LocalRunner(evaluator_config=timing)
-    try:
-        yield made
-    finally:
-        made.pool.shutdown()
-        os.environ.clear()
-        os.environ.update(before)
+    def propose(self, count: int) -> list[Any]:
+        default = self.space.task.default
+        # Nothing can win until the default has a time, so it is tried again if its trial was lost.
+        chosen = [] if default in self.times else [default]
+        self._tried.add(self.space.identity(default))
+        evolved = self._evolved() if len(self.times) >= _BATCH else ()
+        for schedule in itertools.chain(evolved, self.space.likeliest()):
+            if len(chosen) == count:
+                break
+            if self.space.identity(schedule) not in self._tried:
+                self._tried.add(self.space.identity(schedule))
+                chosen.append(schedule)
+        return [self.space.traced(each) for each in chosen]
 
 
 @dataclass
@@ -118,72 +84,101 @@ class KernelTuner:
     tracker: Tracker | None = None
     threads: int | None = None
     compiler: str | None = None
-    """Links each candidate here. Without it, a server links the object file itself."""
     compiler_flags: Sequence[str] = ()
 
-    def _built(self, task: Task, schedule: Schedule, folder: Path) -> Any:
-        from tvm.s_tir.meta_schedule import arg_info, runner
+    @contextlib.contextmanager
+    def _timer(self, known: dict[Task, dict[Schedule, float]]) -> Iterator[timers.Timer]:
+        if self.tracker is None:
+            defaults = {task: times[task.default] for task, times in known.items() if task.default in times}
+            yield timers.LocalTimer(self.machine, defaults)
+            return
+        with timers.rpc_runner(self.tracker) as runner:
+            yield timers.RemoteTimer(self.machine, runner, self.compiler, self.compiler_flags)
 
-        function = make_kernel(alone(task.layer), schedule, self.machine.lanes).function
-        entry = function.with_attrs({"global_symbol": "main", "tirx.is_entry_func": True})
-        folder.mkdir()
-        tvm.tirx.build(entry, self.machine.target, pipeline=TIR_PIPELINE).write_to_file(
-            str(path := folder / "kernel.o")
+    def _search(self, known: dict[Task, dict[Schedule, float]], budget: int) -> list[bool]:
+        """Whether each trial gave a time."""
+        if find_spec("xgboost") is None:
+            raise InputError("Tuning CPU kernels needs MetaSchedule's cost model. Run `pip install xgboost-cpu`.")
+        threaded = (self.threads != 1) if self.tracker else use_threads(self.threads) > 1
+        spaces, database = [Space(task, self.machine, threaded) for task in known], ms.database.MemoryDatabase()
+        model = ms.cost_model.XGBModel(
+            extractor=Features(spaces), num_warmup_samples=_BATCH, early_stopping_rounds=10, num_tuning_cores=1
         )
-        if self.compiler:
-            path = link_library(folder, "kernel.so", self.compiler_flags, self.compiler)
-        shapes = [
-            arg_info.TensorInfo(str(each.dtype), [int(extent) for extent in each.shape]) for each in function.params
-        ]
-        return runner.RunnerInput(str(path), "cpu", shapes)
+        searches = {each.task.name: _Search(each, self.machine, database, model, known[each.task]) for each in spaces}
+        session, outcomes = meta.Session("Tuning CPU kernels", budget), []
 
-    def _measure(self, runner: Any, task: Task, batch: Sequence[Schedule]) -> Iterator[bool]:
-        with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
-            futures = runner.run([self._built(task, each, Path(scratch) / str(at)) for at, each in enumerate(batch)])
-            for schedule, future in zip(batch, futures):
-                if (result := future.result()).error_msg:
+        def note(number: int, candidates: Sequence[Any], results: Sequence[Any]) -> None:
+            space, found = spaces[number], {}
+            for candidate, result in zip(candidates, results):
+                outcomes.append(not result.error_msg)
+                if result.error_msg:
                     log.warning("A trial was lost: %s", str(result.error_msg).strip().splitlines()[-1][:200])
-                else:
-                    seconds = min(float(each) for each in result.run_secs)
-                    record = Record("kernel", self.machine.name, task.name, schedules.as_choices(schedule), seconds)
-                    self.records.add(record, schedules.options(task.layer))
-                yield not result.error_msg
+                    continue
+                schedule, seconds = schedule_of(candidate.sch.mod), float(result.run_secs[0])
+                found[schedule] = seconds
+                record = Record("kernel", self.machine.name, space.task.name, schedules.as_choices(schedule), seconds)
+                self.records.add_traced(record, space.module, space.traced(schedule), self.machine.target)
+            searches[space.task.name].learn(found)
 
-    def _trials(self, tasks: Sequence[Task], budget: int) -> Iterator[bool]:
-        """Each batch goes to the task with the most work for the trials that it has had."""
-        with _runner(self.tracker, self.threads) as runner:
-            while budget > 0:
-                measured = {task: _measured(self.records, self.machine, task) for task in tasks}
-                proposals = {
-                    task: found for task in tasks if (found := _proposals(task, measured[task], self.machine.lanes))
-                }
-                if not proposals:
-                    return
-                task = max(proposals, key=lambda task: task.work / (1 + len(measured[task]) / _BATCH) ** 2)
-                batch = proposals[task][: min(_BATCH, budget)]
-                budget -= len(batch)
-                yield from self._measure(runner, task, batch)
+        with self._timer(known) as timer, tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+
+            def build(module: Any) -> Any:
+                task = searches[str(module["main"].attrs["tvm_vx.layer"])].space.task
+                path = timer.build(task, schedule_of(module), Path(tempfile.mkdtemp(dir=scratch)))
+                return ms.builder.BuilderResult(str(path), None)
+
+            def context(name: str, search: _Search) -> Any:
+                strategy = session.strategy(search.propose, _BATCH)
+                return meta.context(search.space.module, self.machine.target, name, search.space.generator(), strategy)
+
+            session.tune(
+                [(context(*each), each[1].space.task.calls) for each in searches.items()], build, timer.run, note
+            )
+        return outcomes
+
+    def _together(self, graph: Graph, chosen: dict[str, Schedule], is_new: bool) -> tuple[float, float] | None:
+        """The whole model's seconds before and after. A kernel that is faster alone may not be among the others."""
+        if is_new and self.tracker is None and not any(node.is_a(ops.RegionCall) for node in graph.nodes):
+            before, after = timers.whole_model(graph, self.machine, chosen)
+            details = {"default_seconds": before}
+            self.records.add(Record("kernels together", self.machine.name, key_of(chosen), {}, after, details), {})
+        checks = self.records.of("kernels together", self.machine.name, key_of(chosen))
+        return (checks[-1].details["default_seconds"], checks[-1].cost) if checks else None
 
     def tune(self, graph: Graph, trials: int) -> dict[str, Any]:
         """`trials` includes those that the records hold already."""
         tasks = tasks_of(graph, self.machine)
-        resumed = sum(len(_measured(self.records, self.machine, task)) for task in tasks)
-        budget = max(trials - resumed, 0) if tasks else 0
-        results = list(progress(self._trials(tasks, budget), "Tuning CPU kernels", budget)) if budget else []
+        known = {task: measured(self.records, self.machine, task) for task in tasks}
+        resumed = sum(map(len, known.values()))
+        heaviest = {task: known[task] for task in tasks[: max(trials // _FEWEST_TRIALS_A_TASK, 1)]}
+        results = self._search(heaviest, trials - resumed) if tasks and trials > resumed else []
         if results and not any(results):
             raise SdkError(
                 "No trial could be measured; the messages above say why. Check the servers, "
                 "and that --target names their CPU."
             )
-        layers = []
+        together = self._together(graph, winners(self.records, tasks, self.machine), any(results))
+        chosen, layers = tuned_schedules(self.records, graph, self.machine), list[dict[str, Any]]()
         for task in tasks:
-            if task.default in (measured := _measured(self.records, self.machine, task)):
-                best = _best(measured, task.default)
+            if task.default in (times := measured(self.records, self.machine, task)):
+                now, then = (schedules.as_choices(each) for each in (chosen[task.name], task.default))
                 layers.append(
                     {
                         "name": task.layer.origin.source,
-                        "default_seconds": measured[task.default],
-                        "tuned_seconds": measured[best],
+                        "calls": task.calls,
+                        "default_seconds": times[task.default],
+                        "tuned_seconds": times[chosen[task.name]],
+                        "changes": {knob: [then[knob], value] for knob, value in now.items() if value != then[knob]},
                     }
                 )
-        return {"trials": sum(results), "lost": len(results) - sum(results), "resumed": resumed, "layers": layers}
+        sums = [sum(each["calls"] * each[key] for each in layers) for key in ("default_seconds", "tuned_seconds")]
+        before, after = together or sums
+        return {
+            "trials": sum(results),
+            "lost": len(results) - sum(results),
+            "resumed": resumed,
+            "layers": layers,
+            "timed": "model" if together else "layers",
+            "default_seconds": before,
+            "tuned_seconds": after if any(each["changes"] for each in layers) else before,
+        }

@@ -11,8 +11,10 @@ from tvm_vx.calibrate.planner import Goal
 from tvm_vx.compiler import Compilation
 from tvm_vx.files import digest
 from tvm_vx.formats import Format
+from tvm_vx.ir import ops
+from tvm_vx.ir.choices import describe
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.plan import Plan, TensorPlan
+from tvm_vx.ir.plan import Plan, TensorPlan, names
 
 _PLAN_START = """\
 # A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
@@ -43,6 +45,11 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     for name, layer in plan.layers.items():
         if layer.input_means:
             yield f"{_quoted(name)} = {list(layer.input_means)}"
+    # A plan of the first version has none of these, and keeps its key.
+    yield from (f"nudges {_quoted(name)} {layer.nudges.hex()}" for name, layer in plan.layers.items() if layer.nudges)
+    yield from (f"factors {_quoted(name)} {list(each)}" for name, each in plan.arrangement.factors.items())
+    yield from (f"groups {_quoted(name)} {list(each)}" for name, each in plan.arrangement.groups.items())
+    yield from (f"unreached {_quoted(name)}" for name in plan.unreached_clips)
 
 
 def _plan_text(plan: Plan) -> str:
@@ -71,6 +78,17 @@ def _node_content(node: Node) -> str | bytes:
 
 def plan_key(plan: Plan) -> str:
     return digest(_plan_text(plan))
+
+
+def graph_key(compilation: Compilation) -> str:
+    """Of the graph that a plan names, with its names, its attributes and its edges."""
+    graph = compilation.real_graph
+    named = names(graph)
+    shapes = (
+        f"{named[node]} {'' if node.is_a(ops.Several) else describe(node)} {[*map(graph.position, node.args)]}"
+        for node in named
+    )
+    return digest(*shapes, *map(_node_content, graph.nodes))
 
 
 def model_key(compilation: Compilation) -> str:

@@ -1,187 +1,236 @@
-"""Tuning a model for an NPU: each trial compiles it with other choices and asks the vendor's cycle model."""
+"""Tuning a model for an NPU. MetaSchedule's task scheduler builds it with other choices, and has each one costed."""
 
 import json
 import logging
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from tvm_vx.calibrate.plan_file import parse_plan, plan_text
-from tvm_vx.codegen.cycles import CycleModel
-from tvm_vx.compiler import Compilation, Lowered
-from tvm_vx.errors import SdkError
-from tvm_vx.export.packaging import Packager
+import tvm
+from tvm.s_tir import meta_schedule as ms
+
+from tvm_vx.calibrate.plan_file import plan_text
+from tvm_vx.compiler import Compilation
+from tvm_vx.errors import InputError, SdkError, VxError
 from tvm_vx.formats import sqnr_db
-from tvm_vx.ir import ops
-from tvm_vx.ir.choices import Decision
+from tvm_vx.ir.choices import STRUCTURAL, Decision, Offer
+from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.plan import Plan
-from tvm_vx.progress import progress
 from tvm_vx.runtime import sdk
+from tvm_vx.runtime.rpc import LostError
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.target.costs import charged_cycles
-from tvm_vx.tuning.keys import model_key, plan_key
-from tvm_vx.tuning.records import FAILED, Record, Records
+from tvm_vx.tuning import meta
+from tvm_vx.tuning.candidates import OF_A_LAYER, Candidate, applied, current, is_tuned, known_layers, tuned_candidate
+from tvm_vx.tuning.keys import graph_key, model_key
+from tvm_vx.tuning.meters import Cost, Meter, Trial
+from tvm_vx.tuning.records import FAILED, Record, Records, choosing
+
+__all__ = ["Candidate", "NpuTuner", "applied", "is_tuned", "tuned_candidate"]
 
 log = logging.getLogger(__name__)
 
 _AGREEMENT_DB, _AGREEMENT_SLACK_DB = 25.0, 6.0
-# What widening a tensor is taken to cost, relative to the planner's own estimate.
-_WIDENING_WEIGHTS = (1.0, 0.25, 4.0, 0.06)
+_OTHER_GOALS: tuple[dict[str, Any], ...] = ({"rounds": 12}, {"precision": "uint8"}, {"precision": "int16"})
 _CHECKED_WINNERS = 3
 # Another plan sits closer to the accuracy target, and has to pay for that.
-_WORTH_NEW_NUMBERS = 0.97
+_WORTH_NEW_NUMBERS = 0.03
+_CANDIDATE = "vx.candidate"
 
 
-@dataclass(frozen=True)
-class Candidate:
-    choices: Mapping[Decision, str] = field(default_factory=dict)
-    plan: Plan | None = None
-    """None stands for the plan that `compile` finds by itself."""
-
-    def named(self) -> dict[str, str]:
-        named = {json.dumps(decision): value for decision, value in sorted(self.choices.items())}
-        return named | ({"plan": plan_key(self.plan)} if self.plan else {})
-
-
-def _decisions(named: Mapping[str, Any]) -> dict[Decision, str]:
-    return {tuple(json.loads(key)): str(value) for key, value in named.items() if key != "plan"}
-
-
-def _current(records: Records, kind: str, compilation: Compilation, subject: str | None = None) -> list[Record]:
-    """For this chip and, where there is an SDK to ask, this version of it."""
-    assert compilation.target.chip is not None
-    installed, found = sdk.find(), records.of(kind, compilation.target.chip.simulator_id, subject)
-    return [record for record in found if installed is None or record.details.get("sdk") == installed.version]
-
-
-def _known_layers(records: Records, compilation: Compilation) -> Candidate:
-    """What won for layers of other models."""
-    subject = model_key(compilation)
-    found = [record for record in _current(records, "layer", compilation) if record.details.get("model") != subject]
-    return Candidate({key: value for record in found for key, value in _decisions(record.choices).items()})
-
-
-def is_tuned(records: Records, compilation: Compilation) -> bool:
-    return bool(compilation.target.chip and _current(records, "model", compilation, model_key(compilation)))
-
-
-def tuned_candidate(records: Records, compilation: Compilation) -> Candidate:
-    """What won for this model, or else what won for equal layers of others."""
-    if not (_current(records, "model", compilation) or _current(records, "layer", compilation)):
-        return Candidate()
-    if winners := _current(records, "model", compilation, model_key(compilation)):
-        best = min(winners, key=lambda record: record.cost)
-        return Candidate(
-            _decisions(best.choices), parse_plan(best.details["plan"]) if best.details.get("plan") else None
-        )
-    return _known_layers(records, compilation)
-
-
-@dataclass(frozen=True)
-class Cost:
-    charged: float
-    cycles: int
+def _key(candidate: Candidate) -> str:
+    return json.dumps(candidate.named())
 
 
 class NpuTuner:
-    def __init__(self, compilation: Compilation, records: Records, model: CycleModel) -> None:
+    def __init__(self, compilation: Compilation, records: Records, meter: Meter) -> None:
         assert compilation.target.chip is not None
-        self._compilation, self._records, self._model = compilation, records, model
+        self._compilation, self._records, self._meter = compilation, records, meter
         self._machine, self._sdk = compilation.target.chip.simulator_id, sdk.require().version
         self._subject = model_key(compilation)
-        self._quantized: tuple[Plan, Any] | None = None
-        trials = _current(records, "trial", compilation, self._subject)
-        self._costs = {json.dumps(each.choices): Cost(each.cost, each.details["cycles"]) for each in trials}
-        self.resumed = len(self._costs)
-        self._offers = self._lowered(Candidate()).choices.offers
+        self._forms = {"[]": compilation}
+        self._quantized: tuple[Plan, Graph] | None = None
+        trials = current(records, "trial", compilation, self._subject)
+        self._costs = {
+            json.dumps(each.choices): Cost(**each.details["cost"])
+            for each in trials
+            if each.details.get("meter") == meter.name
+        }
+        self._resumed, self._lost, self._seen = len(self._costs), 0, set[str]()
+        self._offers: dict[Decision, Offer] = {}
         self._improvements: list[tuple[Candidate, Cost]] = []
+        self._usual = {decision: offer.chosen for decision, offer in self._offers_of(Candidate()).items()}
+        self._exhausted, self._winner = False, Candidate()
 
-    def _lowered(self, candidate: Candidate) -> Lowered:
-        plan = candidate.plan or self._compilation.plan
+    def _form(self, candidate: Candidate) -> Compilation:
+        if (key := json.dumps(sorted(candidate.structure.items()))) not in self._forms:
+            self._forms[key] = self._compilation.restructured(candidate.structure)
+        return self._forms[key]
+
+    def _trial(self, candidate: Candidate) -> Trial:
+        compilation = self._form(candidate)
+        plan = candidate.plan or compilation.plan
         if self._quantized is None or self._quantized[0] is not plan:
-            self._quantized = plan, self._compilation.quantized(plan)
-        return self._compilation.lowered(self._quantized[1], candidate.choices)
+            self._quantized = plan, compilation.quantized(plan)
+        return Trial(compilation, plan, compilation.lowered(self._quantized[1], candidate.choices))
+
+    def _offers_of(self, candidate: Candidate) -> dict[Decision, Offer]:
+        trial = self._trial(candidate)
+        found = trial.compilation.pipeline.structure.offers | trial.lowered.choices.offers
+        self._offers |= found
+        return found
+
+    def _options(self, candidate: Candidate) -> dict[str, Sequence[str]]:
+        return {json.dumps(key): self._offers[key].options for key in candidate.choices}
 
     def _record(self, kind: str, subject: str, candidate: Candidate, cost: Cost, **details: Any) -> None:
-        offers = {json.dumps(key): self._offers[key].options for key in candidate.choices if key in self._offers}
-        record = Record(
-            kind,
-            self._machine,
-            subject,
-            candidate.named(),
-            cost.charged,
-            {"sdk": self._sdk, "cycles": cost.cycles, **details},
-        )
-        self._records.add(record, offers)
+        details |= {"sdk": self._sdk, "cycles": cost.cycles, "meter": self._meter.name, "cost": asdict(cost)}
+        record = Record(kind, self._machine, subject, candidate.named(), min(cost.ms / 1000, FAILED), details)
+        self._records.add(record, self._options(candidate))
 
-    def _cost(self, candidate: Candidate) -> Cost:
-        if (key := json.dumps(candidate.named())) not in self._costs:
-            lowered = self._lowered(candidate)
-            runs = Counter(node.name for node in lowered.partitioned.main.nodes if node.is_a(ops.RegionCall))
-            try:
-                blocks = [
-                    block
-                    for name, graph in lowered.npu_graphs.items()
-                    for block in self._model.blocks(graph, name) * runs[name]
-                ]
-                self._costs[key] = Cost(
-                    charged_cycles(blocks) + FAILED / 100 * len(lowered.partitioned.fallbacks),
-                    sum(block.cycles for block in blocks),
-                )
-            except SdkError as error:
-                if not self._improvements:
-                    raise
-                log.warning("A candidate is dropped. %s", error)
-                self._costs[key] = Cost(FAILED, 0)
-            self._record("trial", self._subject, candidate, self._costs[key])
-        return self._costs[key]
+    @property
+    def _best(self) -> Candidate:
+        return self._improvements[-1][0] if self._improvements else Candidate()
 
-    def _candidates(self) -> Iterator[Candidate]:
-        """One change at a time to the best so far: precision first, then the layers, heaviest first."""
-        yield Candidate()
-        known = _known_layers(self._records, self._compilation).choices
-        yield Candidate(
-            {key: value for key, value in known.items() if key in self._offers and value in self._offers[key].options}
-        )
-        planner, goal = self._compilation.planner, self._compilation.goal
-        for weight in _WIDENING_WEIGHTS if planner and goal.precision == "auto" else ():
-            assert planner is not None
-            outcome = planner.plan(replace(goal, widening_weight=weight, rounds=12))
-            if not outcome.shortfall and outcome.plan != self._compilation.plan:
-                yield replace(self._improvements[-1][0], plan=outcome.plan)
-        self._offers = self._lowered(self._improvements[-1][0]).choices.offers
+    def _is_accurate(self, compilation: Compilation) -> bool:
+        """Whether another form of the graph reaches the target, or is as near to it as the usual one."""
+        _ = compilation.plan
+        ours, usual = compilation.outcome, self._compilation.outcome
+        return not (ours and usual and ours.shortfall and ours.figure.sqnr_db < usual.figure.sqnr_db)
+
+    def _changes(self, structural: bool) -> Iterator[Candidate]:
+        """One change at a time to the best so far, the heaviest layers first."""
         changes = [
             (offer.weight / (1 + rank), decision, option)
-            for decision, offer in self._offers.items()
+            for decision, offer in self._offers_of(self._best).items()
+            if (decision[0] in STRUCTURAL) == structural
             for rank, option in enumerate(each for each in offer.options if each != offer.chosen)
         ]
         for _, decision, option in sorted(changes, key=lambda change: -change[0]):
-            best = self._improvements[-1][0]
-            yield replace(best, choices={**best.choices, decision: option})
+            choices = {**self._best.choices, decision: option}
+            kept = {key: value for key, value in choices.items() if value != self._usual.get(key)}
+            if self._is_accurate(self._form(candidate := replace(self._best, choices=kept))):
+                yield candidate
 
-    def _search(self, trials: int) -> Iterator[None]:
-        tried = set()
-        for candidate in self._candidates():
-            if (key := json.dumps(candidate.named())) in tried:
-                continue
-            tried.add(key)
-            cost = self._cost(candidate)
-            best = self._improvements[-1][1] if self._improvements else None
-            changes_numbers = self._improvements and candidate.plan is not self._improvements[-1][0].plan
-            share = _WORTH_NEW_NUMBERS if changes_numbers else 1
-            if best is None or (cost.charged < share * best.charged and cost.cycles <= self._improvements[0][1].cycles):
-                self._improvements.append((candidate, cost))
-            yield
-            if len(tried) >= trials:
+    def _candidates(self) -> Iterator[Candidate | None]:
+        """None ends a batch, where what follows depends on its results."""
+        while not self._improvements:
+            yield from (Candidate(), None)
+        known, offers = known_layers(self._records, self._compilation).choices, self._offers
+        yield Candidate({key: value for key, value in known.items() if key in offers and value in offers[key].options})
+        if self._compilation.options.quantization is None:  # A saved plan fixes the graph.
+            yield from self._changes(structural=True)
+        yield None
+        form = self._form(self._best)
+        for change in _OTHER_GOALS if form.planner and form.goal.precision == "auto" else ():
+            assert form.planner is not None and form.outcome is not None
+            if form.outcome.detections:  # Its precision has been searched by what it finds.
+                break
+            outcome = form.planner.plan(replace(form.goal, **change))
+            if not outcome.shortfall and outcome.plan != form.plan:
+                yield replace(self._best, plan=outcome.plan, graph=graph_key(form))
+        yield None
+        # Until no single change gains: choices act on each other, and a batch keeps only its best.
+        while True:
+            before = len(self._improvements)
+            yield from self._changes(structural=False)
+            yield None
+            if len(self._improvements) == before:
                 return
+
+    def _judge(self, candidate: Candidate, cost: Cost) -> None:
+        if self._improvements:
+            best, old = self._improvements[-1]
+            new_numbers = candidate.plan is not best.plan or candidate.structure != best.structure
+            gain = max(self._meter.least_gain, _WORTH_NEW_NUMBERS * new_numbers)
+            if cost.ms >= (1 - gain) * old.ms or cost.cautious > old.cautious:
+                return
+        self._improvements.append((candidate, cost))
+
+    def _note(self, candidate: Candidate, result: Cost | VxError) -> None:
+        if isinstance(result, LostError):
+            log.warning("A trial was lost. %s", result)
+            self._lost += 1
+            return
+        if isinstance(result, VxError):
+            if not self._improvements:
+                raise result
+            log.warning("A candidate is dropped. %s", result)
+        cost = self._costs[_key(candidate)] = result if isinstance(result, Cost) else Cost(1000 * FAILED)
+        self._record("trial", self._subject, candidate, cost)
+        self._judge(candidate, cost)
+
+    def _next(self, candidates: Iterator[Candidate | None], count: int) -> list[Candidate]:
+        """Those that the records hold are judged on the way."""
+        batch: list[Candidate] = []
+        for candidate in candidates:
+            if candidate is None:
+                if batch:
+                    return batch
+            elif (key := _key(candidate)) in self._costs:
+                if key not in self._seen:
+                    self._seen.add(key)
+                    self._judge(candidate, self._costs[key])
+            elif count == 0:
+                return batch
+            elif key not in self._seen or not self._improvements:
+                self._seen.add(key)
+                batch.append(candidate)
+                if len(batch) == count:
+                    return batch
+        self._exhausted = True
+        return batch
+
+    def _search(self, budget: int) -> None:
+        candidates, session = self._candidates(), meta.Session("Tuning for the NPU", budget)
+        proposed: dict[str, Candidate] = {}
+        built: dict[str, tuple[Candidate, Trial]] = {}
+
+        def propose(count: int) -> list[Any]:
+            schedules = []
+            for candidate in self._next(candidates, min(count, self._meter.batch())):
+                proposed[_key(candidate)] = candidate
+                made = choosing(self._subject, candidate.named(), self._options(candidate))
+                made.annotate(made.get_sblock("root"), _CANDIDATE, _key(candidate))
+                schedules.append(made)
+            return schedules
+
+        def build(module: Any) -> Any:
+            candidate = proposed[str(meta.annotations(module)[_CANDIDATE])]
+            try:
+                built[path := str(Path(tempfile.mkdtemp(dir=scratch)) / "model")] = candidate, self._trial(candidate)
+            except InputError as error:
+                self._note(candidate, error)
+                return ms.builder.BuilderResult(None, str(error))
+            return ms.builder.BuilderResult(path, None)
+
+        def run(inputs: Sequence[Any]) -> list[Any]:
+            batch = [built.pop(str(each.artifact_path)) for each in inputs]
+            results = self._meter.costs([trial for _, trial in batch])
+            for (candidate, _), result in zip(batch, results):
+                self._note(candidate, result)
+            return [
+                meta.finished(each.ms / 1000) if isinstance(each, Cost) else meta.finished(None, str(each))
+                for each in results
+            ]
+
+        if budget > 0:
+            with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+                space = ms.space_generator.ScheduleFn(lambda made: made, [], [], {})
+                workload, strategy = choosing(self._subject, {}, {}).mod, session.strategy(propose, budget)
+                task = meta.context(
+                    workload, tvm.target.Target("llvm"), self._compilation.model.path.name, space, strategy
+                )
+                session.tune([(task, 1)], build, run, lambda *_: None)
+        if len(self._seen) < len(self._costs):
+            self._next(candidates, 0)
 
     def _agreement(self, candidate: Candidate) -> float:
         """How close the simulator comes to the twin, on one sample."""
-        compilation = self._compilation
-        package = Packager(compilation, self._lowered(candidate), {}).package(candidate.plan or compilation.plan)
+        package, planner = self._trial(candidate).package(), self._compilation.planner
         with Runner(package) as twin, Runner(package, "sim") as simulator:
-            sample = compilation.planner.samples[0] if compilation.planner else twin.filled("random")
+            sample = planner.samples[0] if planner else twin.filled("random")
             expected, got = twin.step(sample), simulator.step(sample)
         return min(sqnr_db(port.real(expected[port.name]), port.real(got[port.name])) for port in package.outputs)
 
@@ -194,24 +243,47 @@ class NpuTuner:
             log.warning("A candidate is dropped. %s", error)
             return False
 
+    def winner(self) -> Trial:
+        return self._trial(self._winner)
+
     def tune(self, trials: int) -> dict[str, Any]:
         """`trials` includes those that the records hold already."""
-        for _ in progress(self._search(trials), "Tuning for the NPU", trials):
-            pass
+        self._search(max(trials - self._resumed, 0))
+        if not self._improvements:
+            raise SdkError("No trial could be measured; the messages above say why. Check the servers.")
         default, *better = self._improvements
-        recorded = [record.choices for record in _current(self._records, "model", self._compilation, self._subject)]
+        recorded = [record.choices for record in current(self._records, "model", self._compilation, self._subject)]
         checked = (
             each for each in better[::-1][:_CHECKED_WINNERS] if each[0].named() in recorded or self._is_right(each[0])
         )
         winner, cost = next(checked, default)
-        if winner.named() not in recorded:
-            self._record("model", self._subject, winner, cost, plan=winner.plan and plan_text(winner.plan))
+        self._winner = winner
+        if [winner.named()] != recorded[-1:]:
+            details = {"plan": winner.plan and plan_text(winner.plan), "graph": winner.graph, "basis": cost.basis}
+            self._record("model", self._subject, winner, cost, **details)
             for decision, option in winner.choices.items():
-                self._record("layer", decision[1], Candidate({decision: option}), cost, model=self._subject)
+                if decision[0] in OF_A_LAYER:
+                    self._record("layer", decision[1], Candidate({decision: option}), cost, model=self._subject)
+        changes = [
+            {
+                "layer": self._offers[key].example.origin.source,
+                "choice": key[0],
+                "from": self._usual.get(key),
+                "to": option,
+            }
+            for key, option in winner.choices.items()
+        ]
         return {
-            "trials": len(self._costs) - self.resumed,
-            "resumed": self.resumed,
+            "trials": len(self._costs) - self._resumed,
+            "lost": self._lost,
+            "resumed": self._resumed,
+            "exhausted": self._exhausted,
+            "basis": cost.basis,
+            "default_ms": default[1].ms,
+            "tuned_ms": cost.ms,
             "default_cycles": default[1].cycles,
             "tuned_cycles": cost.cycles,
             "choices": [[*decision, option] for decision, option in winner.choices.items()],
+            "changes": changes
+            + [{"layer": "all", "choice": "precision", "from": None, "to": "another plan"}] * bool(winner.plan),
         }

@@ -27,13 +27,13 @@ _WHAT = "tuning records"
 @dataclass(frozen=True)
 class Record:
     kind: str
-    """"kernel" for a CPU schedule, "trial" for a whole model on an NPU, and "model" and "layer" for what won."""
+    """"kernel" and "kernels together" for a CPU; "trial" for an NPU, with "model" and "layer" for what won there."""
     machine: str
     """A CPU, or a chip's simulator id."""
     subject: str
     choices: Mapping[str, Any]
     cost: float
-    """Seconds on a CPU; estimated cycles on an NPU."""
+    """Seconds. The first records have estimated cycles for an NPU."""
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -56,26 +56,30 @@ def _parsed(line: str) -> Record:
     return record
 
 
-def _as_json(record: Record, options: Mapping[str, Sequence[Any]]) -> tuple[Any, Any]:
-    """A workload and a tuning record in MetaSchedule's own form."""
+def choosing(subject: str, choices: Mapping[str, Any], options: Mapping[str, Sequence[Any]]) -> Any:
+    """A schedule that only samples choices. Those of a whole model transform no loops, so its workload has none."""
     import tvm
     from tvm import te
-    from tvm.s_tir import meta_schedule
 
-    nothing = te.compute((1,), lambda _: 0)
-    subject = te.create_prim_func([nothing]).with_attr(
-        "tvm_vx.subject", f"{record.kind} {record.machine} {record.subject}"
-    )
-    schedule = tvm.s_tir.Schedule(tvm.IRModule({"main": subject}))
+    workload = te.create_prim_func([te.compute((1,), lambda _: 0)]).with_attr("tvm_vx.subject", subject)
+    schedule = tvm.s_tir.Schedule(tvm.IRModule({"main": workload}))
     for knob, offered in options.items():
         schedule.sample_categorical(
-            [*range(len(offered))], [1 / len(offered)] * len(offered), offered.index(record.choices[knob])
+            [*range(len(offered))], [1 / len(offered)] * len(offered), offered.index(choices[knob])
         )
+    return schedule
+
+
+def _as_json(record: Record, module: Any, schedule: Any, target: Any) -> tuple[Any, Any]:
+    """A workload and a tuning record in MetaSchedule's own form."""
+    import tvm
+    from tvm.s_tir import meta_schedule
+
     content = json.loads(json.dumps(asdict(record)))
     text = json.dumps({"checksum": digest(json.dumps(content)), "record": content})
-    workload = meta_schedule.database.Workload(schedule.mod)
+    workload = meta_schedule.database.Workload(module)
     schedule.annotate(schedule.get_sblock("root"), _ANNOTATION, text)
-    made = meta_schedule.database.TuningRecord(schedule.trace, workload, [record.cost], tvm.target.Target("llvm"), [])
+    made = meta_schedule.database.TuningRecord(schedule.trace, workload, [record.cost], tvm.target.Target(target), [])
     return workload.as_json(), made.as_json()
 
 
@@ -132,11 +136,16 @@ class Records:
             write_text(self._folder / _VERSION_FILE, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
 
     def add(self, record: Record, options: Mapping[str, Sequence[Any]]) -> None:
-        """Saved at once, so that an interrupt loses nothing. `options` lists what each choice was chosen from."""
+        """`options` lists what each choice was chosen from."""
+        schedule = choosing(f"{record.kind} {record.machine} {record.subject}", record.choices, options)
+        self.add_traced(record, schedule.mod, schedule, "llvm")
+
+    def add_traced(self, record: Record, module: Any, schedule: Any, target: Any) -> None:
+        """With the schedule of a workload. It is saved at once, so that an interrupt loses nothing."""
         self.all.append(record)
         if self._folder is None:
             return
-        workload, made = _as_json(record, options)
+        workload, made = _as_json(record, module, schedule, target)
         (locks := cache_root() / "locks").mkdir(parents=True, exist_ok=True)
         with FileLock(locks / digest(str(self._folder.resolve()))):
             self.touch()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
+import tvm
 
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
@@ -12,27 +13,34 @@ from tvm_vx.errors import InputError
 from tvm_vx.export.packaging import cross_flags
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
+from tvm_vx.frontend.relax_module import main_of
 from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.rpc import tracker_of
 from tvm_vx.runtime.toolchain import default_compiler
 from tvm_vx.target import Host, Target
 from tvm_vx.tuning.kernels import KernelTuner, tasks_of
-from tvm_vx.tuning.npu import NpuTuner, tuned_candidate
+from tvm_vx.tuning.meters import Boards, Estimator
+from tvm_vx.tuning.npu import NpuTuner
 from tvm_vx.tuning.records import Records
+from tvm_vx.tuning.summary import cpu_lines, npu_lines
 
 
 @dataclass(frozen=True)
 class Tuning:
     npu: dict[str, Any] | None
-    """The trials run and resumed, the choices, and the estimated `default_cycles` and `tuned_cycles`."""
+    """The trials run, lost and resumed, the `changes`, and `default_ms` and `tuned_ms` with their `basis`."""
     cpu: dict[str, Any] | None
-    """The trials run, lost and resumed, and each layer's default and tuned seconds."""
+    """The trials run, lost and resumed, and the default and tuned seconds of the whole and of each layer."""
+
+    def lines(self) -> list[str]:
+        """The time before and after, and what changed."""
+        return [*(npu_lines(self.npu) if self.npu else ()), *(cpu_lines(self.cpu) if self.cpu else ())]
 
 
 @np.errstate(all="ignore")
 def tune(
-    model: PathLike | Model,
+    model: PathLike | Model | tvm.IRModule,
     target: str | Target,
     output: PathLike,
     *,
@@ -49,21 +57,25 @@ def tune(
     if trials < 1 or (threads is not None and threads < 1):
         raise InputError("--trials and --threads must be 1 or more.")
     records, tracker = Records(output, create=True), tracker_of(rpc_tracker, rpc_key)
-    compilation = Compilation(model, target, Options(**options))
+    compilation = Compilation(main_of(model) if isinstance(model, tvm.IRModule) else model, target, Options(**options))
     if tracker:
         tracker.connect()
     records.touch()
     npu, chip, machine = None, compilation.target.chip, machine_for(compilation.target.host)
     if chip:
         with CycleModel(sdk.require(), chip.simulator_id) as cycle_model:
-            npu = NpuTuner(compilation, records, cycle_model).tune(trials)
-    choices = tuned_candidate(records, compilation).choices if chip else {}
-    main = compilation.lowered(compilation.quantized(compilation.plan), choices).partitioned.main
+            tuner = NpuTuner(compilation, records, Boards(tracker) if tracker else Estimator(cycle_model))
+            npu = tuner.tune(trials)
+        main = tuner.winner().lowered.partitioned.main
+    else:
+        main = compilation.lowered(compilation.quantized(compilation.plan)).partitioned.main
     if chip and not tasks_of(main, machine):
         return Tuning(npu, None)
     foreign = machine.family != machine_for(Host()).family
+    if foreign and tracker is None and npu:
+        return Tuning(npu, None)
     if foreign and tracker is None:
         raise InputError(f"Kernels for {machine.triple} cannot be timed here. Give --rpc-tracker and --rpc-key.")
     compiler = compilation.options.cross_compiler or (None if foreign else default_compiler())
-    tuner = KernelTuner(records, machine, tracker, threads, compiler, cross_flags(compilation.options))
-    return Tuning(npu, tuner.tune(main, trials))
+    kernels = KernelTuner(records, machine, tracker, threads, compiler, cross_flags(compilation.options))
+    return Tuning(npu, kernels.tune(main, trials))

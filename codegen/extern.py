@@ -1,20 +1,20 @@
-"""The code generator that TVM's `RunCodegen` calls as `relax.ext.vx`."""
+"""NPU graphs as an external module of TVM's."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tvm
 
 from tvm_vx.codegen import printer, templates
-from tvm_vx.codegen.lower import lower_region
 from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.printer import c_string
+from tvm_vx.errors import InputError
 from tvm_vx.files import cached_folder, digest
-from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.regions import library_sources
-from tvm_vx.target import Chip, find_chip
+from tvm_vx.target import Chip
 
 
 def _for_the_simulator(installed: sdk.Sdk, regions: dict[str, NpuGraph], chip: Chip) -> dict[str, Any]:
@@ -44,15 +44,18 @@ def _for_a_board(regions: dict[str, NpuGraph]) -> dict[str, Any]:
     return {"library": None, "sources": [f'"{folder / name}.cc"' for name in regions]}
 
 
-def generate(functions: Sequence[Any], options: Any, _constant_names: Any) -> list[tvm.runtime.Module]:
-    """With the option `simulator` off, or with no SDK, the module's C++ needs TIM-VX's headers and library."""
-    chip = find_chip(str(functions[0].attrs["vx_chip"]))
-    regions = {
-        str(function.attrs["global_symbol"]): lower_region(read_function(function), chip) for function in functions
-    }
-    installed = sdk.find() if not options or options.get("simulator", True) else None
+def source_module(functions: Mapping[str, NpuGraph], chip: Chip, simulated: bool) -> tvm.runtime.Module:
+    """Unless it is `simulated` and there is an SDK, the module's C++ needs TIM-VX's headers and library."""
+    for symbol in functions:
+        if not re.fullmatch(r"\w+", symbol, re.ASCII):
+            raise InputError(f"The offloaded function {symbol!r} needs a name of letters, digits and underscores.")
+    # TVM names a merged function after all of its operators, which can be too long for a file.
+    names = {symbol: f"vx_{digest(symbol)[:16]}" for symbol in functions}
+    regions = {names[symbol]: graph for symbol, graph in functions.items()}
+    installed = sdk.find() if simulated else None
     values = _for_the_simulator(installed, regions, chip) if installed else _for_a_board(regions)
     source = templates.render(
         "tvm_module.cc", regions=regions, symbol=next(iter(regions)), simulator_id=chip.simulator_id, **values
     )
-    return [tvm.get_global_func("runtime.CSourceModuleCreate")(source, "cc", list(regions), [])]
+    source += "\n" + templates.render("tvm_names.cc", names=names)
+    return tvm.get_global_func("runtime.CSourceModuleCreate")(source, "cc", list(functions), [])

@@ -1,0 +1,84 @@
+"""The layers of a graph as tuning tasks, and the schedules that records hold for them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tvm_vx.codegen.cpu import schedules
+from tvm_vx.codegen.cpu.build import for_cpu, layer_name
+from tvm_vx.codegen.cpu.fusion import Group, alone, fuse
+from tvm_vx.codegen.cpu.machine import Machine
+from tvm_vx.codegen.cpu.schedules import Schedule
+from tvm_vx.codegen.cpu.sums import Integers, integers_of
+from tvm_vx.files import digest
+from tvm_vx.ir import ops
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.tuning.records import Records
+
+# A schedule replaces the default only if it is faster by more than the noise of a measurement.
+_CLEAR_GAIN = 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    name: str
+    layer: Node
+    group: Group
+    """The layer with the elementwise work that its kernel does too."""
+    integers: Integers | None
+    calls: int
+    default: Schedule
+
+    @property
+    def work(self) -> int:
+        return self.calls * (self.layer.products + 4 * self.layer.args[1].size + 16 * self.layer.size)
+
+
+def tasks_of(graph: Graph, machine: Machine) -> list[Task]:
+    """Heaviest first."""
+    found: dict[str, tuple[Node, Group, Integers | None]] = {}
+    calls: Counter[str] = Counter()
+    for group in reversed(fuse(for_cpu(graph)).values()):
+        if (layer := group.anchor) is not None and layer.is_a(ops.Weighted):
+            name = layer_name(layer, integers := integers_of(layer, machine.dot))
+            # A trial's operands are random, which no index may be.
+            indexes = any(node.is_a(ops.Take) or node.is_time_slice for node in group.members)
+            found.setdefault(name, (layer, alone(layer) if indexes else group, integers))
+            calls[name] += 1
+    tasks = [
+        Task(name, layer, group, integers, calls[name], schedules.default_schedule(layer, layer.size, machine.lanes))
+        for name, (layer, group, integers) in found.items()
+    ]
+    return sorted(tasks, key=lambda task: -task.work)
+
+
+def measured(records: Records, machine: Machine, task: Task) -> dict[Schedule, float]:
+    found = (
+        (schedules.from_choices(each.choices, task.layer), each.cost)
+        for each in records.of("kernel", machine.name, task.name)
+    )
+    return {schedule: cost for schedule, cost in found if schedule}
+
+
+def best(times: Mapping[Schedule, float], default: Schedule) -> Schedule:
+    fastest = min(times, key=times.__getitem__, default=default)
+    return fastest if default in times and times[fastest] < _CLEAR_GAIN * times[default] else default
+
+
+def winners(records: Records, tasks: list[Task], machine: Machine) -> dict[str, Schedule]:
+    return {task.name: best(times, task.default) for task in tasks if (times := measured(records, machine, task))}
+
+
+def key_of(chosen: Mapping[str, Schedule]) -> str:
+    return digest(*(f"{name} {schedules.as_choices(schedule)}" for name, schedule in sorted(chosen.items())))
+
+
+def tuned_schedules(records: Records, graph: Graph, machine: Machine) -> dict[str, Schedule]:
+    """Each layer's winner, unless the whole model was timed with them and was no faster."""
+    if not records.of("kernel", machine.name):
+        return {}
+    chosen = winners(records, tasks := tasks_of(graph, machine), machine)
+    checks = records.of("kernels together", machine.name, key_of(chosen))
+    if checks and checks[-1].cost >= checks[-1].details["default_seconds"]:
+        return {task.name: task.default for task in tasks}
+    return chosen
