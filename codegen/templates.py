@@ -7,7 +7,6 @@ from typing import Any
 import jinja2
 
 from tvm_vx.codegen.calls import BUILTINS, CALLS
-from tvm_vx.runtime.precompiled import CPP_FOLDER
 
 _FOLDER = Path(__file__).parent / "cpp"
 _ENVIRONMENT = jinja2.Environment(
@@ -19,7 +18,7 @@ _ENVIRONMENT = jinja2.Environment(
 
 
 def source_file(name: str) -> str:
-    return next(folder / name for folder in (_FOLDER, CPP_FOLDER) if (folder / name).exists()).read_text()
+    return (_FOLDER / name).read_text()
 
 
 def render(name: str, /, **values: Any) -> str:
@@ -29,6 +28,6 @@ def render(name: str, /, **values: Any) -> str:
 def headers(calls: Iterable[str]) -> dict[str, str]:
     """The headers of regions that make these calls. Leaving out the rest suits a board's older TIM-VX."""
     return {
-        **{name: source_file(name) for name in ("vx_region.h", "vx_loader.h", "vx_graph.h")},
+        **{name: source_file(name) for name in ("vx_region.h", "vx_loader.h", "vx_flag_check.h", "vx_graph.h")},
         "vx_calls.h": render("vx_calls.h", builtins=BUILTINS, calls={name: CALLS[name] for name in sorted(set(calls))}),
     }

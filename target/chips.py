@@ -27,6 +27,9 @@ class Chip:
     convolutions: Mapping[str, Sequence[str]] = field(
         default_factory=lambda: {"uint8": ["uint8"], "int16": ["int16"]}, hash=False
     )
+    board_api: str = "openvx"
+    nbg_version: int | None = None
+    """None leaves an NBG in the version that the SDK writes."""
     ignored_faults: frozenset[str] = frozenset()
     """Faults whose rules are not followed, so that a survey can see whether the driver still has them."""
 

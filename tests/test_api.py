@@ -10,7 +10,7 @@ from tvm_vx.options import OptionKeywords
 
 
 def keywords(call):
-    parameters = inspect.signature(call).parameters.values()
+    parameters = inspect.signature(call, eval_str=True).parameters.values()
     return {each.name: (each.annotation, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY}
 
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from onnx_graphs import Net
-from support import DIGITS_CALIBRATION, DIGITS_MODEL, DIGITS_TEST, ROOT, mixed_net, saved, stateful_net
+from support import DIGITS_MODEL, ROOT, mixed_net, saved, stateful_net
 
 import tvm_vx
 from tvm_vx.formats import Format, sqnr_db
@@ -148,17 +148,6 @@ def test_the_generated_cpp_compiles_for_aarch64(digits_package, needs, tmp_path)
         check=True,
     )
     assert (tmp_path / "vx_region_0.o").read_bytes()[18] == 183
-
-
-@pytest.mark.sim
-def test_the_board_path_with_the_simulator_as_its_driver(tmp_path):
-    """The regions are linked at compile time from a sysroot, and the run has no compiler."""
-    options = {"calibration": DIGITS_CALIBRATION, "cross_compiler": "c++", "sysroot": sdk.require().root}
-    package = tvm_vx.compile(DIGITS_MODEL, "imx8mp", tmp_path / "d.tar", **options)
-    assert any(name.endswith("regions.so") for name in package.files)
-    np.save(tmp_path / "in.npy", np.load(DIGITS_TEST)["image"][:4])
-    verify = f'"{sys.executable}" -m tvm_vx verify "{DIGITS_MODEL}" d.tar -i in.npy --device npu --driver-log log'
-    shell(f'CXX=false TVM_VX_BOARD_SDK="$TIM_VX_ROOT" {verify}', tmp_path)
 
 
 @pytest.mark.sim

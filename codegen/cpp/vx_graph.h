@@ -14,6 +14,7 @@
 #include "tim/vx/graph.h"
 #include "tim/vx/operation.h"
 #include "tim/vx/tensor.h"
+#include "vx_flag_check.h"
 #include "vx_region.h"
 
 namespace tvm_vx {
@@ -96,7 +97,9 @@ class Graph final : public Region {
     Bind(*operation, {}, outputs);
   }
 
-  bool Compile() override { return compiled_ = compiled_ || graph_->Compile(); }
+  bool Compile() override {
+    return compiled_ = compiled_ || (DriverHasItsFlags(*SharedContext()) && graph_->Compile());
+  }
 
   bool Run(const void* const* inputs, void* const* outputs) override {
     if (!Compile()) return false;
@@ -113,7 +116,7 @@ class Graph final : public Region {
   // The driver crashes if it is asked for the binary of a graph that has run.
   const std::vector<char>* Export() override {
     size_t size = 0;
-    if (compiled_ || !graph_->CompileToBinary(nullptr, &size)) return nullptr;
+    if (compiled_ || !DriverHasItsFlags(*SharedContext()) || !graph_->CompileToBinary(nullptr, &size)) return nullptr;
     binary_.resize(size);
     return graph_->CompileToBinary(binary_.data(), &size) ? &binary_ : nullptr;
   }

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tvm_vx.relax_api import partition_for_vx
     from tvm_vx.runtime.package import Package
     from tvm_vx.runtime.runner import Runner, run
+    from tvm_vx.runtime.self_test import selftest
     from tvm_vx.tuning.session import tune
 
 _HOMES = {
@@ -26,6 +27,7 @@ _HOMES = {
     "options": ("Options",),
     "runtime.package": ("Package",),
     "runtime.runner": ("Runner", "run"),
+    "runtime.self_test": ("selftest",),
     "tuning.session": ("tune",),
 }
 __all__ = [
@@ -41,6 +43,7 @@ __all__ = [
     "load",
     "partition_for_vx",
     "run",
+    "selftest",
     "tune",
     "verify",
 ]

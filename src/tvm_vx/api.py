@@ -22,7 +22,7 @@ from tvm_vx.report.layer_errors import layer_errors
 from tvm_vx.report.verification import Verification
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.target import Target
+from tvm_vx.target import Target, parse_target
 from tvm_vx.tuning.kernels import tuned_schedules
 from tvm_vx.tuning.npu import Candidate, is_tuned, tuned_candidate
 from tvm_vx.tuning.records import Records
@@ -37,6 +37,9 @@ def compile(
     output: PathLike | None = None,
     *,
     output_format: str = "tar",
+    board_api: str | None = None,
+    nbg_version: int | str | None = None,
+    precompile: bool | None = None,
     tuning_records: PathLike | None = None,
     save_quantization: PathLike | None = None,
     dump_code: Sequence[str] = (),
@@ -45,9 +48,12 @@ def compile(
 ) -> Package:
     """Compile a model, and write the result if `output` is given. `options` are the fields of `Options`.
 
-    `pass_times` is filled with the seconds that each pass took.
+    `board_api` and `nbg_version` default to the chip's. `precompile` stores each region's NBG in a package, and by
+    default does so if the target or a cross compiler names a board's CPU. `pass_times` is filled with the seconds
+    that each pass took.
     """
-    outputs.check_request(output, output_format, dump_code)
+    request = outputs.Request(output, output_format, board_api, nbg_version, precompile)
+    request.check(parse_target(target), dump_code)
     records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
     compilation.may_use_the_cpu = output_format not in outputs.NPU_ONLY
@@ -77,8 +83,8 @@ def compile(
         accuracy = {row.name: round(row.accumulated_db, 1) for row in rows}
         for layer in package.manifest["layers"]:
             layer["sqnr_db"] = accuracy.get(layer["name"])
+    package = request.fulfil(package, compilation, lowered, packager)
     if output is not None:
-        outputs.write(packager, package, output, output_format)
         dumps.write(packager, lowered, compilation.target, output, dump_code)
     if save_quantization is not None:
         write_text(save_quantization, plan_text(plan))

@@ -1,19 +1,21 @@
 """Writing files so that a failure leaves the old content whole, and the per-user cache."""
 
+from __future__ import annotations
+
+import fcntl
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import platformdirs
-from filelock import FileLock
+from typing import Union
 
 from tvm_vx.errors import InputError, UnreadableFileError
 
-PathLike = str | os.PathLike[str]
+PathLike = Union[str, os.PathLike[str]]
 
 
 @contextmanager
@@ -61,7 +63,11 @@ def read_text(path: PathLike, what: str) -> str:
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("TVM_VX_CACHE") or platformdirs.user_cache_dir("tvm-vx")).absolute()
+    """In the system's usual place. A board has only NumPy, so this file uses no other library."""
+    usual = os.environ.get("XDG_CACHE_HOME", "").strip() or (
+        "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    )
+    return Path(os.environ.get("TVM_VX_CACHE") or Path(os.path.expanduser(usual), "tvm-vx")).absolute()
 
 
 def digest(*parts: str | bytes) -> str:
@@ -80,7 +86,8 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.parent / f"{key}.lock"):
+        with (folder.parent / f"{key}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.is_dir():
                 draft = folder.parent / f"{key}.partial"
                 shutil.rmtree(draft, ignore_errors=True)

@@ -1,5 +1,7 @@
 """How a tensor of real numbers is stored: uint8, int8, int16 or fp16."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,7 +26,7 @@ class Format:
     axis: int | None = None
 
     @staticmethod
-    def of(dtype: str, scale: Any, zero_point: Any = 0, axis: int | None = None) -> "Format":
+    def of(dtype: str, scale: Any, zero_point: Any = 0, axis: int | None = None) -> Format:
         scales = np.asarray(scale, np.float32).ravel()
         zero_points = np.asarray(zero_point).ravel()
         scales, zero_points = np.broadcast_arrays(scales, zero_points)
@@ -33,14 +35,14 @@ class Format:
         return Format(dtype, tuple(scales.tolist()), tuple(map(int, zero_points)), axis)
 
     @staticmethod
-    def uint8(low: float, high: float, levels: int = 255) -> "Format":
+    def uint8(low: float, high: float, levels: int = 255) -> Format:
         """The finest uint8 format that holds `low`, `high` and an exact zero."""
         low, high = min(low, 0.0), max(high, 0.0)
         scale = max(high - low or 1, _SMALLEST_RANGE) / levels
         return Format.of("uint8", scale, round(-low / scale))
 
     @staticmethod
-    def int16(low: float, high: float) -> "Format":
+    def int16(low: float, high: float) -> Format:
         """Dynamic fixed point, the only 16-bit form that the convolution engine takes."""
         largest = max(max(abs(low), abs(high)) or 1, _SMALLEST_RANGE)
         # Giving up the top code lets a range that ends on a power of two, like tanh's, keep all its bits.
@@ -77,7 +79,7 @@ class Format:
         codes = np.iinfo(self.dtype)
         return self.scale * (codes.min - self.zero_point), self.scale * (codes.max - self.zero_point)
 
-    def as_uint8(self) -> "Format":
+    def as_uint8(self) -> Format:
         """The uint8 format with exactly the real values of an int8 one."""
         if self.dtype != "int8":
             return self
@@ -115,7 +117,7 @@ class Format:
         return {"dtype": self.dtype, "scale": scales, "zero_point": zero_points, "axis": self.axis}
 
     @staticmethod
-    def from_json(entry: dict[str, Any]) -> "Format":
+    def from_json(entry: dict[str, Any]) -> Format:
         dtype = np.dtype(entry["dtype"]).name
         return Format.of(dtype, entry.get("scale", 1.0), entry.get("zero_point", 0), entry.get("axis"))
 

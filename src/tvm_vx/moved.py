@@ -1,5 +1,7 @@
 """Modules of version 0.1.0 that have moved. Each still imports by its old name."""
 
+from __future__ import annotations
+
 import importlib
 import sys
 from importlib.machinery import ModuleSpec

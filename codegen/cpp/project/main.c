@@ -1,8 +1,9 @@
-/* Runs the model on raw binary files, each of which holds one or more samples of a tensor. */
+/* Runs the model on raw binary files, each of which holds one or more samples of a tensor, or runs its self-test. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "self_test.h"
 #include "vx_model.h"
 
 static const vx_model_tensor* tensor_at(int index) {
@@ -15,43 +16,56 @@ static int fail(const char* what, const char* name) {
   return 2;
 }
 
-int main(int argc, char** argv) {
-  const int inputs = vx_model_input_count(), count = inputs + vx_model_output_count();
-  if (argc != count + 1) {
-    fprintf(stderr, "usage: %s INPUT... OUTPUT...   (- carries a state input, or drops an output)\n", argv[0]);
-    for (int i = 0; i < count; ++i) {
-      fprintf(stderr, "  %s %s: %zu bytes\n", i < inputs ? "input" : "output", tensor_at(i)->name, tensor_at(i)->bytes);
-    }
-    return 2;
-  }
-  FILE** files = calloc(count, sizeof *files);
-  void** data = calloc(count, sizeof *data);
-  int open_inputs = 0;
+static int usage(const char* program, int inputs, int count) {
+  fprintf(stderr, "usage: %s --self-test\n", program);
+  fprintf(stderr, "       %s INPUT... OUTPUT...   (- carries a state input, or drops an output)\n", program);
   for (int i = 0; i < count; ++i) {
-    if (strcmp(argv[i + 1], "-") == 0) continue;
-    if (!(files[i] = fopen(argv[i + 1], i < inputs ? "rb" : "wb"))) return fail("cannot open ", argv[i + 1]);
-    data[i] = malloc(tensor_at(i)->bytes);
-    open_inputs += i < inputs;
+    fprintf(stderr, "  %s %s: %zu bytes\n", i < inputs ? "input" : "output", tensor_at(i)->name, tensor_at(i)->bytes);
   }
-  vx_model* model = vx_model_create();
-  if (!model) return fail("the driver could not compile the model", "");
+  return 2;
+}
+
+static int run_samples(vx_model* model, char** names, FILE** files, void** data, int inputs, int count) {
+  int open_inputs = 0;
+  for (int i = 0; i < inputs; ++i) open_inputs += files[i] != NULL;
   for (int sample = 0; open_inputs || !sample; ++sample) {
     int ended = 0;
     for (int i = 0; i < inputs; ++i) {
       const size_t got = files[i] ? fread(data[i], 1, tensor_at(i)->bytes, files[i]) : tensor_at(i)->bytes;
-      if (got != tensor_at(i)->bytes && (got || !sample)) return fail("no whole sample in ", argv[i + 1]);
+      if (got != tensor_at(i)->bytes && (got || !sample)) return fail("no whole sample in ", names[i]);
       ended += !got;
     }
     if (ended && ended != open_inputs) return fail("the inputs hold different numbers of samples", "");
     if (ended) break;
-    if (vx_model_run(model, (const void* const*)data, data + inputs)) return fail("the model failed to run", "");
+    if (vx_model_run(model, (const void* const*)data, data + inputs)) return fail(vx_model_error(), "");
     for (int i = inputs; i < count; ++i) {
-      if (files[i] && !fwrite(data[i], tensor_at(i)->bytes, 1, files[i])) return fail("cannot write ", argv[i + 1]);
+      if (files[i] && !fwrite(data[i], tensor_at(i)->bytes, 1, files[i])) return fail("cannot write ", names[i]);
     }
   }
-  vx_model_destroy(model);
-  for (int i = 0; i < count; ++i) {
-    if (files[i] && fclose(files[i])) return fail("cannot write ", argv[i + 1]);
-  }
   return 0;
+}
+
+int main(int argc, char** argv) {
+  const int inputs = vx_model_input_count(), count = inputs + vx_model_output_count();
+  if (argc == 2 && strcmp(argv[1], "--self-test") == 0) return self_test();
+  if (argc != count + 1) return usage(argv[0], inputs, count);
+  char** names = argv + 1;
+  FILE** files = calloc((size_t)count, sizeof *files);
+  void** data = calloc((size_t)count, sizeof *data);
+  vx_model* model = files && data ? vx_model_create() : NULL;
+  int status = model ? 0 : fail(files && data ? vx_model_error() : "out of memory", "");
+  for (int i = 0; i < count && !status; ++i) {
+    if (strcmp(names[i], "-") == 0) continue;
+    if (!(files[i] = fopen(names[i], i < inputs ? "rb" : "wb"))) status = fail("cannot open ", names[i]);
+    if (!(data[i] = malloc(tensor_at(i)->bytes + 1))) status = fail("out of memory", "");
+  }
+  if (!status) status = run_samples(model, names, files, data, inputs, count);
+  vx_model_destroy(model);
+  for (int i = 0; files && data && i < count; ++i) {
+    if (files[i] && fclose(files[i])) status = fail("cannot write ", names[i]);
+    free(data[i]);
+  }
+  free(files);
+  free(data);
+  return status;
 }

@@ -67,12 +67,10 @@ class Host {
   };
 
   static DLDataType TypeOf(vx_model_type type) {
-    uint8_t code = kDLFloat;
-    WithType(type, [&](auto* typed) {
-      using T = std::remove_pointer_t<decltype(typed)>;
-      if (std::is_integral_v<T>) code = type == VX_MODEL_BOOL ? kDLBool : std::is_signed_v<T> ? kDLInt : kDLUInt;
-    });
-    return {code, uint8_t(8 * SizeOf(type)), 1};
+    const bool is_signed =
+        type == VX_MODEL_INT8 || type == VX_MODEL_INT16 || type == VX_MODEL_INT32 || type == VX_MODEL_INT64;
+    const uint8_t integer = type == VX_MODEL_BOOL ? kDLBool : is_signed ? kDLInt : kDLUInt;
+    return {type >= VX_MODEL_FLOAT16 ? uint8_t(kDLFloat) : integer, uint8_t(8 * vx_size_of(type)), 1};
   }
 
   ffi::Any machine_;

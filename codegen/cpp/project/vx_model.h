@@ -38,7 +38,7 @@ int vx_model_output_count(void);
 const vx_model_tensor* vx_model_input(int index);
 const vx_model_tensor* vx_model_output(int index);
 
-/* Builds and compiles the NPU graphs. Returns NULL on failure. */
+/* Readies the NPU graphs. Returns NULL on failure. Call these functions from one thread at a time. */
 vx_model* vx_model_create(void);
 void vx_model_destroy(vx_model* model);
 
@@ -48,6 +48,9 @@ int vx_model_run(vx_model* model, const void* const* inputs, void* const* output
 
 /* Returns all state to its first value. */
 void vx_model_reset(vx_model* model);
+
+/* Why the latest failure happened, and what to do about it. */
+const char* vx_model_error(void);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,7 @@
 """The `vxc` command."""
 
+from __future__ import annotations
+
 import logging
 import os
 import signal
@@ -47,7 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, VxError):
             _say("error", error)
             return error.exit_code
-        if isinstance(error, OSError | MemoryError):
+        if isinstance(error, ModuleNotFoundError):
+            _say(
+                "error",
+                f"This needs {error.name}, which is not installed. The light runtime has only `vxc run` and "
+                "`vxc selftest`, on NumPy files; install all of tvm-vx for the rest, or Pillow for photos.",
+            )
+            return VxError.exit_code
+        if isinstance(error, (OSError, MemoryError)):
             _say("error", f"{first_line(error)}. Check the free disk space and memory, and the permissions.")
             return VxError.exit_code
         _say(

@@ -1,5 +1,7 @@
 """The commands and flags of `vxc`. Defaults come from the Python calls."""
 
+from __future__ import annotations
+
 import argparse
 from importlib import metadata
 from typing import Any
@@ -19,13 +21,20 @@ vxc compile vad.onnx --target a733 --input-shapes "input:[1,576] state:[2,1,128]
     --freeze sr=16000 --state stateN=state --calibration cal.npz -o vad.tar""",
     "run": "\nvxc run model.tar --device sim -i in.npz -o out.npz\nvxc run model.tar "
     "--fill-mode random --print-time --repeat 100",
+    "selftest": "\nvxc selftest model.tar\nvxc selftest model.tflite --device sim",
     "verify": "\nvxc verify model.onnx model.tar -i test.npz --device sim --per-layer",
     "inspect": "\nvxc inspect model.tar\nvxc inspect model.tar --sort time\nvxc inspect model.tar --html report.html",
     "tune": "\nvxc tune model.onnx --target imx8mp --calibration cal.npz -o records --trials 48",
     "sdk": '\nvxc sdk install\neval "$(vxc sdk env --target imx8mp)"',
+    "runtime": "\nvxc runtime -o wheels",
     "targets": "\nvxc targets",
     "ops": "\nvxc ops",
 }
+
+
+def _version() -> str:
+    found = (each for name in ("tvm-vx", "tvm-vx-runtime") for each in metadata.distributions(name=name))
+    return next(f"{each.metadata['Name']} {each.version}" for each in found)
 
 
 def _positive(text: str) -> int:
@@ -122,10 +131,10 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         "vxc",
         description="Compile ONNX and TFLite models for VeriSilicon NPUs.",
-        epilog="\n  ".join(["examples:", *first[:6]]),
+        epilog="\n  ".join(["examples:", *first[:7]]),
         **shared,
     )
-    top.add_argument("--version", action="version", version=f"tvm-vx {metadata.version('tvm-vx')}")
+    top.add_argument("--version", action="version", version=_version())
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -136,13 +145,24 @@ def parser() -> argparse.ArgumentParser:
 
     _model_flags(compiling := command("compile", "compile a model into a package"))
     add = compiling.add_argument
-    add("-o", "--output", metavar="PATH", help="default: module.tar, module.nb or module")
+    add("-o", "--output", metavar="PATH", help="default: module.tar, module.nb, module.tflite or module")
     add(
         "-f",
         "--output-format",
-        choices=("tar", "cpp", "nbg"),
+        choices=("tar", "c", "cpp", "nbg", "tflite"),
         default="tar",
-        help="a package, a CMake project, or a precompiled graph",
+        help="a package, a C or C++ project, a precompiled graph (NBG), or that in a file for the VX delegate",
+    )
+    add(
+        "--board-api",
+        choices=("openvx", "viplite"),
+        help="the library that loads a c or nbg export (default: the chip's)",
+    )
+    add("--nbg-version", metavar="HEX", help="such as 0x10014 (default: what the chip's stock library accepts)")
+    add(
+        "--precompile",
+        action=argparse.BooleanOptionalAction,
+        help="store NBGs in a package, so that a board needs no compiler (default: if a board's CPU is named)",
     )
     add("--tuning-records", metavar="PATH", help="what `vxc tune` wrote")
     add("--save-quantization", metavar="FILE", help="write the plan as text, for editing and --quantization")
@@ -158,6 +178,12 @@ def parser() -> argparse.ArgumentParser:
     add("--save-timing", metavar="FILE", help="on a board, write the times and what is needed to refit the estimates")
     add("--repeat", type=_positive, default=1, metavar="N", help="timed runs, after a warm-up")
     add("--print-top", type=_positive, metavar="N", help="print the N largest values of the first output")
+
+    add = command(
+        "selftest", "run a stored input, and report the chip, the driver, the result and the time"
+    ).add_argument
+    add("package", metavar="FILE", help="a package, or an exported .nb or .tflite file")
+    add("--device", choices=_DEVICES, help="default: npu, or cpu for a package without one")
 
     verifying = command("verify", "compare a package with its source model")
     verifying.add_argument("model", metavar="MODEL")
@@ -201,6 +227,9 @@ def parser() -> argparse.ArgumentParser:
     add("--from", dest="source", metavar="PATH", help="install from this wheel, or use this SDK folder")
     add("--target", default="imx8mp", help="the chip for status and env (default: %(default)s)")
 
+    command("runtime", "write the light runtime, a wheel for boards that needs only NumPy").add_argument(
+        "-o", "--output", default=".", metavar="FOLDER", help="default: this folder"
+    )
     command("targets", "list the chips").add_argument(
         "--faults", action="store_true", help="print the manual's page on the driver's faults"
     )

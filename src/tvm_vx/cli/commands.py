@@ -1,5 +1,7 @@
 """Each command, as a thin layer on the Python call of its name. Imports are late, so that a board needs no compiler."""
 
+from __future__ import annotations
+
 import json
 import shlex
 import statistics
@@ -23,9 +25,8 @@ from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.runtime.samples import Batch, Sample, read_arrays, write_arrays
-from tvm_vx.target import Chip, chips, parse_target
 
-_DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "cpp": "module"}
+_DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "tflite": "module.tflite", "c": "module", "cpp": "module"}
 
 
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
@@ -53,7 +54,11 @@ def _refuse_overwriting(outputs: list[str | None], inputs: list[str | None]) -> 
 
 def _package(arguments: Namespace) -> Package:
     package = Package.open(arguments.package)
-    if arguments.target and (wanted := parse_target(arguments.target).name) != package.target:
+    if arguments.target in (None, "", package.target):
+        return package
+    from tvm_vx.target import parse_target
+
+    if (wanted := parse_target(arguments.target).name) != package.target:
         raise InputError(
             f"'{arguments.package}' was compiled for {package.target}, not {wanted}. Compile it with --target {wanted}."
         )
@@ -64,6 +69,7 @@ def compile_command(arguments: Namespace) -> None:
     output, seconds = arguments.output or _DEFAULT_OUTPUTS[arguments.output_format], dict[str, float]()
     _refuse_overwriting([output, arguments.save_quantization], [arguments.model, arguments.calibration])
     extras = _given(arguments, "output_format", "tuning_records", "save_quantization", "dump_code")
+    extras |= _given(arguments, "board_api", "nbg_version", "precompile")
     package = tvm_vx.compile(
         arguments.model, arguments.target, output, pass_times=seconds, **extras, **_options(arguments)
     )
@@ -162,6 +168,12 @@ def run_command(arguments: Namespace) -> None:
             print(timing.comparison(package, times_ms))
 
 
+def selftest_command(arguments: Namespace) -> int:
+    test = tvm_vx.selftest(arguments.package, device=arguments.device)
+    print(tables.printable(test))
+    return test.error.exit_code if test.error else int(not test.passed)
+
+
 def verify_command(arguments: Namespace) -> int:
     from tvm_vx.report.verdict import print_verification
 
@@ -207,14 +219,17 @@ def tune_command(arguments: Namespace) -> None:
     print(tables.printable(f"Compile with --tuning-records {arguments.output} and the same options."))
 
 
-def _sdk_chip(arguments: Namespace) -> Chip:
-    if (chip := parse_target(arguments.target).chip) is None:
-        raise InputError("--target has to name a chip here. `vxc targets` lists them.")
-    return chip
+def runtime_command(arguments: Namespace) -> None:
+    from tvm_vx.export.light_runtime import write_wheel
+
+    print(tables.printable(f"Wrote {write_wheel(arguments.output)}"))
 
 
 def sdk_command(arguments: Namespace) -> None:
-    chip = _sdk_chip(arguments)
+    from tvm_vx.target import parse_target
+
+    if (chip := parse_target(arguments.target).chip) is None:
+        raise InputError("--target has to name a chip here. `vxc targets` lists them.")
     if arguments.source and arguments.action != "install":
         raise InputError("--from goes with `vxc sdk install`.")
     installed = sdk.install(arguments.source) if arguments.action == "install" else sdk.require()
@@ -234,13 +249,19 @@ def sdk_command(arguments: Namespace) -> None:
 
 
 def targets_command(arguments: Namespace) -> None:
+    from tvm_vx.target import chips
+
     if arguments.faults:
         from tvm_vx.report import faults
 
         print(faults.faults_page(), end="")
         return
-    rows = [[chip.name, chip.product, chip.simulator_id] for chip in chips().values()]
-    tables.print_table(["target", "chip", "simulator id"], [*rows, ["llvm", "the CPU alone", None]])
+    rows = [
+        [chip.name, chip.product, chip.simulator_id, chip.board_api, chip.nbg_version and f"0x{chip.nbg_version:X}"]
+        for chip in chips().values()
+    ]
+    headers = ["target", "chip", "simulator id", "board API", "NBG version"]
+    tables.print_table(headers, [*rows, ["llvm", "the CPU alone", None, None, None]])
     print("For a chip that is not listed, give its simulator id as the target.")
 
 

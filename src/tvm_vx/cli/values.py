@@ -1,5 +1,7 @@
 """Parsing the values of flags. A malformed entry is an error, never skipped."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import re

@@ -1,44 +1,111 @@
-"""The output formats: checking a request for one, and handing the package to its writer."""
+"""The output formats: checking a request for one, completing the package for it, and handing that to its writer."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import InputError, choices_hint
-from tvm_vx.export import cpp_project, dumps, nbg
+from tvm_vx.export import c_project, cpp_project, dumps, nbg, projects, tflite_file
+from tvm_vx.export.nbg_versions import parse_version
 from tvm_vx.export.packaging import Packager
+from tvm_vx.export.precompiling import with_graphs
+from tvm_vx.export.self_tests import with_self_test
 from tvm_vx.files import PathLike
-from tvm_vx.runtime import sdk
+from tvm_vx.runtime import precompiled, sdk
 from tvm_vx.runtime.package import Package
+from tvm_vx.target import Chip, Target
 
-OUTPUT_FORMATS = ("tar", "cpp", "nbg")
-NPU_ONLY = ("nbg",)
-
-
-def check_request(output: PathLike | None, output_format: str, dump_code: Sequence[str]) -> None:
-    """What can be refused before any time is spent."""
-    for flag, given, known in (
-        ("--output-format", [output_format], OUTPUT_FORMATS),
-        ("--dump-code", dump_code, dumps.KINDS),
-    ):
-        if unknown := [name for name in given if name not in known]:
-            raise InputError(f"{flag} '{unknown[0]}' is unknown. {choices_hint(unknown[0], known)}")
-    if output is None:
-        if dump_code or output_format != "tar":
-            raise InputError("Code dumps and the cpp and nbg formats are written to files. Give an output path.")
-    elif output_format == "cpp":
-        cpp_project.check_destination(Path(output))
-    elif Path(output).is_dir():
-        raise InputError(f"-o '{output}' is a folder. Name a file.")
-    if output_format == "nbg":
-        sdk.require()
+OUTPUT_FORMATS = ("tar", "c", "cpp", "nbg", "tflite")
+NPU_ONLY = ("nbg", "tflite")
+_FOR_EITHER_API = ("c", "nbg")
+_PRECOMPILED = ("c", *NPU_ONLY)
 
 
-def write(packager: Packager, package: Package, output: PathLike, output_format: str) -> None:
-    if output_format == "tar":
-        package.save(output)
-    elif package.target == "llvm":
-        raise InputError(f"--output-format {output_format} is for an NPU. Name a chip in --target.")
-    elif output_format == "cpp":
-        cpp_project.write(package, packager.host_objects(), Path(output))
-    else:
-        nbg.write(package, Path(output))
+@dataclass(frozen=True)
+class Request:
+    output: PathLike | None
+    output_format: str = "tar"
+    board_api: str | None = None
+    nbg_version: int | str | None = None
+    precompile: bool | None = None
+
+    @property
+    def _needs_nbgs(self) -> bool:
+        return self.output_format in _PRECOMPILED or bool(self.precompile) or self.nbg_version is not None
+
+    def _board_api(self, chip: Chip) -> str:
+        return self.board_api or (chip.board_api if self.output_format in _FOR_EITHER_API else "openvx")
+
+    def check(self, target: Target, dump_code: Sequence[str]) -> None:
+        """What can be refused before any time is spent."""
+        for flag, given, known in (
+            ("--output-format", [self.output_format], OUTPUT_FORMATS),
+            ("--board-api", [self.board_api] if self.board_api else [], c_project.BOARD_APIS),
+            ("--dump-code", dump_code, dumps.KINDS),
+        ):
+            if unknown := [name for name in given if name not in known]:
+                raise InputError(f"{flag} '{unknown[0]}' is unknown. {choices_hint(unknown[0], known)}")
+        if self.output is None:
+            if dump_code or self.output_format != "tar":
+                raise InputError("Code dumps and every format but tar are written to files. Give an output path.")
+        elif self.output_format in ("c", "cpp"):
+            projects.check_destination(Path(self.output))
+        elif Path(self.output).is_dir():
+            raise InputError(f"-o '{self.output}' is a folder. Name a file.")
+        self._check_board_flags(target)
+
+    def _check_board_flags(self, target: Target) -> None:
+        if self.nbg_version is not None:
+            parse_version(self.nbg_version)
+        if self.board_api and self.output_format not in _FOR_EITHER_API:
+            raise InputError("--board-api goes with --output-format c or nbg.")
+        if self._needs_nbgs and self.output_format == "cpp":
+            raise InputError("A cpp project holds no NBG, so --precompile and --nbg-version do not apply. Use c.")
+        if self._needs_nbgs and self.precompile is False:
+            raise InputError("--no-precompile leaves the NBG out, and --output-format or --nbg-version asks for one.")
+        if target.chip is None and (self._needs_nbgs or self.output_format != "tar"):
+            asked = "An NBG" if self.output_format == "tar" else f"--output-format {self.output_format}"
+            raise InputError(f"{asked} is for an NPU. Name a chip in --target.")
+        if self._needs_nbgs:
+            sdk.require()
+
+    def _completed(self, package: Package, compilation: Compilation) -> Package:
+        """An NBG holds the weights again and takes a run of the simulator, so only a package for a board gets one."""
+        chip, host, options = compilation.target.chip, compilation.target.host, compilation.options
+        is_for_a_board = bool(host.triple or options.cross_compiler or options.sysroot)
+        is_wanted = self.output_format == "tar" and self.precompile is None and is_for_a_board
+        if chip and (self._needs_nbgs or is_wanted):
+            version = chip.nbg_version if self.nbg_version is None else parse_version(self.nbg_version)
+            if sdk.find():
+                excuse = None if self._needs_nbgs else compilation.note
+                package = with_graphs(package, version, self._board_api(chip), excuse)
+            elif package.manifest["regions"]:
+                compilation.note(
+                    "Without the SDK nothing is precompiled, so a board needs TIM-VX. Run: vxc sdk install"
+                )
+        stored = [precompiled.member(region["name"]) in package.files for region in package.manifest["regions"]]
+        return with_self_test(package, "sim" if stored and all(stored) else "cpu")
+
+    def fulfil(self, package: Package, compilation: Compilation, lowered: Lowered, packager: Packager) -> Package:
+        """The package with its NBGs and its self-test, after writing whatever was asked for."""
+        # A format's refusals come before the time on the simulator.
+        if self.output_format == "c":
+            program = c_project.program_for(package, lowered.partitioned.main, compilation.model)
+        elif self.output_format == "tflite":
+            tflite_file.check(package)
+        elif self.output_format == "nbg":
+            nbg.OneGraph.of(package)
+        package, chip = self._completed(package, compilation), compilation.target.chip
+        if self.output is None:
+            return package
+        path = Path(self.output)
+        if self.output_format == "tar" or chip is None:
+            package.save(self.output)
+        elif self.output_format == "c":
+            c_project.write(package, program, self._board_api(chip), path)
+        elif self.output_format == "cpp":
+            cpp_project.write(package, packager.host_objects(), path)
+        else:
+            (nbg if self.output_format == "nbg" else tflite_file).write(package, path)
+        return package

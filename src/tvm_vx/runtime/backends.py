@@ -1,10 +1,13 @@
 """Where a package's compiled code runs. A backend takes and gives arrays in the stored formats."""
 
+from __future__ import annotations
+
 import functools
 import platform
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +20,7 @@ from tvm_vx.runtime import sdk
 from tvm_vx.runtime.machine import Paced, present_features
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.regions import Regions
-from tvm_vx.runtime.toolchain import link_library
+from tvm_vx.runtime.toolchain import link_library, runs_here
 from tvm_vx.runtime.weights import stored_arguments
 
 DEVICES = ("cpu", "sim", "npu")
@@ -31,16 +34,11 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def _family(name: str) -> str:
-    name = name.lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
-    return "arm" if name.startswith("arm") else name
-
-
 def build_for_this_machine(package: Package) -> dict[str, Any]:
     builds, present = package.manifest["builds"], present_features()
     complaint = f"for {' and '.join(build['triple'] for build in builds)}, and this machine is {platform.machine()}"
     for build in builds:
-        if _family(build["triple"].split("-")[0]) == _family(platform.machine()):
+        if runs_here(build["triple"]):
             if not (lacking := [name for name in build["features"] if present is not None and name not in present]):
                 return dict(build)
             complaint = f"for the CPU {build['cpu']}, and this machine lacks {', '.join(lacking)}"
@@ -72,7 +70,7 @@ class VirtualMachine:
         import tvm_ffi
         from tvm.runtime.vm import VirtualMachine
 
-        self._regions = regions
+        self.regions = regions
         folder = f"{build_for_this_machine(package)['folder']}/{'host' if regions else 'twin'}"
         module = _load(package.folder(folder))
         self._weights = stored_arguments(package.files, folder)
@@ -103,8 +101,8 @@ class VirtualMachine:
             raise
 
     def close(self) -> None:
-        if self._regions:
-            self._regions.close()
+        if self.regions:
+            self.regions.close()
 
 
 def _call_region(regions: Any, name: str, failures: list[BaseException], *tensors: Any) -> None:
@@ -121,16 +119,16 @@ class RegionsOnly:
     """A wholly offloaded model, which needs none of TVM: its program only passes tensors between regions."""
 
     def __init__(self, program: Mapping[str, Any], regions: Any) -> None:
-        self._program, self._regions = program, regions
+        self._program, self.regions = program, regions
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         values = list(inputs)
         for call in self._program["calls"]:
-            values += self._regions.run(call["region"], [values[at] for at in call["inputs"]])
+            values += self.regions.run(call["region"], [values[at] for at in call["inputs"]])
         return [values[at] for at in self._program["outputs"]]
 
     def close(self) -> None:
-        self._regions.close()
+        self.regions.close()
 
 
 def open_backend(
@@ -140,6 +138,13 @@ def open_backend(
         raise InputError(
             f"The package was compiled for llvm, so it has nothing for --device {device}. Use "
             "--device cpu, or compile for a chip."
+        )
+    if (device == "cpu" or not package.manifest.get("program")) and find_spec("tvm") is None:
+        raise InputError(
+            "--device cpu needs TVM, which is not installed. Use --device npu, or install all of tvm-vx."
+            if device == "cpu"
+            else "Part of this model runs on the CPU and needs TVM, which is not installed. Install all of tvm-vx, "
+            "or compile the model with --output-format c."
         )
     if device == "cpu":
         if driver_log is not None:

@@ -1,5 +1,7 @@
 """The vendor's driver, in a child process: it aborts, hangs, writes files and fixes its chip for life."""
 
+from __future__ import annotations
+
 import itertools
 import json
 import os
@@ -29,6 +31,9 @@ from tvm_vx.runtime.sdk import Sdk
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
 # "failed to generate ... block info" is only the scheduler giving up one tiling for another.
 _FAILURE = re.compile(r"^(?:E \[|.*\b(?:[Ff]ail(?:ed)? to(?! generate \w+ block info)|Assertion)\b).*", re.MULTILINE)
+# The root can be a folder or the light runtime's wheel.
+_IMPORT_ROOT = os.path.abspath(Path(__file__).parents[2])
+_CHILD = f"import sys; sys.path.append(sys.argv[-1]); import {driver_child.__name__} as child; child.main()"
 CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
 
 
@@ -36,6 +41,9 @@ CYCLE_MODEL = {"NN_EXT_SHOW_PERF": "1", "VIV_VX_DEBUG_LEVEL": "1"}
 class GraphHandle:
     id: int
     name: str
+
+
+_NO_GRAPH = GraphHandle(-1, "")
 
 
 def _stop(process: subprocess.Popen[bytes], descriptors: Sequence[int], scratch: Path) -> None:
@@ -76,6 +84,7 @@ class Driver:
         self.last_log = ""
         """What the driver printed during the latest call."""
         environment = os.environ | sdk.environment(simulator_id, memory) | (CYCLE_MODEL if cycles else {})
+        environment["TVM_VX_OWN_PROCESS"] = "1"
         their_requests, self._requests = os.pipe()
         self._replies, their_replies = os.pipe()
         theirs = (their_requests, their_replies)
@@ -83,7 +92,7 @@ class Driver:
         lifetime = "bound" if threading.current_thread() is threading.main_thread() else "free"
         with self._log_path.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", driver_child.__file__, *map(str, theirs), lifetime],
+                [sys.executable, "-I", "-S", "-c", _CHILD, *map(str, theirs), lifetime, _IMPORT_ROOT],
                 cwd=self._scratch,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -95,7 +104,7 @@ class Driver:
             os.close(descriptor)
         self.stop = weakref.finalize(self, _stop, self._process, (self._requests, self._replies), self._scratch)
 
-    def __enter__(self) -> "Driver":
+    def __enter__(self) -> Driver:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,6 +123,17 @@ class Driver:
         graph = GraphHandle(next(self._ids), name)
         self._call(graph, "open", arguments, library=str(library), symbol=symbol)
         return graph
+
+    def load(self, name: str, binary: bytes, inputs: Sequence[Any], outputs: Sequence[Any]) -> GraphHandle:
+        """Create a graph from its precompiled (NBG) form."""
+        graph = GraphHandle(next(self._ids), name)
+        self._call(graph, "load", [binary], library=str(self.sdk.openvx), inputs=inputs, outputs=outputs)
+        return graph
+
+    def chip_id(self) -> int | None:
+        """None if the driver does not tell."""
+        found: int | None = json.loads(self._call(_NO_GRAPH, "identify", library=str(self.sdk.openvx))[0])
+        return found
 
     def compile(self, graph: GraphHandle) -> None:
         self._call(graph, "compile")
@@ -149,7 +169,7 @@ class Driver:
             raise
         self._read_log()
         if status != b"ok":
-            self._fail(graph, f"could not {action} it")
+            self._fail(graph, f"could not {action} it" + (f" ({result[0].decode()})" if result[0] else ""))
         if _FAILURE.search(self.last_log):
             self._fail(graph, "logged a failure, so its results cannot be trusted")
         self._check_chip(graph)
@@ -187,6 +207,7 @@ class Driver:
         self.stop()
         kept = cache_root() / "logs" / f"driver-{digest(log)[:12]}.log"
         write_bytes(kept, log)
+        subject = f"NPU region {graph.name}" if graph.name else "Opening the NPU"
         clue = _FAILURE.search(log.decode(errors="replace"))
         said = f"\nIt said: {clue[0].strip()[:300]}" if clue else ""
-        raise SdkError(f"NPU region {graph.name}: the driver {what}.{said}\nIts log is kept in {kept}")
+        raise SdkError(f"{subject}: the driver {what}.{said}\nIts log is kept in {kept}")

@@ -3,7 +3,10 @@
 A message is a count of parts, then each part's size and bytes. A request's first part is JSON.
 """
 
+from __future__ import annotations
+
 import ctypes
+import functools
 import json
 import os
 import signal
@@ -11,6 +14,8 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from tvm_vx.runtime.openvx import Context, Precompiled, RefusedError
 
 _PR_SET_PDEATHSIG = 1
 _SIZE = struct.Struct("<Q")
@@ -27,43 +32,71 @@ def unpack(read: Callable[[int], bytes]) -> list[bytes]:
     return [read(size()) for _ in range(size())]
 
 
+class Built:
+    """A graph that generated C++ builds, driven through the C functions of `vx_loader.h`."""
+
+    def __init__(self, library: str, symbol: str, arguments: Sequence[bytes]) -> None:
+        self._library = ctypes.CDLL(library)
+        create = self._library[symbol]
+        create.restype = ctypes.c_void_p
+        self._handle = ctypes.c_void_p(create(*arguments))
+        if not self._handle:
+            raise RefusedError
+
+    def compile(self) -> None:
+        if not self._library.vx_compile(self._handle):
+            raise RefusedError
+
+    def export(self) -> bytes:
+        size = ctypes.c_size_t()
+        self._library.vx_export.restype = ctypes.c_void_p
+        if not (address := self._library.vx_export(self._handle, ctypes.byref(size))):
+            raise RefusedError
+        return ctypes.string_at(address, size.value)
+
+    def run(self, inputs: Sequence[bytes], output_bytes: Sequence[int]) -> list[bytes]:
+        outputs = [ctypes.create_string_buffer(size) for size in output_bytes]
+        sources = (ctypes.c_char_p * len(inputs))(*inputs)
+        targets = (ctypes.c_void_p * len(outputs))(*map(ctypes.addressof, outputs))
+        if not self._library.vx_run(self._handle, sources, targets):
+            raise RefusedError
+        return [output.raw for output in outputs]
+
+    def close(self) -> None:
+        self._library.vx_close(self._handle)
+
+
 class Graphs:
-    """The open graphs, driven through the C functions of `vx_loader.h`."""
+    """The open graphs. Each method answers the request of its name."""
 
     def __init__(self) -> None:
-        self._open: dict[int, tuple[ctypes.CDLL, ctypes.c_void_p]] = {}
+        self._open: dict[int, Built | Precompiled] = {}
+        self._context = functools.cache(Context)
 
-    def open(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes] | None:
-        library = ctypes.CDLL(request["library"])
-        create = library[request["symbol"]]
-        create.restype = ctypes.c_void_p
-        handle = ctypes.c_void_p(create(*parts))
-        if not handle:
-            return None
-        self._open[request["id"]] = library, handle
+    def open(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
+        self._open[request["id"]] = Built(request["library"], request["symbol"], parts)
         return []
 
-    def compile(self, request: dict[str, Any], _: list[bytes]) -> list[bytes] | None:
-        library, handle = self._open[request["id"]]
-        return [] if library.vx_compile(handle) else None
+    def load(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
+        context = self._context(request["library"])
+        self._open[request["id"]] = Precompiled(context, parts[0], request["inputs"], request["outputs"])
+        return []
 
-    def export(self, request: dict[str, Any], _: list[bytes]) -> list[bytes] | None:
-        library, handle = self._open[request["id"]]
-        size = ctypes.c_size_t()
-        library.vx_export.restype = ctypes.c_void_p
-        address = library.vx_export(handle, ctypes.byref(size))
-        return [ctypes.string_at(address, size.value)] if address else None
+    def identify(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
+        return [json.dumps(self._context(request["library"]).chip_id()).encode()]
 
-    def run(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes] | None:
-        library, handle = self._open[request["id"]]
-        outputs = [ctypes.create_string_buffer(size) for size in request["output_bytes"]]
-        sources = (ctypes.c_char_p * len(parts))(*parts)
-        targets = (ctypes.c_void_p * len(outputs))(*map(ctypes.addressof, outputs))
-        return [output.raw for output in outputs] if library.vx_run(handle, sources, targets) else None
+    def compile(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
+        self._open[request["id"]].compile()
+        return []
 
-    def close(self, request: dict[str, Any], _: list[bytes]) -> list[bytes] | None:
-        library, handle = self._open.pop(request["id"])
-        library.vx_close(handle)
+    def export(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
+        return [self._open[request["id"]].export()]
+
+    def run(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
+        return self._open[request["id"]].run(parts, request["output_bytes"])
+
+    def close(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
+        self._open.pop(request["id"]).close()
         return []
 
 
@@ -78,12 +111,11 @@ def main() -> None:
     while requests.peek(1) and os.getppid() == parent:
         header, *parts = unpack(requests.read)
         request = json.loads(header)
-        result = getattr(graphs, request["action"])(request, parts)
+        try:
+            reply = [b"ok", *getattr(graphs, request["action"])(request, parts)]
+        except (OSError, RefusedError) as error:
+            reply = [b"failed", str(error).encode()]
         libc.fflush(None)
-        replies.write(pack([b"failed"] if result is None else [b"ok", *result]))
+        replies.write(pack(reply))
         replies.flush()
     os._exit(0)  # The driver's exit handlers can crash, and nothing is left to save.
-
-
-if __name__ == "__main__":
-    main()

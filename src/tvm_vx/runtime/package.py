@@ -1,5 +1,7 @@
 """The package: a tar file with a manifest, compiled CPU code, and each NPU region as source and weights."""
 
+from __future__ import annotations
+
 import hashlib
 import io
 import json
@@ -18,6 +20,7 @@ from tvm_vx.runtime.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+SELF_TEST = "self_test.json"
 _CHECKSUMS = "checksums.json"
 _MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
 _REQUIRED = {
@@ -112,7 +115,7 @@ class Package:
         write_bytes(path, self.to_bytes())
 
     @staticmethod
-    def from_bytes(content: bytes) -> "Package":
+    def from_bytes(content: bytes) -> Package:
         files = _members(content)
         if MANIFEST not in files:
             raise InputError(f"it has no {MANIFEST}, so it is not a tvm-vx package")
@@ -133,7 +136,7 @@ class Package:
         return package
 
     @staticmethod
-    def open(source: "PathLike | Package") -> "Package":
+    def open(source: PathLike | Package) -> Package:
         if isinstance(source, Package):
             return source
         content = read_bytes(source, "package")

@@ -1,5 +1,7 @@
 """A model's inputs and outputs, and the conversions between the user's arrays and the compiled code's."""
 
+from __future__ import annotations
+
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -85,7 +87,7 @@ class Port:
         return entry | {key: value for key, value in optional.items() if value}
 
     @staticmethod
-    def from_json(entry: dict[str, Any]) -> "Port":
+    def from_json(entry: dict[str, Any]) -> Port:
         shape = tuple(int(extent) for extent in entry["shape"])
         limits.check_shape(shape, "an input or output")
         model, stored = (entry.get(key) and Format.from_json(entry[key]) for key in ("quantization", "npu_format"))

@@ -1,4 +1,6 @@
-"""A package's NPU regions in the driver, built from their C++ or loaded from the cache of compiled graphs."""
+"""A package's NPU regions in the driver: from its precompiled graphs, or built from its C++ and then cached."""
+
+from __future__ import annotations
 
 import contextlib
 import logging
@@ -10,10 +12,11 @@ from typing import Any
 from tvm_vx.errors import SdkError
 from tvm_vx.files import PathLike, cache_root, cached_folder, digest, write_bytes
 from tvm_vx.formats import Array
-from tvm_vx.runtime import precompiled
+from tvm_vx.runtime import board, precompiled
 from tvm_vx.runtime.driver import Driver, GraphHandle
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.sdk import Sdk
+from tvm_vx.runtime.toolchain import runs_here
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +37,19 @@ class Regions:
         self._simulator_id = package.manifest["simulator_id"] if simulated else None
         self._sources = package.folder("regions")
         self._uses_cache = driver_log is None
+        # Only a graph that the driver compiles itself puts its cycles in the log.
+        self._uses_stored = driver_log is None or not self._can_build
         self._log: list[str] = []
         self._graphs: dict[str, GraphHandle] = {}
+        self.latest: dict[str, list[Array]] = {}
+        """What each region gave when it last ran."""
         self._driver = self._start()
+        if not simulated:
+            try:
+                board.check_chip(self._driver.chip_id(), package.target, package.manifest["simulator_id"])
+            except SdkError:
+                self.close()
+                raise
 
     def _start(self) -> Driver:
         memory = sum(entry["memory"] for entry in self._entries.values())
@@ -48,18 +61,34 @@ class Regions:
             listener=self._log.append if self._driver_log else None,
         )
 
+    @property
+    def _prelinked(self) -> bytes | None:
+        builds = [] if self._simulator_id else self._package.manifest["builds"]
+        found = (
+            self._package.files.get(f"{each['folder']}/regions.so") for each in builds if runs_here(each["triple"])
+        )
+        return next(filter(None, found), None)
+
+    @property
+    def _can_build(self) -> bool:
+        return bool(self._sources and (self._prelinked or self._sdk.include))
+
     def _library(self) -> Path:
-        builds = [build for build in self._package.manifest["builds"] if build["triple"].startswith(platform.machine())]
-        for build in () if self._simulator_id else builds:
-            if linked := self._package.files.get(f"{build['folder']}/regions.so"):
-                return (
-                    cached_folder("libraries", digest(linked), lambda draft: (draft / "library.so").write_bytes(linked))
-                    / "library.so"
-                )
-        return self._sdk.library(library_sources(self._sources))
+        if linked := self._prelinked:
+            folder = cached_folder("libraries", digest(linked), lambda new: (new / "library.so").write_bytes(linked))
+            return folder / "library.so"
+        try:
+            return self._sdk.library(library_sources(self._sources))
+        except SdkError as error:
+            if self._simulator_id:
+                raise
+            raise SdkError(
+                f"{str(error).rstrip()}\nA board needs no compiler and no headers for a package that was compiled "
+                "with --precompile."
+            ) from error
 
     def binary(self, name: str) -> bytes:
-        """A region's precompiled graph. The chip, the driver and the content all pick the cache's entry."""
+        """A region as this driver precompiles it. The chip, the driver and the content all pick the cache's entry."""
         chip = self._simulator_id or f"board {platform.node()}"
         shared = (
             content for file, content in self._sources.items() if file.endswith(".h") or file.startswith(f"{name}.")
@@ -76,6 +105,14 @@ class Regions:
         return content
 
     def _open(self, name: str) -> GraphHandle:
+        if self._uses_stored and (stored := self._package.files.get(precompiled.member(name))):
+            try:
+                return precompiled.open_binary(self._driver, name, stored, self._entries[name])
+            except SdkError as error:
+                if not self._can_build:
+                    raise SdkError(f"{board.rejection(stored)}\n{error}") from error
+                log.warning("%s For now, %s is built from its source.", board.rejection(stored), name)
+                self._uses_stored, self._graphs, self._driver = False, {}, self._start()
         if self._uses_cache:
             try:
                 return precompiled.open_binary(self._driver, name, self.binary(name), self._entries[name])
@@ -88,15 +125,25 @@ class Regions:
         self._driver.compile(graph)
         return graph
 
+    def _graph(self, name: str) -> GraphHandle:
+        if name not in self._graphs:
+            graph = self._open(name)
+            self._graphs[name] = graph
+        return self._graphs[name]
+
+    def open_all(self) -> None:
+        """Otherwise each region is opened when it first runs."""
+        for name in self._entries:
+            self._graph(name)
+
     def input_count(self, name: str) -> int:
         return len(self._entries[name]["inputs"])
 
     def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
-        if name not in self._graphs:
-            graph = self._open(name)
-            self._graphs[name] = graph
+        graph = self._graph(name)
         outputs = [(tuple(each["shape"]), each["dtype"]) for each in self._entries[name]["outputs"]]
-        return self._driver.run(self._graphs[name], inputs, outputs)
+        self.latest[name] = self._driver.run(graph, inputs, outputs)
+        return self.latest[name]
 
     def close(self) -> None:
         self._driver.stop()

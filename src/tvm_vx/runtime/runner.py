@@ -1,5 +1,7 @@
 """Running a package, with its state kept between calls."""
 
+from __future__ import annotations
+
 import logging
 import time
 from collections.abc import Mapping
@@ -16,6 +18,7 @@ from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.photos import Photos, photo_paths
 from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.regions import Regions
 from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
 from tvm_vx.runtime.saturation import SaturationWatch
 
@@ -59,6 +62,8 @@ class Runner:
         self._saturation = SaturationWatch(self.package)
         self.seconds = 0.0
         """What the latest sample took, where it ran. On the simulator this says nothing about a real NPU."""
+        self.results: list[Array] = []
+        """The latest sample's outputs, internal ones too, as the compiled code gave them."""
         self.reset()
         self._backend: Backend
         if tracker := rpc.tracker_of(rpc_tracker, rpc_key):
@@ -71,7 +76,12 @@ class Runner:
     def _local_backend(self, device: str, threads: int | None, driver_log: PathLike | None) -> Backend:
         return open_backend(self.package, device, threads, driver_log)
 
-    def __enter__(self) -> "Runner":
+    @property
+    def regions(self) -> Regions | None:
+        """None where no driver is in use on this machine."""
+        return getattr(self._backend, "regions", None)
+
+    def __enter__(self) -> Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -123,7 +133,7 @@ class Runner:
         stored = [
             port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs
         ]
-        results = self._backend.run(stored)
+        self.results = results = self._backend.run(stored)
         for at, made, given in self._feeds:
             alike = made.stored == given.stored and made.format == given.format
             state[given.name] = results[at].copy() if alike else given.to_stored(made.from_stored(results[at]))

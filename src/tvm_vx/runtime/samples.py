@@ -1,12 +1,14 @@
 """Arrays that users give: from files or from Python, one sample or many."""
 
+from __future__ import annotations
+
 import itertools
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from tvm_vx.formats import Array
 from tvm_vx.runtime.ports import Port
 
 Sample = dict[str, Array]
-Data = PathLike | Array | Mapping[str, Any] | Iterable[Any]
+Data = Union[PathLike, Array, Mapping[str, Any], Iterable[Any]]
 UNNAMED = "arr_0"
 _DAMAGE = (
     EOFError,
@@ -124,7 +126,7 @@ class Batch:
 
 def batch_of(data: Any, *model: Any) -> Batch:
     """A `Batch` from a file or from arrays; errors name the file."""
-    if not isinstance(data, str | Path):
+    if not isinstance(data, (str, Path)):
         return Batch(data, *model)
     arrays = read_arrays(data)
     try:
@@ -135,11 +137,11 @@ def batch_of(data: Any, *model: Any) -> Batch:
 
 def stream(data: Data, *model: Any) -> Iterator[Sample]:
     """The samples of a file, a folder of files in the order of their names, arrays, or an iterable of those."""
-    if isinstance(data, str | Path) and Path(data).is_dir():
+    if isinstance(data, (str, Path)) and Path(data).is_dir():
         if not (files := array_files(Path(data))):
             raise InputError(f"The folder '{data}' is empty of photos and of .npy and .npz files. Put samples in it.")
         data = files
-    parts = [data] if isinstance(data, str | Path | np.ndarray | Mapping) else data
+    parts = [data] if isinstance(data, (str, Path, np.ndarray, Mapping)) else data
     assert isinstance(parts, Iterable)
     return itertools.chain.from_iterable(batch_of(part, *model) for part in parts)
 

@@ -1,20 +1,27 @@
 """Finding and installing VeriSilicon's SDK, which this project may not redistribute."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
 import os
 import platform
+import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from tvm_vx.errors import InputError, SdkError, first_line
 from tvm_vx.files import PathLike, cache_root, cached_folder, digest, write_text
+from tvm_vx.runtime import board
 from tvm_vx.runtime.toolchain import cached_library
 
 log = logging.getLogger(__name__)
@@ -28,14 +35,15 @@ _INSIDE_ARCHIVE = PurePosixPath("vsi_sdk/prebuilt-sdk/x86_64_linux")
 
 @dataclass(frozen=True)
 class Sdk:
-    """A folder with TIM-VX's headers and libraries: the simulator's, or a board's."""
+    """A folder with the driver's libraries: the simulator's, or a board's."""
 
     root: Path
-    include: Path
+    include: Path | None
+    """TIM-VX's headers. Most boards have none, and run only what is precompiled."""
     lib: Path
 
     @staticmethod
-    def at(folder: PathLike) -> "Sdk | None":
+    def at(folder: PathLike) -> Sdk | None:
         base = Path(folder).absolute()
         for root in (base, base / _INSIDE_ARCHIVE, base / "usr", base / "usr/local"):
             includes = (root / "include/tim-vx", root / "include")
@@ -44,6 +52,26 @@ class Sdk:
             if include and libraries:
                 return Sdk(root, include, libraries[0].parent)
         return None
+
+    @staticmethod
+    def without_headers(folder: PathLike) -> Sdk | None:
+        base = Path(folder).absolute()
+        patterns = ("lib*/libOpenVX.so*", "lib/*/libOpenVX.so*", "libOpenVX.so*")
+        for root in (base, base / "usr", base / "usr/local"):
+            if found := next((path for pattern in patterns for path in sorted(root.glob(pattern))), None):
+                return Sdk(root, None, found.parent)
+        return None
+
+    @property
+    def openvx(self) -> Path:
+        """A board may have only the name with a version, or keep it apart from TIM-VX, where the loader finds it."""
+        return min(self.lib.glob("libOpenVX.so*"), default=Path("libOpenVX.so"))
+
+    @property
+    def driver_version(self) -> str:
+        """As the vendor numbers it. No call gives it, but a library holds it as text."""
+        stamps = (re.search(rb"\$VERSION\$([\w.:]+)", path.read_bytes()) for path in self.lib.glob("libGAL.so*"))
+        return next((stamp[1].decode() for stamp in stamps if stamp), "of unknown version")
 
     @property
     def version(self) -> str:
@@ -65,6 +93,8 @@ class Sdk:
 
     def library(self, files: Mapping[str, bytes], *flags: str) -> Path:
         """The shared library built from these files against this SDK."""
+        if self.include is None:
+            raise SdkError(f"The regions have to be built, and there are no TIM-VX headers under {self.root}.")
         return cached_library(files, [*self.compile_flags, *self.link_flags, *flags], self.version)
 
     def environment(self, simulator_id: str | None, memory: int = 0) -> dict[str, str]:
@@ -101,14 +131,16 @@ def require() -> Sdk:
 
 
 def on_board() -> Sdk:
-    """This machine's own TIM-VX, for running on a real NPU."""
-    if chosen := os.environ.get("TVM_VX_BOARD_SDK"):
-        return _checked(chosen, "TVM_VX_BOARD_SDK")
-    if sdk := Sdk.at("/usr") or Sdk.at("/usr/local"):
+    """This machine's own driver, for running on a real NPU."""
+    board.check_device_node()
+    chosen = os.environ.get("TVM_VX_BOARD_SDK")
+    if sdk := Sdk.at(chosen or "/") or Sdk.without_headers(chosen or "/"):
         return sdk
+    if chosen:
+        raise SdkError(f"TVM_VX_BOARD_SDK is '{chosen}', which has no libOpenVX.so. Fix or unset it.")
     raise SdkError(
-        "This machine has no TIM-VX under /usr, so --device npu has no driver to run on. "
-        "On a board, set TVM_VX_BOARD_SDK to the folder with its include/ and lib/; elsewhere use --device sim."
+        "This machine has no libOpenVX.so under /usr, so --device npu has no driver to run on. "
+        "On a board, set TVM_VX_BOARD_SDK to the folder with the driver's libraries; elsewhere use --device sim."
     )
 
 
@@ -141,12 +173,32 @@ def install(source: PathLike | None = None) -> Sdk:
     return require()
 
 
+def _pip() -> list[str]:
+    """An environment that uv made has no pip. Python carries one as a wheel, and uv can fetch one."""
+    if find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    folders = (sysconfig.get_config_var("WHEEL_PKG_DIR"), Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled"))
+    if wheel := next((path for folder in folders if folder for path in Path(folder).glob("pip-*.whl")), None):
+        return [sys.executable, str(wheel / "pip")]
+    if uv := shutil.which("uv"):
+        return [uv, "tool", "run", "pip"]
+    raise SdkError(
+        "Neither pip nor uv is here to download the SDK. Install one, or fetch the wheel of "
+        f"acuitylite {WHEEL_VERSION} for Python 3.12 elsewhere, then: vxc sdk install --from WHEEL"
+    )
+
+
+def _with_uvs_index() -> dict[str, str]:
+    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
+    return {**({"PIP_INDEX_URL": index} if index else {}), **os.environ}
+
+
 def _download(folder: Path) -> Path:
     log.info("Downloading acuitylite %s (235 MB) with pip", WHEEL_VERSION)
     options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version", "3.12"]
     wanted = f"acuitylite=={WHEEL_VERSION}"
-    command = [sys.executable, "-m", "pip", "download", *options, "--dest", str(folder), wanted]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    command = [*_pip(), "download", *options, "--dest", str(folder), wanted]
+    result = subprocess.run(command, capture_output=True, text=True, check=False, env=_with_uvs_index())
     wheel = next(folder.glob("*.whl"), None)
     if result.returncode or wheel is None:
         cause = (result.stderr.strip().splitlines() or ["no output"])[-1]
@@ -159,8 +211,7 @@ def _download(folder: Path) -> Path:
 
 def _check_hash(wheel: Path) -> None:
     try:
-        with wheel.open("rb") as stream:
-            found = hashlib.file_digest(stream, "sha256").hexdigest()
+        found = hashlib.sha256(wheel.read_bytes()).hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read '{wheel}': {error.strerror}. Give a wheel or an SDK folder.") from error
     if found != WHEEL_SHA256:
@@ -172,11 +223,7 @@ def _check_hash(wheel: Path) -> None:
 
 def _unpack(wheel: Path, folder: Path) -> None:
     try:
-        with (
-            zipfile.ZipFile(wheel) as outer,
-            outer.open(_ARCHIVE) as stream,
-            tarfile.open(fileobj=stream, mode="r|gz") as archive,
-        ):
+        with zipfile.ZipFile(wheel) as outer, tarfile.open(fileobj=outer.open(_ARCHIVE), mode="r|gz") as archive:
             for member in archive:
                 path = PurePosixPath(member.name)
                 if _INSIDE_ARCHIVE in path.parents:

@@ -1,6 +1,9 @@
 """Calling the C++ compiler, with the results cached by content."""
 
+from __future__ import annotations
+
 import os
+import platform
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -8,6 +11,16 @@ from pathlib import Path
 
 from tvm_vx.errors import SdkError
 from tvm_vx.files import cached_folder, digest
+
+
+def _family(name: str) -> str:
+    name = name.lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
+    return "arm" if name.startswith("arm") else name
+
+
+def runs_here(triple: str) -> bool:
+    """Whether code for this triple suits the machine's kind of CPU, which has several names."""
+    return _family(triple.split("-")[0]) == _family(platform.machine())
 
 
 def default_compiler() -> str:

@@ -1,4 +1,4 @@
-// What a caller can do with an NPU region, whether it was built call by call or loaded precompiled.
+// What a caller can do with an NPU region, and the settings that its driver needs.
 #ifndef TVM_VX_REGION_H_
 #define TVM_VX_REGION_H_
 
@@ -15,6 +15,12 @@ class Region {
   virtual bool Run(const void* const* inputs, void* const* outputs) = 0;
   virtual const std::vector<char>* Export() { return nullptr; }
 };
+
+// Why regions refuse to compile, where that is known.
+inline std::string& Complaint() {
+  static std::string sentence;
+  return sentence;
+}
 
 // The driver reads its graph transforms from the environment. Three give wrong answers with no error:
 // software pipelining hands every branch of a Split or Slice the same data, conv2fc moves a convolution

@@ -1,0 +1,173 @@
+/* The C API, on the tables of `vx_program.c` and the board's library. */
+#include "vx_model.h"
+
+#include <stdlib.h>
+
+#include "vx_program.h"
+
+static const vx_program* const program = &vx_the_program;
+#define EACH_STATE(state) \
+  for (const vx_state* state = program->states; state < program->states + program->state_count; ++state)
+
+struct vx_model {
+  const vx_driver* driver;
+  vx_board_graph** graphs;
+  void** values;
+  void* plain;  /* Room for state whose two ends differ in format, as the caller would see it. */
+  int is_spoilt; /* Its state is unknown, until a reset succeeds. */
+};
+
+int vx_model_input_count(void) { return program->input_count; }
+int vx_model_output_count(void) { return program->output_count; }
+
+const vx_model_tensor* vx_model_input(int index) {
+  return index >= 0 && index < program->input_count ? &program->inputs[index].tensor : NULL;
+}
+
+const vx_model_tensor* vx_model_output(int index) {
+  return index >= 0 && index < program->output_count ? &program->outputs[index].tensor : NULL;
+}
+
+const vx_driver* vx_model_open_driver(void) { return vx_driver_open(); }
+
+/* No driver checks a graph, and a damaged one gives wrong answers or crashes it. */
+static int check_whole(const vx_board_nbg* nbg) {
+  uint32_t table[256], crc = ~0u;
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    table[byte] = byte;
+    for (int bit = 0; bit < 8; ++bit) table[byte] = table[byte] >> 1 ^ (table[byte] & 1 ? 0xEDB88320u : 0);
+  }
+  for (const unsigned char* at = nbg->content; at < nbg->end; ++at) crc = table[(crc ^ *at) & 255] ^ crc >> 8;
+  return ~crc != nbg->crc && vx_fail("The precompiled graph is damaged: its checksum is wrong. Export the model again.");
+}
+
+static int start(vx_model* model) {
+  size_t largest_state = 1;
+  EACH_STATE(state) {
+    const size_t bytes = program->outputs[state->output].tensor.bytes;
+    if (bytes > largest_state) largest_state = bytes;
+  }
+  model->plain = malloc(largest_state);
+  model->graphs = calloc((size_t)program->region_count + 1, sizeof *model->graphs);
+  model->values = calloc((size_t)program->value_count, sizeof *model->values);
+  if (!model->plain || !model->graphs || !model->values) return vx_board_out_of_memory();
+  for (int i = 0; i < program->value_count; ++i) {
+    if (!(model->values[i] = calloc(program->value_bytes[i] + 1, 1))) return vx_board_out_of_memory();
+  }
+  if (!(model->driver = vx_driver_open()) || vx_check_chip(model->driver, program->chip_id, program->target)) return 1;
+  for (int i = 0; i < program->region_count; ++i) {
+    const vx_board_nbg* nbg = &program->regions[i];
+    if (check_whole(nbg) || vx_board_load(model->driver, nbg, &model->graphs[i])) return 1;
+  }
+  vx_model_reset(model);
+  return model->is_spoilt;
+}
+
+vx_model* vx_model_create(void) {
+  vx_model* model = calloc(1, sizeof *model);
+  if (model ? !start(model) : !vx_board_out_of_memory()) return model;
+  vx_model_destroy(model);
+  return NULL;
+}
+
+void vx_model_destroy(vx_model* model) {
+  if (!model) return;
+  for (int i = 0; model->graphs && i < program->region_count; ++i) vx_board_unload(model->graphs[i]);
+  for (int i = 0; model->values && i < program->value_count; ++i) free(model->values[i]);
+  if (model->driver) vx_driver_close();
+  free(model->graphs);
+  free(model->values);
+  free(model->plain);
+  free(model);
+}
+
+/* From the host's buffer to the graph's, if it lives there. */
+static int hand_over(vx_model* model, const vx_state* state) {
+  const void* data = model->values[program->inputs[state->input].value];
+  return state->region >= 0 && vx_board_write(model->graphs[state->region], state->input_slot, data);
+}
+
+void vx_model_reset(vx_model* model) {
+  const vx_encoding reals = {VX_MODEL_FLOAT32, 1, 0};
+  const float zero = 0;
+  model->is_spoilt = 0;
+  EACH_STATE(state) {
+    const vx_port* port = &program->inputs[state->input];
+    char* data = model->values[port->value];
+    for (size_t i = 0; i < port->count; ++i, data += vx_size_of(port->inside.type)) {
+      vx_convert(port->initial ? &port->initial[i] : &zero, reals, data, port->inside, 1);
+    }
+    model->is_spoilt |= hand_over(model, state);
+  }
+}
+
+static int take_inputs(vx_model* model, const void* const* inputs) {
+  for (int i = 0; i < program->input_count; ++i) {
+    const vx_port* port = &program->inputs[i];
+    if (inputs[i]) vx_convert(inputs[i], port->outside, model->values[port->value], port->inside, port->count);
+  }
+  EACH_STATE(state) {
+    if (state->input < program->input_count && inputs[state->input] && hand_over(model, state)) return 1;
+  }
+  return 0;
+}
+
+static int give_outputs(vx_model* model, void* const* outputs) {
+  EACH_STATE(state) {
+    if (state->region < 0 || state->output >= program->output_count || !outputs[state->output]) continue;
+    void* data = model->values[program->outputs[state->output].value];
+    if (vx_board_read(model->graphs[state->region], state->output_slot, data)) return 1;
+  }
+  for (int i = 0; i < program->output_count; ++i) {
+    const vx_port* port = &program->outputs[i];
+    if (outputs[i]) vx_convert(model->values[port->value], port->inside, outputs[i], port->outside, port->count);
+  }
+  return 0;
+}
+
+/* One state's next value can be another's present one, so all are made before any changes places. */
+static int carry_state(vx_model* model) {
+  EACH_STATE(state) {
+    const vx_port *made = &program->outputs[state->output], *given = &program->inputs[state->input];
+    if (state->region >= 0) continue;
+    void *last = model->values[made->value], *next = model->values[state->spare_value];
+    if (vx_are_alike(made->inside, given->inside) && vx_are_alike(made->outside, given->outside)) {
+      vx_convert(last, made->inside, next, given->inside, given->count);
+    } else {
+      vx_convert(last, made->inside, model->plain, made->outside, made->count);
+      vx_convert(model->plain, given->outside, next, given->inside, given->count);
+    }
+  }
+  EACH_STATE(state) {
+    if (state->region >= 0) {
+      if (vx_board_swap(model->graphs[state->region], state->input_slot, state->output_slot)) return 1;
+    } else {
+      void** present = &model->values[program->inputs[state->input].value];
+      void* next = model->values[state->spare_value];
+      model->values[state->spare_value] = *present;
+      *present = next;
+    }
+  }
+  return 0;
+}
+
+int vx_model_run(vx_model* model, const void* const* inputs, void* const* outputs) {
+  for (int i = 0; i < program->input_count; ++i) {
+    int is_state = 0;
+    EACH_STATE(state) is_state |= state->input == i;
+    if (!inputs[i] && !is_state) return 1 + vx_fail("The input '%s' is missing.", program->inputs[i].tensor.name);
+  }
+  if (model->is_spoilt) return vx_fail("An earlier failure spoilt the model's state. Reset it first.");
+  const int failed = take_inputs(model, inputs) || vx_program_run(model->graphs, model->values) ||
+                     give_outputs(model, outputs) || carry_state(model);
+  model->is_spoilt = failed && program->state_count;
+  return failed;
+}
+
+int vx_model_region_output(vx_model* model, int region, int output, void* data) {
+  int slot = program->regions[region].inputs + output;
+  EACH_STATE(state) {
+    if (state->region == region && state->output_slot == slot) slot = state->input_slot;
+  }
+  return vx_board_read(model->graphs[region], slot, data);
+}

@@ -1,0 +1,38 @@
+/* What `vx_program.c`, which is generated for each model, gives to `vx_model.c`. */
+#ifndef VX_PROGRAM_H_
+#define VX_PROGRAM_H_
+
+#include "vx_board.h"
+
+typedef struct {
+  vx_model_tensor tensor;
+  size_t count;
+  vx_encoding outside, inside; /* As the caller has it, and as the program does. */
+  int value;                   /* The host's buffer for it. */
+  const float* initial;        /* Of state that does not start at zero. */
+} vx_port;
+
+/* An output that is an input's next value. Where one graph takes and gives it, it stays in two of that graph's
+   buffers, which change places after each run. Otherwise `region` is -1, and two of the host's buffers do. */
+typedef struct {
+  int input, output, region, input_slot, output_slot;
+  int spare_value;
+} vx_state;
+
+typedef struct {
+  const char* target;
+  unsigned chip_id;
+  int input_count, output_count; /* Those that the caller sees. State inside the model follows them. */
+  int state_count, region_count, value_count;
+  const vx_port *inputs, *outputs;
+  const vx_state* states;
+  const vx_board_nbg* regions;
+  const size_t* value_bytes;
+} vx_program;
+
+extern const vx_program vx_the_program;
+
+/* Computes the outputs' values from the inputs'. */
+int vx_program_run(vx_board_graph* const* graphs, void* const* values);
+
+#endif /* VX_PROGRAM_H_ */

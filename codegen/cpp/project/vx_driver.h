@@ -1,0 +1,41 @@
+/* Opening the NPU's driver, and saying in a sentence what is wrong when that fails. */
+#ifndef VX_DRIVER_H_
+#define VX_DRIVER_H_
+
+#include "vx_model.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+  char version[80];
+  unsigned chip_id; /* 0 if the driver does not tell. */
+  int is_simulated;
+  void* context; /* OpenVX's. */
+} vx_driver;
+
+/* Returns NULL on failure. Each other result needs its vx_driver_close(). */
+const vx_driver* vx_driver_open(void);
+void vx_driver_close(void);
+
+/* Keeps a sentence for vx_model_error(). This and the checks return 1 for a failure. */
+int vx_fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+int vx_check_device_node(const char* path, const char* module, const char* other_path);
+int vx_check_chip(const vx_driver* driver, unsigned wanted, const char* target);
+int vx_is_simulated(void);
+
+/* Each kind of driver defines these two. */
+int vx_driver_start(vx_driver* driver);
+void vx_driver_stop(vx_driver* driver);
+
+/* For the self-test, each kind of project defines these two. The first is vx_driver_open() with any settings that
+   the model needs. The second gives an output of a region's latest run, as the NPU stores it. */
+const vx_driver* vx_model_open_driver(void);
+int vx_model_region_output(vx_model* model, int region, int output, void* data);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* VX_DRIVER_H_ */

@@ -1,0 +1,50 @@
+"""The light runtime: the part of tvm-vx that runs packages, as a wheel that needs only NumPy."""
+
+import base64
+import hashlib
+import io
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+from tvm_vx.files import PathLike, write_bytes
+
+_ROOT = Path(__file__).parents[1]
+MODULES = (
+    *("__init__", "__main__", "errors", "files", "formats", "limits", "moved", "options"),
+    *("cli/*", "runtime/*", "report/__init__", "report/tables", "report/timing"),
+)
+_METADATA = """\
+Metadata-Version: 2.1
+Name: tvm-vx-runtime
+Version: {version}
+Summary: Runs tvm-vx packages on a board
+License: Apache-2.0
+Requires-Python: >=3.9
+Requires-Dist: numpy
+"""
+
+
+def _record_line(name: str, content: bytes) -> str:
+    checksum = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+    return f"{name},sha256={checksum},{len(content)}\n"
+
+
+def write_wheel(folder: PathLike) -> Path:
+    version = metadata.version("tvm-vx")
+    name = f"tvm_vx_runtime-{version}"
+    paths = sorted(path for pattern in MODULES for path in _ROOT.glob(f"{pattern}.py"))
+    files = {f"tvm_vx/{path.relative_to(_ROOT).as_posix()}": path.read_bytes() for path in paths}
+    about = {
+        "METADATA": _METADATA.format(version=version),
+        "WHEEL": "Wheel-Version: 1.0\nGenerator: tvm-vx\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "entry_points.txt": "[console_scripts]\nvxc = tvm_vx.cli:main\n",
+    }
+    files |= {f"{name}.dist-info/{file}": text.encode() for file, text in about.items()}
+    record = f"{name}.dist-info/RECORD"
+    files[record] = "".join([*(_record_line(*each) for each in files.items()), f"{record},,\n"]).encode()
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for file, content in files.items():
+            archive.writestr(zipfile.ZipInfo(file), content, zipfile.ZIP_DEFLATED)
+    write_bytes(path := Path(folder) / f"{name}-py3-none-any.whl", stream.getvalue())
+    return path

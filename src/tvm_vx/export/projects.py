@@ -1,0 +1,121 @@
+"""What the C and the C++ project share: the C API, its demo, the self-test, and how a folder is written."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.codegen import templates
+from tvm_vx.codegen.c.printer import real_literal
+from tvm_vx.codegen.printer import c_string
+from tvm_vx.errors import InputError
+from tvm_vx.files import replacing
+from tvm_vx.formats import Format
+from tvm_vx.runtime import board, self_test
+from tvm_vx.runtime.package import SELF_TEST, Package
+from tvm_vx.runtime.ports import Port
+
+_MARKER = "vx_model.h"
+_SHARED = (
+    _MARKER,
+    "main.c",
+    "self_test.c",
+    "self_test.h",
+    "vx_convert.c",
+    "vx_convert.h",
+    "vx_driver.c",
+    "vx_driver.h",
+)
+_NO_TEST = {"made_by": "twin", "steps": 1, "inputs": {}, "checks": []}
+
+
+def check_destination(folder: Path) -> None:
+    """Files of ours would overwrite those of another project."""
+    if folder.exists() and not (folder.is_dir() and ((folder / _MARKER).exists() or not any(folder.iterdir()))):
+        raise InputError(f"-o '{folder}' exists and is not an exported project. Name a new or empty folder.")
+
+
+def encoding(dtype: str, number_format: Format | None) -> str:
+    if number_format and number_format.axis is not None:
+        raise InputError(
+            "An input or output has a scale for each channel, which the C API lacks. Use --output-format tar."
+        )
+    scale, zero_point = (number_format.scale, number_format.zero_point) if number_format else (1.0, 0)
+    return f"{{VX_MODEL_{dtype.upper()}, {scale:.9e}f, {zero_point}}}"
+
+
+def byte_count(shape: Any, dtype: str) -> int:
+    return int(math.prod(shape)) * np.dtype(dtype).itemsize
+
+
+def _port(port: Port) -> dict[str, Any]:
+    return {
+        "name": c_string(port.name),
+        "shape": port.shape,
+        "count": math.prod(port.shape),
+        "dtype": port.dtype.upper(),
+        "bytes": byte_count(port.shape, port.dtype),
+        "outside": encoding(port.dtype, port.format),
+        "inside": encoding(port.stored.dtype, port.stored) if port.stored else encoding(port.dtype, port.format),
+        "initial": [f"{value:.9e}f" for value in port.initial],
+    }
+
+
+def state_positions(package: Package) -> list[tuple[int, int]]:
+    """Of each output that is an input's next value, and of that input."""
+    inputs, outputs = ([port.name for port in ports] for ports in (package.all_inputs, package.all_outputs))
+    return [(outputs.index(made), inputs.index(given)) for made, given in package.manifest["state"].items()]
+
+
+def template_values(package: Package) -> dict[str, Any]:
+    return {
+        "inputs": [_port(port) for port in package.all_inputs],
+        "outputs": [_port(port) for port in package.all_outputs],
+        "visible": (len(package.inputs), len(package.outputs) + sum(bool(port.length) for port in package.outputs)),
+        "target": c_string(package.target),
+        "chip_id": board.chip_id_of(package.manifest["simulator_id"]),
+    }
+
+
+def _self_test_data(package: Package) -> str:
+    record: dict[str, Any] = self_test.stored_test(package) if SELF_TEST in package.files else _NO_TEST
+    regions = package.manifest["regions"]
+    fed = {port.name: f"input_{at}" for at, port in enumerate(package.inputs) if record["inputs"].get(port.name)}
+    arrays = {array: record["inputs"][name] for name, array in fed.items()}
+    checks = []
+    for at, check in enumerate(record["checks"]):
+        region = [each["name"] for each in regions].index(check["region"]) if "region" in check else -1
+        tensor = (package.manifest if region < 0 else regions[region])["outputs"][check["output"]]
+        arrays[f"expected_{at}"] = check["values"]
+        size = byte_count(tensor["shape"], tensor["dtype"])
+        named = {"name": c_string(check["name"]), "array": f"expected_{at}"}
+        checks.append(check | named | {"region": region, "dtype": tensor["dtype"], "bytes": size})
+    return templates.render(
+        "project/self_test_data.c",
+        arrays={name: [*map(real_literal, np.array(values, np.float32))] for name, values in arrays.items()},
+        inputs=[fed.get(port.name) for port in package.inputs],
+        checks=checks,
+        model=c_string(self_test.model_line(package)),
+        estimate=c_string(self_test.estimate_line(package)),
+        made_by=record["made_by"],
+        steps=record["steps"],
+    )
+
+
+def shipped(folder: str, *names: str) -> dict[str, bytes]:
+    return {name: templates.source_file(f"{folder}/{name}").encode() for name in names}
+
+
+def write(package: Package, files: Mapping[str, bytes], folder: Path) -> None:
+    """With the files that every project has."""
+    everything = {**files, **shipped("project", *_SHARED), "self_test_data.c": _self_test_data(package).encode()}
+    with replacing(folder) as draft:
+        if folder.is_dir():
+            # What the user added to an earlier export, such as a build folder, stays.
+            shutil.copytree(folder, draft, symlinks=True, ignore=shutil.ignore_patterns("vx_region_*"))
+        for name, content in everything.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)

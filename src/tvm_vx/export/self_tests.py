@@ -1,0 +1,138 @@
+"""Making a package's self-test. Its input is made up, so that a package gives away none of the user's data."""
+
+import json
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.errors import VxError, first_line
+from tvm_vx.formats import Array
+from tvm_vx.runtime.package import SELF_TEST, Package
+from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.runner import Runner
+from tvm_vx.runtime.self_test import FORMAT_VERSION, distance, observed, sample_of
+
+log = logging.getLogger(__name__)
+
+# A prime, so that the repeats do not line up with an image's rows.
+_PATTERN_LENGTH = 509
+_CHECKED_VALUES = 256
+# State passes through each of its two buffers, and back.
+_STEPS_WITH_STATE = 3
+_NUDGES = 2
+# A tolerance is a share of the expected values' spread: at least the first, and no use past the second.
+_LEAST_SHARE, _MOST_SHARE = 0.1, 0.5
+
+Check = dict[str, Any]
+
+
+def _short(values: Array) -> list[float]:
+    """The fewest digits that give the same float32."""
+    return [float(str(value)) for value in values.astype(np.float32)]
+
+
+def _patterns(port: Port, package: Package, random: np.random.Generator) -> list[list[float]]:
+    """An input, and then the same nudged by a rounding step."""
+    count = min(math.prod(port.shape), _PATTERN_LENGTH)
+    nudges = [np.zeros(count), *random.integers(-1, 2, (_NUDGES, count))]
+    if "float" not in port.dtype:
+        if not (port.format or port.stored):  # These may be positions or lengths, which have to stay small.
+            return [random.integers(0, 2, count).tolist()] * len(nudges)
+        kind = np.iinfo(port.dtype if np.dtype(port.dtype).itemsize <= 2 else np.uint8)
+        codes = np.rint(random.triangular(kind.min + 1, (kind.min + kind.max) / 2, kind.max - 1, count))
+        return [(codes + nudge).astype(int).tolist() for nudge in nudges]
+    coded = port.stored if port.stored and not port.stored.is_float else None
+    low, high = package.manifest["input_ranges"].get(port.name) or (coded.limits if coded else (-1.0, 1.0))
+    # Real data is mostly near zero, and a model may saturate on anything else.
+    centre, shares = np.clip(0, low, high), random.uniform(0, 1, count) ** 3
+    values = centre + shares * (random.uniform(low, high, count) - centre)
+    step = coded.scale if coded else (high - low) / 1024
+    return [_short(np.clip(values + step * nudge, low, high).astype(port.dtype)) for nudge in nudges]
+
+
+def _check(name: str, output: int, shape: Any, **more: str) -> Check:
+    size = math.prod(shape)
+    stride = next(n for n in range(-(-size // _CHECKED_VALUES), size + 1) if math.gcd(n, size) == 1)
+    return {"name": name, "output": output, "stride": stride, **more}
+
+
+def _results(runner: Runner, patterns: dict[str, Any], steps: int, checks: list[Check]) -> list[Array]:
+    runner.reset()
+    for _ in range(steps):
+        runner.step(sample_of(runner.package, patterns))
+    return [observed(runner, check) for check in checks]
+
+
+def _spread(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    return 0.0 if not finite.size else float(finite.std() if finite.size > 3 else np.abs(finite).max())
+
+
+def _step(port: Port) -> float:
+    """One rounding step, in the units that the user gets."""
+    stored = port.stored.scale if port.stored and not port.stored.is_float and port.stored.dtype != "int32" else 0.0
+    return max(stored / min(port.format.scales), 1.0) if port.format and not port.format.is_float else stored
+
+
+def _finished(check: Check, values: Array, step: float, jitter: float) -> Check:
+    spread = _spread(values)
+    tolerance = max(_LEAST_SHARE * spread, min(jitter, _MOST_SHARE * spread), step, 1e-4 * np.abs(_spread(values[:1])))
+    stored = [value if math.isfinite(value) else None for value in _short(values)]
+    return check | {"tolerance": float(f"{tolerance:.3g}"), "values": stored}
+
+
+def _record(package: Package, device: str) -> dict[str, Any]:
+    random, state = np.random.default_rng(0), package.manifest["state"]
+    fed = {port.name: _patterns(port, package, random) for port in package.inputs if port.name not in state.values()}
+    patterns, *nudged = ({name: each[at] for name, each in fed.items()} for at in range(1 + _NUDGES))
+    steps = _STEPS_WITH_STATE if state else 1
+    lengths = {port.length[1] for port in package.outputs if port.length}
+    ports = {
+        at: port
+        for at, port in enumerate(package.all_outputs)
+        if (not port.internal or port.name in lengths) and 0 not in port.shape
+    }
+    checks = [_check(port.name, at, port.shape) for at, port in ports.items()]
+    # Rounding differs between the twin and an NPU. What a nudge does to the twin shows how much that may matter.
+    jitters, expected = [0.0] * len(checks), None
+    try:
+        with Runner(package) as twin:
+            expected, *others = (_results(twin, each, steps, checks) for each in (patterns, *nudged))
+        jitters = [3 * max(distance(values, each[at]) for each in others) for at, values in enumerate(expected)]
+    except VxError:
+        if device == "cpu":
+            raise
+    # The CPU's work can hide a wrong NPU result, as when no box passes a threshold.
+    inner = [
+        (_check(f"{region['name']} output {at}", at, tensor["shape"], region=region["name"]), tensor["npu_format"])
+        for region in (package.manifest["regions"] if device == "sim" and not package.manifest["program"] else ())
+        for at, tensor in enumerate(region["outputs"])
+    ]
+    if device == "sim":
+        with Runner(package, "sim") as simulator:
+            expected = _results(simulator, patterns, steps, [*checks, *(check for check, _ in inner)])
+    assert expected is not None
+    kept = [
+        _finished(check, values, _step(port), jitter)
+        for check, port, values, jitter in zip(checks, ports.values(), expected, jitters)
+        if device == "sim" or package.target == "llvm" or jitter <= max(_spread(values), 3 * _step(port))
+    ]
+    for (check, stored), values in zip(inner, expected[len(checks) :]):
+        kept.append(_finished(check, values, float(bool(stored and "scale" in stored)), 0.0))
+    made_by = "simulator" if device == "sim" else "twin"
+    return {"format_version": FORMAT_VERSION, "made_by": made_by, "steps": steps, "inputs": patterns, "checks": kept}
+
+
+def with_self_test(package: Package, device: str) -> Package:
+    """`device` gives the expected result. On the simulator that also proves that the package's NBGs load."""
+    try:
+        record = _record(package, device)
+    except (VxError, RuntimeError) as error:
+        if device == "sim":
+            raise
+        log.info("There is no self-test, because the twin cannot run here: %s", first_line(error))
+        return package
+    return replace(package, files={**package.files, SELF_TEST: json.dumps(record, separators=(",", ":")).encode()})

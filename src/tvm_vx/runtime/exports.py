@@ -1,0 +1,78 @@
+"""An exported .nb or .tflite file, opened as a package of one precompiled region, so that it can test itself."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.errors import InputError, first_line
+from tvm_vx.files import PathLike, read_bytes, read_text
+from tvm_vx.runtime import nbg, precompiled
+from tvm_vx.runtime.package import SELF_TEST, Package
+
+KEY = "self_test"
+"""Of the description that goes with an NBG."""
+_KEPT = ("producer", "model", "target", "simulator_id", "inputs", "outputs", "state", "regions", "program", "estimate")
+_TFLITE_MAGIC = b"TFL3"
+_TFLITE_OPENING = b'{"tvm_vx": '
+
+
+def beside(path: Path) -> Path:
+    """Where the description of an .nb file is."""
+    return path.with_suffix(".json") if path.suffix.lower() != ".json" else Path(f"{path}.json")
+
+
+def entry_for(package: Package, binary: bytes) -> dict[str, Any]:
+    """`binary` may be for VIPLite, and so differ in a few bytes from what OpenVX has to be given."""
+    ours = np.frombuffer(package.files[precompiled.member(package.manifest["regions"][0]["name"])], np.uint8)
+    places = np.flatnonzero(ours != np.frombuffer(binary, np.uint8))
+    return {
+        "nbg": {"bytes": len(binary), "sha256": hashlib.sha256(binary).hexdigest()},
+        "for_openvx": base64.b64encode(np.array([places, ours[places]], "<u4").tobytes()).decode(),
+        "manifest": {key: package.manifest[key] for key in _KEPT},
+        "test": json.loads(package.files[SELF_TEST]),
+    }
+
+
+def tflite_metadata(description: dict[str, Any]) -> bytes:
+    """Its opening lets a board find it with no FlatBuffers library."""
+    return _TFLITE_OPENING + json.dumps(description).encode() + b"}"
+
+
+def _in_tflite(content: bytes) -> tuple[dict[str, Any], bytes]:
+    # A FlatBuffers vector follows its length.
+    start = content.index(_TFLITE_OPENING)
+    entry = json.loads(content[start : start + int.from_bytes(content[start - 4 : start], "little")])["tvm_vx"][KEY]
+    size = entry["nbg"]["bytes"]
+    start = content.index(size.to_bytes(4, "little") + nbg.MAGIC) + 4
+    return entry, content[start : start + size]
+
+
+def open_any(path: PathLike) -> Package:
+    content = read_bytes(path, "package")
+    is_nbg = content.startswith(nbg.MAGIC)
+    if not is_nbg and content[4:8] != _TFLITE_MAGIC:
+        return Package.open(path)
+    text = read_text(beside(Path(path)), "NBG's description") if is_nbg else ""
+    try:
+        entry, binary = (json.loads(text)[KEY], content) if is_nbg else _in_tflite(content)
+        is_whole = hashlib.sha256(binary).hexdigest() == entry["nbg"]["sha256"]
+        places, values = np.frombuffer(base64.b64decode(entry["for_openvx"]), "<u4").reshape(2, -1)
+        loadable = np.frombuffer(binary, np.uint8).copy()
+        loadable[places] = values
+        files = {
+            precompiled.member(entry["manifest"]["regions"][0]["name"]): loadable.tobytes(),
+            SELF_TEST: json.dumps(entry["test"]).encode(),
+        }
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"'{path}' has no self-test, or a damaged one ({first_line(error)}). Export it again with `vxc compile`."
+        ) from error
+    if not is_whole:
+        raise InputError(f"The precompiled graph in '{path}' is damaged: its checksum is wrong. Copy it again.")
+    return Package(entry["manifest"] | {"builds": []}, files)
