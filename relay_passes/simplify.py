@@ -5,6 +5,7 @@ minimum(relu(x), 6)    ->  clip(x)                 transpose(transpose)   ->  on
 x * zeros, x + zeros   ->  zeros, x                equal nodes            ->  one node
 """
 
+import functools
 import math
 from typing import Any
 
@@ -82,12 +83,12 @@ def _slice_of_parts(node: Node) -> Node | None:
 
 def _piece_of_parts(node: Node) -> Node | None:
     """The same as `_slice_of_parts`, seen through reshapes."""
-    view, wanted, start = View.of(node.args[0]), flat_range(node), 0
+    view, start = View.of(node.args[0]), 0
     joined = view.source
     if (
-        not wanted
+        not joined.is_a(ops.Concat)
         or view.moves_data
-        or not joined.is_a(ops.Concat)
+        or not (wanted := flat_range(node))
         or math.prod(joined.shape[: joined.as_(ops.AlongAxis).axis]) > 1
     ):
         return None
@@ -114,22 +115,26 @@ def _simpler(node: Node, feeds_a_step: bool) -> Node | None:
     return _chained(node) if node.is_a(ops.Unary) else _with_scalar(node, feeds_a_step)
 
 
-def _simplify_once(graph: Graph) -> Graph:
+def _simplify_once(graph: Graph, settled: set[Node]) -> Graph:
+    """`settled` has the nodes that earlier rounds could not simplify."""
     seen: dict[Any, Node] = {}
 
     def rule(node: Node, old: Node) -> Node | None:
         if node.is_a(ops.Input, ops.Constant, ops.Opaque, ops.RegionCall):
             return None
-        feeds_a_step = node.is_a(ops.Divide) and any(user.operator.stepped for user in graph.users[old])
-        if (simpler := _simpler(node, feeds_a_step)) is not None and simpler is not node:
-            return Builder(node.origin).rounded(simpler, node.format)
+        if node not in settled:
+            feeds_a_step = node.is_a(ops.Divide) and any(user.operator.stepped for user in graph.users[old])
+            if (simpler := _simpler(node, feeds_a_step)) is not None and simpler is not node:
+                return Builder(node.origin).rounded(simpler, node.format)
+            if not feeds_a_step:
+                settled.add(node)
         return seen.setdefault((node.operator, node.args, node.format), node)
 
     return tidy_rounding(graph.rewrite(rule))
 
 
 def simplify(graph: Graph) -> Graph:
-    return graph.until_stable(_simplify_once)
+    return graph.until_stable(functools.partial(_simplify_once, settled=set()))
 
 
 def Simplify() -> GraphPass:

@@ -1,11 +1,15 @@
 """A model as passes see it: immutable nodes, with each quantize/dequantize pair as a format."""
 
 import functools
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from tvm_vx.formats import Array, Format, Shape
 from tvm_vx.ir import ops
@@ -26,7 +30,7 @@ class Origin:
 Kind = TypeVar("Kind", bound=ops.Operator)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Node:
     operator: ops.Operator
     args: tuple["Node", ...]
@@ -111,13 +115,31 @@ class Node:
 
     def with_args(self, *args: "Node") -> "Node":
         """The same operation on other operands of the same shapes."""
-        return self if args == self.args else replace(self, args=args)
+        if args == self.args:
+            return self
+        return Node(self.operator, args, self.shape, self.dtype, self.origin, self.format, self.data)
 
     def with_format(self, number_format: Format | None) -> "Node":
         if number_format == self.format:
             return self
         rounded = number_format.round(self.value) if number_format and self.is_const else self.data
-        return replace(self, format=number_format, data=rounded)
+        return Node(self.operator, self.args, self.shape, self.dtype, self.origin, number_format, rounded)
+
+
+_DIGESTS: WeakKeyDictionary[Node, bytes] = WeakKeyDictionary()
+
+
+def weights_key(layer: Node) -> tuple[Any, ...]:
+    """Equal for layers that can share what is made from their operands after the first.
+
+    The steps of an unrolled layer can each have a copy of the same constants, so there the content counts.
+    """
+    if layer.origin.step is None or not layer.is_a(ops.Weighted):
+        return layer.args[1:]
+    for each in layer.args[1:]:
+        if each not in _DIGESTS:
+            _DIGESTS[each] = hashlib.sha256(np.ascontiguousarray(each.value)).digest()
+    return tuple((each.shape, each.format, _DIGESTS[each]) for each in layer.args[1:])
 
 
 def tuple_node(operator: ops.Several, args: Sequence[Node], origin: Origin) -> Node:
@@ -131,19 +153,25 @@ def items(node: Node) -> list[Node]:
     return [Node(ops.Item(at), (node,), *result, node.origin) for at, result in enumerate(node.results)]
 
 
-def in_order(outputs: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+def in_order(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
     """Operands before their users. It does not recurse, since unrolled graphs are thousands deep."""
     done: dict[Node, None] = {}
-    pending = [(node, False) for node in reversed(list(outputs))]
+    entered: list[Node] = []
+    pending = [iter(outputs)]
     while pending:
-        node, expanded = pending.pop()
-        if node in done:
-            continue
-        if expanded or stop(node):
-            done[node] = None
+        for node in pending[-1]:
+            if node in done:
+                continue
+            if stop is not None and stop(node):
+                done[node] = None
+                continue
+            entered.append(node)
+            pending.append(iter(node.args))
+            break
         else:
-            pending.append((node, True))
-            pending.extend((arg, False) for arg in reversed(node.args) if arg not in done)
+            pending.pop()
+            if entered:
+                done[entered.pop()] = None
     return list(done)
 
 
@@ -194,7 +222,8 @@ class Graph:
         """Rebuild from the inputs on. `rule` gets each node on its new operands, and the node as it was."""
         new: dict[Node, Node] = {}
         for old in self.nodes:
-            node = old.with_args(*(new[arg] for arg in old.args))
+            args = tuple(map(new.__getitem__, old.args))
+            node = old if args == old.args else old.with_args(*args)
             result = rule(node, old) or node
             assert result.shape == old.shape or old.is_a(ops.Input), f"{old} became {result}"
             new[old] = result
