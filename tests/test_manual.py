@@ -65,7 +65,9 @@ def test_the_commands_run(name, folder, vxc):
 def test_the_detector_example(folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     arguments = ["yolox_nano.onnx", "photos/calibration", "photos/test", "--fit", "letterbox"]
-    subprocess.run(["sh", ROOT / "examples/detector.sh", *arguments], cwd=folder, env=os.environ | {"PATH": path}, check=True)
+    subprocess.run(
+        ["sh", ROOT / "examples/detector.sh", *arguments], cwd=folder, env=os.environ | {"PATH": path}, check=True
+    )
     assert len(list((folder / "drawn").iterdir())) == 16
 
 

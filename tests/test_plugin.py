@@ -13,10 +13,11 @@ from tvm.relax.dpl import is_op, wildcard
 
 import tvm_vx
 from tvm_vx import partition_for_vx
+from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.formats import sqnr_db
 from tvm_vx.relay_passes import ConvertLayout, Simplify
 from tvm_vx.runtime import sdk
-from tvm_vx.target import find_chip
+from tvm_vx.target import Host, find_chip
 
 
 def python(script, folder, **environment):
@@ -211,6 +212,27 @@ def test_the_target_s_host_decides_what_is_generated():
     }
     assert ("aarch64" in sources["llvm"], "dlopen" in sources["c"]) == (True, False)
     assert find_chip("a733").simulator_id in sources["c"]
+
+
+@pytest.mark.parametrize("cpu", ["generic", machine_for(Host()).cpu])
+def test_our_cpu_kernels_survive_tvm_s_own_lowering(cpu):
+    """The pipeline's kernels go through passes that a package's skip."""
+    random = np.random.default_rng(0)
+
+    def layer(x, shape, **options):
+        return relax.op.nn.relu(relax.op.nn.conv2d(x, relax.const(random.normal(0, 0.3, shape), "float32"), **options))
+
+    def make(x):
+        y = layer(layer(x, (8, 1, 3, 3), groups=8, strides=2, padding=1), (20, 8, 1, 1))
+        return relax.op.image.resize2d(y, (40, 21))
+
+    cases = (relax_module(make, (1, 8, 64, 64)), random.normal(0, 1, (1, 1, 8, 64, 64))), qdq_module("int8")
+    for module, samples in cases:
+        with tvm.transform.PassContext(disabled_pass=["PartitionForVX"]):
+            built = tvm.compile(module, tvm.target.Target({"kind": "llvm", "mcpu": cpu}), relax_pipeline="vx")
+        assert "@conv2d_1 " in built.as_text()
+        got = relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(x := np.float32(samples[0]))).numpy()
+        assert sqnr_db(stock_run(module, x), got) > (90 if got.dtype == np.float32 else 40)
 
 
 def test_the_pass_context_is_honoured():

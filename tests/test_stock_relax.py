@@ -26,7 +26,7 @@ from tvm_vx.ir.builder import Builder, const, parameter
 from tvm_vx.ir.graph import Graph, items
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.pipeline import Pipeline
-from tvm_vx.relay_passes import UnrollRNN
+from tvm_vx.relay_passes import RecogniseAttention, UnrollRNN
 from tvm_vx.target import Host
 
 # These compute nothing by themselves, so whole models check them.
@@ -57,6 +57,8 @@ def rare_forms():
         net.DequantizeLinear(net.input(2, 4, dtype="int8"), scales, np.int8([0, 3, -5, 9])),
         net.DequantizeLinear(net.input(2, 4, dtype="uint8"), np.float32(0.1), np.uint8(7)),
         net.Gelu(x, approximate="tanh"),
+        net.MatMul(net.Softmax(net.MatMul(x, net.input(2, 4, 6, 3))), net.input(2, 4, 3, 7)),
+        net.NonMaxSuppression(net.input(1, 9, 4), net.input(1, 2, 9), [3], np.float32([0.3]), np.float32([0])),
         net.RMSNormalization(x, net.weights(5, 6), axis=2),
         net.Mul(x, net.Sigmoid(x)),
         net.PRelu(net.Slice(x, [0], [1], [3]), net.input(4, 1, 1)),
@@ -100,7 +102,13 @@ def specimens():
             imported = tvm_vx.load(path).graph
             whole = Pipeline(None, disabled=["Decompose"]).prepare(imported)
             recurs = any(node.is_a(ops.Recurrent) for node in imported.nodes)
-            for graph in (imported, whole, *([Pipeline(None).prepare(imported, True, True)] if recurs else [])):
+            attending = RecogniseAttention().on_graph(imported)
+            for graph in (
+                imported,
+                whole,
+                attending,
+                *([Pipeline(None).prepare(imported, True, True)] if recurs else []),
+            ):
                 for node, operands in with_operands(graph, sample):
                     key = node.operator, tuple(arg.dtype for arg in node.args), path
                     if key not in found and counts[node.op] < VARIANTS:

@@ -225,12 +225,13 @@ def test_cells_and_directions_reach_the_tuner_and_the_saved_plan(net, tmp_path):
     records = Records(tmp_path / "records")
     default, *others = (each for each in records.all if each.kind == "trial")
     assert sorted(json.loads(key)[0] for each in others for key in list(each.choices)[-1:]) == ["cells", "directions"]
-    for trial in others:  # Whichever won, each is made the winner in turn.
+    assert default.details["cycles"] not in [each.details["cycles"] for each in others]
+    for trial in (default, *others):  # Whichever won, each is made the winner in turn.
         records.add(replace(trial, kind="model"), {})
         options = {"tuning_records": tmp_path / "records", "save_quantization": tmp_path / "plan.toml"}
         tuned = tvm_vx.compile(path, "imx8mp", calibration=samples, **options)
         again = tvm_vx.compile(path, "imx8mp", quantization=tmp_path / "plan.toml")
-        assert tvm_vx.inspect(tuned).total_cycles == trial.details["cycles"] != default.details["cycles"]
+        assert tvm_vx.inspect(tuned).total_cycles == trial.details["cycles"]
         assert again.folder("regions") == tuned.folder("regions")
         assert tvm_vx.verify(path, tuned, samples).passed
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from tvm import tirx
@@ -20,6 +21,7 @@ from tvm_vx.ir.graph import Node
 from tvm_vx.runtime.weights import Packing, Unpacking
 
 _BYTES = ("int8", "uint8")
+_known_steps: WeakKeyDictionary[Node, Array | None] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,14 @@ def _zero_points(stored: Format, rank: int) -> Array:
     return np.reshape(stored.zero_points, (-1, *[1] * (rank - 1)))
 
 
-@functools.lru_cache(256)
 def _steps(weights: Node) -> Array | None:
-    """Each weight as a whole number of steps from zero."""
+    """Each weight as a whole number of steps from zero. The steps of an unrolled layer all ask for the same."""
+    if weights not in _known_steps:
+        _known_steps[weights] = _counted_steps(weights)
+    return _known_steps[weights]
+
+
+def _counted_steps(weights: Node) -> Array | None:
     stored = weights.format
     if stored is None or stored.dtype not in _BYTES or stored.axis not in (None, 0):
         return None

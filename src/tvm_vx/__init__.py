@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tvm_vx.errors import InputError, SdkError, UnsupportedError, VxError
     from tvm_vx.frontend import load
     from tvm_vx.options import Options
-    from tvm_vx.relax_api import partition_for_vx
+    from tvm_vx.relax_api import partition_for_vx, relax_pipeline
     from tvm_vx.runtime.package import Package
     from tvm_vx.runtime.runner import Runner, run
     from tvm_vx.runtime.self_test import selftest
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api": ("compile", "inspect", "verify"),
-    "relax_api": ("partition_for_vx",),
+    "relax_api": ("partition_for_vx", "relax_pipeline"),
     "errors": ("InputError", "SdkError", "UnsupportedError", "VxError"),
     "frontend": ("load",),
     "options": ("Options",),
@@ -42,6 +42,7 @@ __all__ = [
     "inspect",
     "load",
     "partition_for_vx",
+    "relax_pipeline",
     "run",
     "selftest",
     "tune",

@@ -23,9 +23,9 @@ from tvm_vx.report.verification import Verification
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target import Target, parse_target
-from tvm_vx.tuning.kernels import tuned_schedules
-from tvm_vx.tuning.npu import Candidate, is_tuned, tuned_candidate
+from tvm_vx.tuning.candidates import applied, is_tuned
 from tvm_vx.tuning.records import Records
+from tvm_vx.tuning.tasks import tuned_schedules
 
 _FLOOR_DB = Unstated(20.0)
 
@@ -61,14 +61,11 @@ def compile(
         raise InputError(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
         )
-    tuned = tuned_candidate(records, compilation) if compilation.target.chip else Candidate()
-    plan = tuned.plan or compilation.plan
-    if tuned.plan or tuned.choices:
-        compilation.measure_again(plan, tuned.choices)
+    compilation, plan, choices = applied(records, compilation)
     compilation.explain(plan)
-    lowered = compilation.lowered(compilation.quantized(plan), tuned.choices)
+    lowered = compilation.lowered(compilation.quantized(plan), choices)
     schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
-    if tuning_records is not None and not (schedules or tuned.choices or is_tuned(records, compilation)):
+    if tuning_records is not None and not (schedules or choices or is_tuned(records, compilation)):
         compilation.note(
             f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
         )

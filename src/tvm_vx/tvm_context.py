@@ -23,6 +23,7 @@ def _host(given: Any) -> Host:
         raise InputError(f"The NPU's host has to be an llvm target, and this is {cpu.kind.name}.")
     triple, name, abi = (str(cpu.attrs.get(key, "")) or None for key in ("mtriple", "mcpu", "mfloat-abi"))
     attributes = ",".join(map(str, cpu.attrs.get("mattr", ()))) or None
+    triple = None if triple and triple.startswith(platform.machine()) else triple
     # TVM compiles for a generic CPU unless one is named, and so must we.
     return Host(triple, name or "generic", attributes, abi)
 
@@ -50,7 +51,7 @@ def target_of(given: Any) -> Target:
 
 
 def is_simulated(target: Target) -> bool:
-    return target.host.triple is None or target.host.triple.startswith(platform.machine())
+    return target.host.triple is None
 
 
 def pass_options() -> dict[str, Any]:

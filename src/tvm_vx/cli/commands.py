@@ -207,15 +207,8 @@ def inspect_command(arguments: Namespace) -> None:
 def tune_command(arguments: Namespace) -> None:
     settings = _given(arguments, "trials", "threads", "rpc_tracker", "rpc_key")
     result = tvm_vx.tune(arguments.model, arguments.target, arguments.output, **settings, **_options(arguments))
-    if npu := result.npu:
-        print(
-            f"NPU: {npu['trials']} trial(s) run, {npu['resumed']} resumed. Estimated cycles: "
-            f"{npu['default_cycles']:,} by default, {npu['tuned_cycles']:,} tuned."
-        )
-    if cpu := result.cpu:
-        print(f"CPU: {cpu['trials']} trial(s) run, {cpu['lost']} lost, {cpu['resumed']} resumed.")
-        rows = ([each["name"], 1e6 * each["default_seconds"], 1e6 * each["tuned_seconds"]] for each in cpu["layers"])
-        tables.print_table(["layer", "default us", "tuned us"], rows)
+    for line in result.lines():
+        print(tables.printable(line))
     print(tables.printable(f"Compile with --tuning-records {arguments.output} and the same options."))
 
 

@@ -30,7 +30,7 @@ __all__ = ["KernelTuner", "tasks_of", "tuned_schedules"]
 log = logging.getLogger(__name__)
 
 _BATCH = 6
-_POPULATION = 32
+_POPULATION = 24
 _FEWEST_TRIALS_A_TASK = 8
 
 
@@ -43,7 +43,7 @@ class _Search:
         self._target, self._workload = machine.target, database.commit_workload(space.module)
         self._tried: set[Schedule] = set()
         strategy = ms.search_strategy.EvolutionarySearch(
-            population_size=_POPULATION, init_min_unmeasured=_POPULATION // 2, genetic_num_iters=3, max_fail_count=2
+            population_size=_POPULATION, init_min_unmeasured=_POPULATION // 2, genetic_num_iters=2, max_fail_count=2
         )
         self._evolution = meta.context(space.module, machine.target, space.task.name, space.generator(), strategy)
         self._evolution.pre_tuning(2**30, 2 * _BATCH, database=database, cost_model=model)

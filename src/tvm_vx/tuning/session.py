@@ -1,5 +1,6 @@
 """`tvm_vx.tune`."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -24,6 +25,8 @@ from tvm_vx.tuning.meters import Boards, Estimator
 from tvm_vx.tuning.npu import NpuTuner
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.summary import cpu_lines, npu_lines
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,12 @@ def tune(
     if chip and not tasks_of(main, machine):
         return Tuning(npu, None)
     foreign = machine.family != machine_for(Host()).family
-    if foreign and tracker is None and npu:
-        return Tuning(npu, None)
     if foreign and tracker is None:
-        raise InputError(f"Kernels for {machine.triple} cannot be timed here. Give --rpc-tracker and --rpc-key.")
+        complaint = f"Kernels for {machine.triple} cannot be timed here. Give --rpc-tracker and --rpc-key."
+        if npu is None:
+            raise InputError(complaint)
+        log.warning("%s", complaint)
+        return Tuning(npu, None)
     compiler = compilation.options.cross_compiler or (None if foreign else default_compiler())
     kernels = KernelTuner(records, machine, tracker, threads, compiler, cross_flags(compilation.options))
     return Tuning(npu, kernels.tune(main, trials))

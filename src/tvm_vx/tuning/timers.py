@@ -121,12 +121,13 @@ def rpc_runner(tracker: Tracker) -> Iterator[Any]:
         made.pool.shutdown()
 
 
-def whole_model(graph: Graph, machine: Machine, schedules: Mapping[str, Schedule]) -> tuple[float, float]:
-    """The seconds of one inference with the defaults, and with `schedules`."""
+def whole_model(graph: Graph, machine: Machine, *schedules: Mapping[str, Schedule]) -> list[float]:
+    """The seconds of one inference with the defaults, and with each set of schedules."""
     inputs, bursts = [_tensor(node.shape, node.dtype) for node in graph.inputs], []
-    for chosen in ({}, schedules):
+    for chosen in ({}, *schedules):
         loaded = tvm.relax.VirtualMachine(build(graph, machine, chosen), tvm.cpu())
         loaded.save_function("main", "timed", *inputs, include_return=False)
         bursts.append(_burst(loaded.module, "timed"))
-    seconds, ratio = in_turns(bursts[0], bursts[1], max(min(int(0.5 / bursts[0]()), 200), 8))
-    return seconds, seconds * ratio
+    found = [in_turns(bursts[0], each, max(min(int(0.5 / bursts[0]()), 200), 8)) for each in bursts[1:]]
+    seconds = min(each for each, _ in found)
+    return [seconds, *(seconds * ratio for _, ratio in found)]
