@@ -36,6 +36,8 @@ def goes_through_fp32(lowering: Lowering, node: Node) -> bool:
     stored = stored_format(x)
     if node.is_a(ops.Softplus):
         return stored.limits[1] > _LARGEST_EXPONENT and chip.has_fault("softplus-range")
+    if node.is_a(ops.Erf, ops.Gelu) and "int16" in (x.dtype, result.dtype) and chip.has_fault("int16-erf"):
+        return True
     if node.is_a(ops.Relu) and stored == result and lowering.is_convolved(x) and lowering.is_only_reader(node):
         return False  # It fuses with the convolution, and needs no table.
     if float_for([each for each in (stored, result) if not each.is_float]) == FP32 and chip.has_fault("codes-as-fp16"):

@@ -14,6 +14,7 @@ from tvm_vx.target import Chip, costs
 
 MAX_EXTENT = 65_535
 MAX_RANK = 4
+LONGEST_TILE = 8191
 _COARSEST_INT16_STEP = 2.0**49
 REAL_DTYPES = ("uint8", "int16", "float16", "float32")
 CONVOLUTIONS = ("Conv2d", "DeConv2d", "GroupedConv2d")

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvm_vx.codegen.lowering import CONVOLUTIONS
+from tvm_vx.codegen.lowering import CONVOLUTIONS, LONGEST_TILE
 from tvm_vx.codegen.npu_graph import Operation, Tensor
 from tvm_vx.target import Chip
 
@@ -52,6 +52,12 @@ class _Neighbours:
             return True
         return self._makers[whole].call in CONVOLUTIONS and not _follows_channels(fixed, x, whole)
 
+    def would_fuse_across_tiles(self, call: Operation, at: int) -> bool:
+        """Whether the call adds the result of a convolution that is too long for one tile."""
+        x = self._source(call.inputs[at], "Reshape")
+        is_convolved = x in self._makers and self._makers[x].call in CONVOLUTIONS
+        return call.call in _SUMS and is_convolved and x.dtype != "float32" and max(x.shape[2:]) > LONGEST_TILE
+
     def _joins_a_convolution(self, tensor: Tensor, joined: bool = False) -> bool:
         """The driver makes a concat of convolutions from a grouped one too."""
         if (maker := self._makers.get(self._source(tensor, "Reshape"))) is None:
@@ -92,7 +98,9 @@ def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
     for call in operations:
         inputs = list(call.inputs)
         for at, tensor in enumerate(call.inputs):
-            if chip.has_fault("function-after-concat") and neighbours.would_fuse_with_one_part(call, at):
+            if (chip.has_fault("function-after-concat") and neighbours.would_fuse_with_one_part(call, at)) or (
+                chip.has_fault("long-fused-sum") and neighbours.would_fuse_across_tiles(call, at)
+            ):
                 result.append(_copy_on_the_shader(tensor, call.source))
             elif (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at)) or (
                 chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at)

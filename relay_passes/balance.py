@@ -67,8 +67,9 @@ def norm_before(graph: Graph, channels: ChannelSet) -> Node | None:
 
 
 def balance(graph: Graph, factors: Mapping[str, Sequence[float]]) -> Graph:
-    sets = [(each, np.float32(factors[name])) for name, each in scalable_sets(graph).items() if name in factors]
-    made = {node: values for each, values in sets for node in each.makers or [norm_before(graph, each)]}
+    planned = ((each, factors[name]) for name, each in scalable_sets(graph).items() if name in factors)
+    sets = [(each, np.array(values, np.float32)) for each, values in planned]
+    made = {node: values for each, values in sets for node in each.makers or (norm_before(graph, each),)}
     read = {layer: values for each, values in sets for layer in each.readers}
     unmade = [each for each, _ in sets if not each.makers and not norm_before(graph, each)]
     multiplied = {layer: each.readers[0] for each in unmade for layer in each.readers}

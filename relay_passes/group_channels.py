@@ -58,8 +58,8 @@ def chains(graph: Graph) -> dict[str, Chain]:
 
 def _picked(node: Node, x: Node, channels: Array) -> Node:
     """Some of a layer's output channels."""
-    conv, (_, weights, bias) = node.as_(ops.Weighted), node.args
-    operator = replace(conv, groups=len(channels)) if is_depthwise(node) else conv
+    _, weights, bias = node.args
+    operator = replace(node.as_(ops.Windowed), groups=len(channels)) if is_depthwise(node) else node.operator
     return Builder(node.origin).op(operator, x, const(weights.value[channels]), const(bias.value[channels]))
 
 

@@ -18,6 +18,7 @@ class Fault:
     kept_by: str | None = None
     seen_on: Sequence[str] = ()
     no_reproducer: str | None = None
+    reported_in: str | None = None
 
     def affects(self, chip: str) -> bool:
         return chip not in self.but if self.chips == "all" else chip in self.chips

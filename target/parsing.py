@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.target.chips import Chip, find_chip
 
+TAG_PREFIX = "vx/"
+"""A chip's tag among TVM's targets is this and its name."""
 _OPTIONS = {"mtriple": "triple", "mcpu": "cpu", "mattr": "attributes", "mfloat-abi": "float_abi"}
 _OPTION = re.compile(r"--?([\w-]+)=([\w.+,-]+)", re.ASCII)
 

@@ -33,7 +33,7 @@ def test_the_code_asks_for_exactly_the_faults_that_nothing_else_keeps():
 
 
 def test_each_fault_has_a_reproducer_that_showed_it_or_says_why_not():
-    reproduced = {name for name, fault in faults().items() if not fault.no_reproducer}
+    reproduced = {name for name, fault in faults().items() if not (fault.no_reproducer or fault.reported_in)}
     assert set(CASES) == reproduced
     assert {name for name, fault in faults().items() if fault.seen_on} == reproduced
 

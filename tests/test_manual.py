@@ -56,8 +56,8 @@ def test_the_commands_run(name, folder, vxc):
     for script in blocks(page, "python"):
         pytest.importorskip("torch")
         exec(script, {})
-    assert (found := commands(page))
-    for arguments in found:
+    assert commands(page)
+    for arguments in commands(page):
         code, _, said = vxc(*arguments)
         assert code == 0, (arguments, said)
 

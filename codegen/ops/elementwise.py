@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from tvm_vx.codegen.lowering import (
+    LONGEST_TILE,
     MAX_RANK,
     REAL_DTYPES,
     Lowering,
@@ -31,7 +32,7 @@ from tvm_vx.ir.graph import Node
 
 _Calls = dict[type[ops.Operator], str]
 _UNARY: _Calls = {
-    **{kind: kind.__name__ for kind in (ops.Abs, ops.Erf, ops.Exp, ops.Linear, ops.Log, ops.Relu, ops.Rsqrt, ops.Sin)},
+    **{kind: kind.__name__ for kind in (ops.Abs, ops.Erf, ops.Exp, ops.Linear, ops.Log, ops.Relu, ops.Rsqrt)},
     **{
         kind: kind.__name__ for kind in (ops.HardSigmoid, ops.HardSwish, ops.LeakyRelu, ops.Sigmoid, ops.Sqrt, ops.Tanh)
     },
@@ -60,11 +61,23 @@ _COMPARISONS: _Calls = {
 }
 _FLOATS = ("float16", "float32")
 _TABLE_KNOTS_PER_OCTAVE = 8
+_LARGEST_SAFE_ANGLE = 4
+# A turn in two parts. The first has so few bits that its multiples are exact.
+_TURN = (6.28125, 2 * math.pi - 6.28125)
 
 
 def _real(lowering: Lowering, node: Node) -> Tensor:
     npu_format(node)
     return lowering.tensor(node)
+
+
+def _as_image_if_long(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
+    def image(of: Shape) -> Shape:
+        return (1, 1, *of[:-1], 1, of[-1])[-MAX_RANK:]
+
+    if len(shape) >= MAX_RANK or max(shape) <= LONGEST_TILE or not lowering.chip.has_fault("long-rank-3"):
+        return list(tensors), shape
+    return [lowering.reshape(tensor, image(tensor.shape)) for tensor in tensors], image(shape)
 
 
 def aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tuple[list[Tensor], Shape]:
@@ -81,7 +94,7 @@ def aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tupl
     runs = merged_axes(pattern, lambda _: True, shape, limit)
     rows = (1,) * (len(runs) < 2 and lowering.chip.has_fault("one-axis-maximum"))
     operands = [lowering.reshape(tensor, rows + merged_shape(tensor.shape, runs)) for tensor in tensors]
-    return operands, rows + merged_shape(shape, runs)
+    return _as_image_if_long(lowering, operands, rows + merged_shape(shape, runs))
 
 
 def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:
@@ -134,12 +147,26 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
     return lowering.finish(x, node)
 
 
-@lowers(ops.Cos)
-def cosine(lowering: Lowering, node: Node) -> Tensor:
-    """As a shifted sine, in fp32."""
-    x = lowering.as_matrix(lowering.convert(_real(lowering, node.args[0]), FP32))
-    shifted = lowering.emit("Linear", [x], x.like(x.shape), gain=1.0, offset=np.pi / 2)
-    return lowering.finish(lowering.emit("Sin", [shifted], x.like(x.shape)), node)
+@lowers(ops.Cos, ops.Sin)
+def sine(lowering: Lowering, node: Node) -> Tensor:
+    """A cosine is a shifted sine, in fp32."""
+
+    def linear(x: Tensor, gain: float, offset: float = 0.0) -> Tensor:
+        return lowering.emit("Linear", [x], x.like(x.shape), gain=gain, offset=offset)
+
+    x = _real(lowering, node.args[0])
+    is_large = node.is_a(ops.Cos) or max(map(abs, stored_format(x).limits)) > _LARGEST_SAFE_ANGLE
+    unwinds = is_large and lowering.chip.has_fault("large-sine")
+    (x,), result = lowering.mixed([x], npu_format(node))
+    if unwinds or node.is_a(ops.Cos):
+        x, result = lowering.convert(_real(lowering, node.args[0]), FP32), FP32
+    (x,), shape = _as_image_if_long(lowering, [x := lowering.as_matrix(x)], x.shape)
+    if unwinds:
+        turns = lowering.emit("Round", [linear(x, 1 / sum(_TURN))], x.like(shape))
+        for part in _TURN:
+            x = lowering.emit("Sub", [x, linear(turns, part)], x.like(shape))
+    x = linear(x, 1.0, np.pi / 2) if node.is_a(ops.Cos) else x
+    return lowering.finish(lowering.emit("Sin", [x], tensor_in(result, shape)), node)
 
 
 @lowers(*_STEPS)

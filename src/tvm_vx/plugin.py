@@ -2,8 +2,6 @@
 
 from typing import Any
 
-TAG_PREFIX = "vx/"
-
 
 def _generate(*arguments: Any) -> Any:
     from tvm_vx.byoc import generate
@@ -34,7 +32,7 @@ def register() -> None:
         from tvm.relax.backend import pattern_registry
 
         from tvm_vx.patterns import patterns
-        from tvm_vx.target import chips
+        from tvm_vx.target import TAG_PREFIX, chips
 
         if "vx" not in pipeline.PIPELINE_MAP:
             pipeline.register_pipeline("vx")(_pipeline)

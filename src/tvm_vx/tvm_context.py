@@ -7,12 +7,11 @@ from typing import Any
 
 import tvm
 
-from tvm_vx import plugin
 from tvm_vx.errors import InputError
 from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax.passes import GraphPass, module_of
 from tvm_vx.pipeline import Pipeline
-from tvm_vx.target import Host, Target, chips, find_chip, parse_target
+from tvm_vx.target import TAG_PREFIX, Host, Target, chips, find_chip, parse_target
 
 _USUAL_CHIP = "imx8mp"
 
@@ -44,9 +43,9 @@ def target_of(given: Any) -> Target:
     if isinstance(given, tvm.target.Target):
         target = Target(parse_target(str(given.attrs.get("model", "llvm"))).chip, _host(given))
     else:
-        target = parse_target(given.removeprefix(plugin.TAG_PREFIX) if isinstance(given, str) else given)
+        target = parse_target(given.removeprefix(TAG_PREFIX) if isinstance(given, str) else given)
     if target.chip is None:
-        raise InputError(f"Offloading needs a chip, such as 'imx8mp' or the tag '{plugin.TAG_PREFIX}imx8mp'.")
+        raise InputError(f"Offloading needs a chip, such as 'imx8mp' or the tag '{TAG_PREFIX}imx8mp'.")
     return Target(target.chip, current_target().host) if target.host == Host() else target
 
 

@@ -51,9 +51,9 @@ class DetectionCount:
                 drifts += [] if partner is None else [abs(float(theirs.scores[at] - ours.scores[partner]))]
                 shares += [] if partner is None else [share]
             returned += [partner for _, partner, _ in partners(ours, theirs, confident)]
-        means = (sum(each) / max(len(each), 1) for each in (drifts, shares))
-        kept = len(shares)
-        return DetectionCount(kind, source, kept, source - kept, len(returned), returned.count(None), *means, confident)
+        drift, iou = (sum(each) / max(len(each), 1) for each in (drifts, shares))
+        kept, invented = len(shares), returned.count(None)
+        return DetectionCount(kind, source, kept, source - kept, len(returned), invented, drift, iou, confident)
 
     @property
     def holds(self) -> bool:

@@ -184,7 +184,7 @@ def listing(
     samples: Sequence[Sequence[Array]], row_axes: dict[int, int | None], size: tuple[int, int]
 ) -> Listing | None:
     """`row_axes` has the outputs that come after suppression, with the axis of their rows where that is known."""
-    first, axes = samples[0], {}
+    first, axes = samples[0], dict[int, int]()
     for at, axis in row_axes.items():
         long = [each for each, extent in enumerate(first[at].shape) if extent != 1]
         axes |= {at: axis} if axis is not None else {at: long[0]} if long else {}

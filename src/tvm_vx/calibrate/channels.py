@@ -121,8 +121,8 @@ class _NoiseModel:
         ]
 
         def noise(s: Array) -> float:
-            before = sum(_noise((high / s).max() - (low / s).min()) for low, high in ends)
-            before = before + sum(_noise(2 * (peak / s).max()) * met for peak, met in making)
+            stored = sum(_noise((high / s).max() - (low / s).min()) for low, high in ends)
+            before = stored + sum(_noise(2 * (peak / s).max()) * met for peak, met in making)
             after = sum(_noise(2 * (peak * s).max()) * (met / s**2).sum() for peak, met in reading)
             return float((before * s**2 * hearing).sum() + after)
 

@@ -43,10 +43,11 @@ class Finder:
 
     def judge(self, detecting: Detecting) -> Judge | None:
         """None if this is no detector, or if it finds too little in the photos to tell plans apart."""
-        if self._watched.exact:
-            head = boxes_and_scores(self._expected, self._watched.chosen_from)
-        else:
-            head = recognise(detecting.kind, self._expected, detecting.size)
+        head = (
+            boxes_and_scores(self._expected, self._watched.chosen_from)
+            if self._watched.exact
+            else recognise(detecting.kind, self._expected, detecting.size)
+        )
         if not isinstance(head, Candidates):
             return None
         counts = [len(head.detections(each, CONFIDENT).scores) for each in self._expected]

@@ -20,6 +20,7 @@ OUTPUT_FORMATS = ("tar", "c", "cpp", "nbg", "tflite")
 NPU_ONLY = ("nbg", "tflite")
 _FOR_EITHER_API = ("c", "nbg")
 _PRECOMPILED = ("c", *NPU_ONLY)
+_LARGEST_SAFE_NBG_MB = 118
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,13 @@ class Request:
                 compilation.note(
                     "Without the SDK nothing is precompiled, so a board needs TIM-VX. Run: vxc sdk install"
                 )
-        stored = [precompiled.member(region["name"]) in package.files for region in package.manifest["regions"]]
+        stored = [package.files.get(precompiled.member(region["name"]), b"") for region in package.manifest["regions"]]
+        largest_mb = max(map(len, stored), default=0) / 1e6
+        if chip and largest_mb > _LARGEST_SAFE_NBG_MB and chip.has_fault("large-nbg"):
+            compilation.note(
+                f"An NBG has {largest_mb:.0f} MB, and this chip is reported to fail somewhere past "
+                f"{_LARGEST_SAFE_NBG_MB}. Run the self-test on the board, and if it fails, lower --min-sqnr."
+            )
         return with_self_test(package, "sim" if stored and all(stored) else "cpu")
 
     def fulfil(self, package: Package, compilation: Compilation, lowered: Lowered, packager: Packager) -> Package:

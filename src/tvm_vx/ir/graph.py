@@ -138,7 +138,7 @@ def weights_key(layer: Node) -> tuple[Any, ...]:
         return layer.args[1:]
     for each in layer.args[1:]:
         if each not in _DIGESTS:
-            _DIGESTS[each] = hashlib.sha256(np.ascontiguousarray(each.value)).digest()
+            _DIGESTS[each] = hashlib.sha256(np.ascontiguousarray(each.value).data).digest()
     return tuple((each.shape, each.format, _DIGESTS[each]) for each in layer.args[1:])
 
 

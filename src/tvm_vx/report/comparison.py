@@ -103,7 +103,8 @@ class _Comparison:
         if not self.parts:
             self.parts = [tallies.Parts() for _ in steps[0].sides[1:]]
             self.detector = self._recognised([sides[0] for sides in reals])
-            self.detections = self.detector and tallies.Detections(self.detector, isinstance(self.detector, Listing))
+            if self.detector:
+                self.detections = tallies.Detections(self.detector, isinstance(self.detector, Listing))
         skipped = self.detector.outputs if isinstance(self.detector, Listing) else []
         if ragged := [port.name for at, port in enumerate(self._ports) if port.length and at not in skipped]:
             raise InputError(f"verify cannot line up the rows of '{ragged[0]}'. Compile with a --cut-after before it.")

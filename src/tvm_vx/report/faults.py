@@ -11,8 +11,8 @@ _INTRODUCTION = """\
 VeriSilicon's driver gets some valid graphs wrong, often with no error. tvm-vx avoids each known fault by a rule, so a
 model needs no change. A rule can explain an extra copy, a wider number format or a node on the CPU in `vxc inspect`.
 
-All were found on the vendor's simulator, in the SDK that `vxc sdk install` fetches. None has been checked on silicon,
-and a board's driver may have others.
+Most were found on the vendor's simulator, in the SDK that `vxc sdk install` fetches, and have not been checked on
+silicon. [Some](#faults-reported-on-silicon) were reported from boards. A board's driver may have others.
 
 `vxc targets --faults` writes this page from `src/tvm_vx/target/faults.toml`.
 
@@ -59,6 +59,8 @@ def _all_but(names: Sequence[str]) -> str:
 
 
 def _seen_on(fault: Fault) -> str:
+    if fault.reported_in:
+        return fault.reported_in
     if fault.no_reproducer:
         return "No reproducer"
     unseen = [name for name in chips() if name not in fault.seen_on]
@@ -73,12 +75,21 @@ def _row(fault: Fault) -> str:
 
 def faults_page() -> str:
     lines = [
-        *map(_row, faults().values()),
+        *(_row(fault) for fault in faults().values() if not fault.reported_in),
         "",
         "## Faults with no reproducer",
         "",
         "Their rules are followed, but the survey cannot tell whether a driver has them.",
         "",
         *(f"- `{fault.name}`: {fault.no_reproducer}." for fault in faults().values() if fault.no_reproducer),
+        "",
+        "## Faults reported on silicon",
+        "",
+        "These are reported, not reproduced: others saw them on boards, with the vendor's compiler. The rules give",
+        "right results on the simulator. Whether they cure a board is not known.",
+        "",
+        "| Fault | What the chip does | Rule | Followed on | Reported on GitHub in |",
+        "|---|---|---|---|---|",
+        *(_row(fault) for fault in faults().values() if fault.reported_in),
     ]
     return _INTRODUCTION.format(count=len(chips())) + "\n".join(lines) + "\n"

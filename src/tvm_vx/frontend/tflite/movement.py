@@ -170,8 +170,8 @@ def _blocks(site: Site) -> tuple[list[int], list[list[int]]]:
 
 @converts("SPACE_TO_BATCH_ND")
 def _space_to_batch(site: Site) -> Node:
-    build, (block, edges) = site.build, _blocks(site)
-    x, end = build.pad(site[0], *edges), 2 * len(block) + 1
+    build, (block, (before, after)) = site.build, _blocks(site)
+    x, end = build.pad(site[0], before, after), 2 * len(block) + 1
     coarse, rest = np.floor_divide(x.shape[1 : len(block) + 1], block), x.shape[len(block) + 1 :]
     tiles = build.reshape(x, (x.shape[0], *np.stack([coarse, block], 1).ravel(), *rest))
     order = [*range(2, end, 2), 0, *range(1, end, 2), *range(end, tiles.rank)]
