@@ -128,10 +128,15 @@ def _builtins(content, operators, inputs, outputs, arrays):
     return [runtime.get_tensor(at) for at in outputs]
 
 
-@pytest.mark.parametrize("precision", ["uint8", "int16"])
-def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, precision, tmp_path):
-    a, b = net.input(1, 6, name="a"), net.input(1, 9, name="b")
-    late, early = net.MatMul(a, net.weights(6, 5)), net.MatMul(b, net.weights(9, 2))
+@pytest.mark.parametrize(("precision", "dtype"), [("uint8", "float32"), ("int16", "float32"), ("uint8", "int8")])
+def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, precision, dtype, tmp_path):
+    def layer(name, *shape):
+        x, grid = net.input(1, shape[0], name=name, dtype=dtype), (np.float32(0.05), np.int8(3))
+        if dtype == "int8":
+            return net.QuantizeLinear(net.MatMul(net.DequantizeLinear(x, *grid), net.weights(*shape)), *grid)
+        return net.MatMul(x, net.weights(*shape))
+
+    late, early = layer("a", 6, 5), layer("b", 9, 2)
     path, samples, file = saved(net, [early, late]), net.samples(3), tmp_path / "model.tflite"
     package = tvm_vx.compile(path, "imx8mp", file, output_format="tflite", calibration=samples, precision=precision)
     content = file.read_bytes()
@@ -142,10 +147,15 @@ def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, preci
         (package.outputs, details.get_output_details()),
     ):
         assert [(each["name"], tuple(each["shape"]), each["dtype"]) for each in found] == [
-            (port.name, port.shape, np.float32) for port in ports
+            (port.name, port.shape, np.dtype(dtype)) for port in ports
         ]
     codes = [model.operatorCodes[each.opcodeIndex].customCode for each in graph.operators]
     custom = graph.operators[at := codes.index(b"vsi-npu")]
+    # The delegate builds the operator only if it is alone in its graph, and declines int16 results and int64 operands.
+    assert tflite.TensorType.INT16 not in [graph.tensors[i].type for i in custom.outputs]
+    for other in graph.operators:
+        if {*other.outputs} & {*custom.inputs} or {*other.inputs} & {*custom.outputs}:
+            assert tflite.TensorType.INT64 in [graph.tensors[i].type for i in other.inputs]
     sides = {"inputs": custom.inputs, "outputs": custom.outputs}
     region = {side: [_as_the_delegate_describes(graph.tensors[i]) for i in places] for side, places in sides.items()}
     first = {name: each[0] for name, each in samples.items()}
@@ -161,3 +171,8 @@ def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, preci
     file.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
     with pytest.raises(tvm_vx.InputError, match="is damaged"):
         tvm_vx.selftest(file, device="sim")
+
+
+def test_an_input_that_the_delegate_would_decline_is_refused(net, tmp_path):
+    with pytest.raises(tvm_vx.InputError, match="at most 6 axes of 65,535"):
+        tvm_vx.compile(saved(net, net.Neg(net.input(1, 70_000))), "imx8mp", tmp_path / "m", output_format="tflite")

@@ -57,6 +57,8 @@ def compile(
     records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
     compilation.may_use_the_cpu = output_format not in outputs.NPU_ONLY
+    # The VX delegate declines an operator that gives int16, and runs each conversion as a graph of its own.
+    compilation.widens_ports = output_format == "tflite"
     if save_quantization is not None and not compilation.is_planned:
         raise InputError(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."

@@ -82,6 +82,7 @@ class Compilation:
         self.kernels = Kernels()
         self.may_use_the_cpu = True
         """Whether what the NPU can run may go to the CPU to save time."""
+        self.widens_ports = False
         self.is_quantized = any(is_integer(node.format) for node in source.graph.nodes if not node.is_const)
         in_float = options.precision.startswith("fp") or (self.target.chip is None and options.precision == "auto")
         self._calibrates = options.calibration is not None and not in_float
@@ -285,7 +286,7 @@ class Compilation:
         graph = self.pipeline.lower(quantized, choices)
         if chip is None:
             return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
-        graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs)
+        graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs, self.widens_ports)
         partitioned = partition(graph, chip, ending=partial(self._ending, chip, choices), choices=choices)
         npu_graphs = {name: lower_region(region, chip) for name, region in partitioned.regions.items()}
         return Lowered(partitioned, npu_graphs, inputs, outputs, choices)

@@ -1,7 +1,7 @@
-"""A package as a TFLite file: its NBG in the operator that the VX delegate loads, between builtin conversions."""
+"""A package as a TFLite file: its NBG in the operator that the VX delegate loads, with any builtin conversions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ CUSTOM_OPERATOR = "vsi-npu"
 _SCHEMA_VERSION = 3
 _ALIGNMENT = 64
 # The first version of each builtin that takes every type that it is given here.
-_VERSIONS = {"QUANTIZE": 2, "DEQUANTIZE": 3, "CAST": 1, "CUSTOM": 1}
+_VERSIONS = {"QUANTIZE": 2, "DEQUANTIZE": 3, "CAST": 1, "CUSTOM": 1, "TILE": 1}
+_MOST_AXES, _LONGEST_AXIS = 6, 65_535
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class _Tensor:
     shape: Shape
     dtype: str
     format: Format | None = None
+    is_ones: bool = False
 
     @property
     def is_coded(self) -> bool:
@@ -44,6 +46,13 @@ def check(package: Package) -> None:
         )
     if any(port.format and port.format.axis is not None for port in (*package.inputs, *package.outputs)):
         raise InputError("An input or output has a scale for each channel, which the delegate lacks. Use tar.")
+    # The operator's own kernel does nothing, so one that the delegate declined would give wrong results.
+    for port in package.inputs:
+        if len(port.shape) > _MOST_AXES or max(port.shape[1:], default=1) > _LONGEST_AXIS:
+            raise InputError(
+                f"The delegate takes inputs of at most {_MOST_AXES} axes of {_LONGEST_AXIS:,}, and '{port.name}' is "
+                f"{list(port.shape)}. Use --output-format c."
+            )
 
 
 def _conversions(start: _Tensor, end: _Tensor) -> list[tuple[str, _Tensor]]:
@@ -67,12 +76,12 @@ class _Graph:
         self.tensors: list[_Tensor] = []
         self.operators: list[tuple[str, list[int], list[int]]] = []
         self.inputs = {port.name: self._add(self._outside(port)) for port in package.inputs}
-        operands = [self._convert(self.inputs[port.name], self._inside(port)) for port in graph.inputs]
+        operands = [self._operand(self.inputs[port.name], self._inside(port)) for port in graph.inputs]
         results = [self._add(self._inside(port)) for port in graph.outputs]
         self.operators.append(("CUSTOM", operands, results))
         first = len(package.all_inputs)
         self.outputs = {
-            port.name: self._convert(results[value - first], self._outside(port))
+            port.name: self._result(results[value - first], self._outside(port))
             for port, value in zip(package.outputs, package.manifest["program"]["outputs"])
         }
 
@@ -90,15 +99,32 @@ class _Graph:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
+    def _fenced(self, at: int) -> int:
+        """A copy by an operator with an int64 operand, which the delegate declines, so that its graph ends here.
+
+        It cannot build a graph that has the NBG and anything else: the tensors between them lose their descriptions.
+        """
+        tensor = self.tensors[at]
+        once = self._add(_Tensor(f"{tensor.name}/once", (len(tensor.shape),), "int64", is_ones=True))
+        self.operators.append(("TILE", [at, once], [copy := self._add(replace(tensor, name=f"{tensor.name}/copy"))]))
+        return copy
+
+    def _operand(self, at: int, wanted: _Tensor) -> int:
+        return at if self.tensors[at] == wanted else self._fenced(self._convert(at, wanted))
+
+    def _result(self, at: int, wanted: _Tensor) -> int:
+        return at if self.tensors[at] == wanted else self._convert(self._fenced(at), wanted)
+
     def _convert(self, at: int, wanted: _Tensor) -> int:
-        for builtin, result in [] if self.tensors[at] == wanted else _conversions(self.tensors[at], wanted):
+        for builtin, result in _conversions(self.tensors[at], wanted):
             self.operators.append((builtin, [at], [at := self._add(result)]))
         return at
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, metadata: bytes) -> None:
         self.builder = flatbuffers.Builder(1 << 16)
+        self.buffers = [self.table("Buffer"), self.table("Buffer", Data=metadata)]
 
     def table(self, kind: str, **fields: Any) -> int:
         """Strings and vectors among the fields are made first, as FlatBuffers requires."""
@@ -134,7 +160,12 @@ class _Writer:
             ZeroPoint=np.array(coded.zero_points, np.int64),
         )
         kind = getattr(tflite.TensorType, tensor.dtype.upper())
-        return self.table("Tensor", Name=tensor.name, Shape=_ints(tensor.shape), Type=kind, Quantization=quantization)
+        buffer = len(self.buffers) if tensor.is_ones else 0
+        if tensor.is_ones:
+            self.buffers.append(self.table("Buffer", Data=np.ones(tensor.shape, tensor.dtype).tobytes()))
+        return self.table(
+            "Tensor", Name=tensor.name, Shape=_ints(tensor.shape), Type=kind, Quantization=quantization, Buffer=buffer
+        )
 
     def code(self, builtin: str) -> int:
         number = getattr(tflite.BuiltinOperator, builtin)
@@ -153,7 +184,8 @@ def _ints(values: Any) -> Any:
 
 
 def write(package: Package, output: Path) -> None:
-    (binary, description), graph, writer = nbg.described(package), _Graph(package), _Writer()
+    (binary, description), graph = nbg.described(package), _Graph(package)
+    writer = _Writer(exports.tflite_metadata(description))
     table, used = writer.table, list(dict.fromkeys(builtin for builtin, _, _ in graph.operators))
     operators = [
         table(
@@ -183,7 +215,7 @@ def write(package: Package, output: Path) -> None:
         Description=package.manifest["producer"],
         OperatorCodes=[writer.code(builtin) for builtin in used],
         Subgraphs=[subgraph],
-        Buffers=[table("Buffer"), table("Buffer", Data=exports.tflite_metadata(description))],
+        Buffers=writer.buffers,
         Metadata=[table("Metadata", Name="tvm_vx", Buffer=1)],
         SignatureDefs=[table("SignatureDef", SignatureKey="serving_default", Inputs=inputs, Outputs=outputs)],
     )
