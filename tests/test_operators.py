@@ -3,11 +3,11 @@ from operator_cases import CASES, EVERY_CASE, FLOOR_DB, case_files, case_net, co
 from support import ROOT
 from trial import Trial, worst_db
 
-from tvm_vx.report.operators import operators_page
+from tvm_vx.report.operators import imported_operators, operators_by_place, operators_page
 
 
-def test_at_least_a_hundred_onnx_operators_have_a_case():
-    assert len(CASES) >= 100
+def test_at_least_135_onnx_operators_have_a_case():
+    assert len(CASES) >= 135
     assert all(op in {node.op_type for node in case_net(op)[0].nodes} for op in CASES)
 
 
@@ -26,3 +26,9 @@ def test_on_the_simulator_in_every_format(op):
 
 def test_the_operator_page_is_current():
     assert (ROOT / "docs" / "operators.md").read_text() == operators_page()
+
+
+@pytest.mark.parametrize(("source", "expanded"), [("ONNX", CASES), ("TFLite", ())])
+def test_the_page_places_every_operator_once(source, expanded):
+    placed = [name for _, names in operators_by_place(source) for name in names.split(", ")]
+    assert sorted(placed) == sorted({*imported_operators()[source], *expanded})
