@@ -158,7 +158,8 @@ def test_sums_that_could_pass_32_bits_stay_in_float():
 def test_a_calibrated_package_holds_each_weight_once(net, target):
     y = net.Relu(net.Conv(net.input(1, 96, 4, 4), net.weights(256, 96, 3, 3)))
     path = saved(net, net.MatMul(net.Flatten(y), net.weights(1024, 600, scale=0.03)))
-    package = tvm_vx.compile(path, target, calibration=(samples := net.samples(8)), precision="uint8")
+    samples = net.samples(8)
+    package = tvm_vx.compile(path, target, calibration=samples, precision="uint8", precompile=False)
     assert len(package.to_bytes()) < 0.4 * path.stat().st_size
     assert "cpu/codes.weights" not in package.files
     assert tvm_vx.verify(path, tvm_vx.Package.from_bytes(package.to_bytes()), samples).passed

@@ -171,9 +171,17 @@ def touchy_net(net):
     return y, {"x": net.samples(16)["x"] * gains}
 
 
+UNBALANCED = {"disabled_pass": ["Balance"]}
+
+
+def test_balancing_mends_a_huge_weight_on_a_faint_feature(net):
+    trial = calibrated(net, *touchy_net(net), precision="uint8")
+    assert worst_db(trial.expected(), trial.twin()) > 20
+
+
 def test_auto_widens_only_the_layer_that_needs_it(net):
     y, samples = touchy_net(net)
-    plain, mixed = (calibrated(net, y, samples, precision=precision) for precision in ("uint8", "auto"))
+    plain, mixed = (calibrated(net, y, samples, precision=each, **UNBALANCED) for each in ("uint8", "auto"))
     assert worst_db(plain.expected(), plain.twin()) < 15
     assert worst_db(mixed.expected(), mixed.twin()) > 28
     assert {name: layer.input.precision for name, layer in mixed.compilation.plan.layers.items()} == {
@@ -244,7 +252,7 @@ def test_a_saved_plan_reads_back_and_can_be_edited(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("sim", marks=pytest.mark.sim)])
 def test_per_layer_verification_puts_the_worst_layer_first(net, device):
     y, samples = touchy_net(net)
-    package = tvm_vx.compile(path := saved(net, y), "imx8mp", calibration=samples, precision="uint8")
+    package = tvm_vx.compile(path := saved(net, y), "imx8mp", calibration=samples, precision="uint8", **UNBALANCED)
     result = tvm_vx.verify(path, package, samples, per_layer=True, device=device)
     layers = {layer.name: layer for layer in result.layers}
     assert (result.passed, result.layers[0].name, result.first_departure) == (False, "touchy", None)

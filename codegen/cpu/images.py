@@ -141,7 +141,7 @@ def image_reader(
             with code.loop(len(rows)) as row:
                 y = (rows.start + row) * window.spread[0] + window.before[0]
                 line = code.let(origin + (phase * height + y) * pitch + start)
-                if stride == 2 and len(picked) > 1:
+                if stride == 2 and min(len(picked), code.lanes) > 1:
                     _copy_every_other(code, image, line, picked, functools.partial(fetch, row))
                     continue
                 with code.along(len(picked)) as at:

@@ -1,4 +1,4 @@
-"""Compile ONNX and TFLite models for VeriSilicon NPUs.
+"""Compile ONNX, TFLite and PyTorch models for VeriSilicon NPUs.
 
 Each name is imported when it is first used, so that a board, and TVM's plugin hook, load none of the compiler.
 """

@@ -14,6 +14,7 @@ from tvm_vx.export.packaging import Packager
 from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir.plan import Plan
 from tvm_vx.options import OptionKeywords, Options, Unstated
 from tvm_vx.report.comparison import compare
 from tvm_vx.report.estimation import Estimate
@@ -28,6 +29,13 @@ from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
 
 _FLOOR_DB = Unstated(20.0)
+
+
+def _accuracy_by_layer(compilation: Compilation, plan: Plan) -> dict[str, float]:
+    if not (samples := compilation.end_planning()[:3]):
+        return {}
+    rows = layer_errors(compilation.real_graph, plan, compilation.fallback_precision, samples, compilation.kernels)
+    return {row.name: round(row.accumulated_db, 1) for row in rows}
 
 
 @np.errstate(all="ignore")
@@ -65,6 +73,7 @@ def compile(
         )
     compilation, plan, choices = applied(records, compilation)
     compilation.explain(plan)
+    accuracy = _accuracy_by_layer(compilation, plan)
     lowered = compilation.lowered(compilation.quantized(plan), choices)
     schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
     if tuning_records is not None and not (schedules or choices or is_tuned(records, compilation)):
@@ -75,13 +84,8 @@ def compile(
     package = packager.package(plan)
     if compilation.target.chip:
         package.manifest["estimate"] = Estimate(package, lowered.npu_graphs).to_json()
-    if planner := compilation.planner:
-        rows = layer_errors(
-            compilation.real_graph, plan, compilation.fallback_precision, planner.samples[:3], planner.kernels
-        )
-        accuracy = {row.name: round(row.accumulated_db, 1) for row in rows}
-        for layer in package.manifest["layers"]:
-            layer["sqnr_db"] = accuracy.get(layer["name"])
+    for layer in package.manifest["layers"] if accuracy else ():
+        layer["sqnr_db"] = accuracy.get(layer["name"])
     package = request.fulfil(package, compilation, lowered, packager)
     if output is not None:
         dumps.write(packager, lowered, compilation.target, output, dump_code)

@@ -164,6 +164,11 @@ class Compilation:
         chip = self.target.chip or find_chip("imx8mp")
         return Planner(self.real_graph, self.model, self._arrangement, self._samples, chip, self)
 
+    def end_planning(self) -> list[samples.Sample]:
+        """Frees the planner, which holds several copies of the weights, and returns the samples that it judged by."""
+        planner, self.planner = self.planner, None
+        return planner.samples if planner else []
+
     def finished(self, graph: Graph, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> Graph:
         """A real-valued graph after every remaining pass."""
         return self.pipeline.lower(self.pipeline.quantize(graph, plan, self.fallback_precision), Choices(fixed or {}))

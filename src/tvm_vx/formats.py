@@ -14,6 +14,8 @@ Shape = tuple[int, ...]
 
 # No scale is smaller than this allows, and a tensor that is always zero gets a range of 1.
 _SMALLEST_RANGE = 1e-12
+# Narrower codes are worked on in place as float32, since a wider copy of a large table sets the peak of memory.
+_BITS_IN_FLOAT32 = 24
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,19 @@ class Format:
             return np.asarray(np.where(np.isinf(values), values, np.clip(values, *self.limits)), self.dtype)
         scale, zero_point = self._broadcast(np.ndim(values))
         codes = np.iinfo(self.dtype)
-        exact = np.rint(values / scale).astype(np.float64) + zero_point
-        return np.asarray(np.clip(exact, codes.min, codes.max), self.dtype)
+        steps = np.asarray(values / scale, np.float64 if codes.bits > _BITS_IN_FLOAT32 else None)
+        np.rint(steps, out=steps)
+        steps += zero_point.astype(steps.dtype)
+        return steps.clip(codes.min, codes.max, out=steps).astype(self.dtype)
 
     def decode(self, codes: Array) -> Array:
         if self.is_float:
             return np.asarray(codes, np.float32)
         scale, zero_point = self._broadcast(np.ndim(codes))
-        return np.asarray((codes.astype(np.int64) - zero_point).astype(np.float32) * scale)
+        exact = np.int64 if 8 * codes.itemsize > _BITS_IN_FLOAT32 else np.float32
+        steps = np.asarray(np.subtract(codes, zero_point.astype(exact), dtype=exact, casting="unsafe"), np.float32)
+        steps *= scale
+        return steps
 
     def round(self, values: Array) -> Array:
         """The nearest real values that this format can hold."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import signal
@@ -25,6 +26,16 @@ class _Stderr(logging.Handler):
         _say("note" if record.levelno < logging.WARNING else "warning", record.getMessage())
 
 
+def _load_tvm_without_pytorch() -> None:
+    """TVM imports PyTorch wherever that is installed, which takes two seconds and 200 MB."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("tvm.relax")
+        finally:
+            del sys.modules["torch"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     from tvm_vx.cli import commands
     from tvm_vx.cli.arguments import parser
@@ -36,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Leaving by an exception is what removes scratch files and stops the driver.
     terminate = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
+        if getattr(arguments, "model", "").lower().endswith((".onnx", ".tflite")):
+            _load_tvm_without_pytorch()
         return int(getattr(commands, f"{arguments.command}_command")(arguments) or 0)
     except KeyboardInterrupt:
         _say("error", "Interrupted. Files that were being written keep their old content.")

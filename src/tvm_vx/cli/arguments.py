@@ -50,7 +50,7 @@ def _detections_flag(command: argparse.ArgumentParser) -> None:
 
 def _model_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help="an ONNX or TFLite file")
+    add("model", metavar="MODEL", help="an ONNX file, a TFLite file or a PyTorch .pt2 archive")
     add("--target", required=True, help='a chip, llvm, or both: "imx8mp, llvm -mtriple=aarch64-linux-gnu"')
     add("--input-shapes", metavar="TEXT", help='fixes open dimensions: "x:[1,3,224,224] h:[2,1,128]"')
     add("--state", action="append", default=[], metavar="OUT=IN", help="this output is that input's next value")
@@ -130,7 +130,7 @@ def parser() -> argparse.ArgumentParser:
     first = [text.strip().splitlines()[0] for text in _EXAMPLES.values()]
     top = argparse.ArgumentParser(
         "vxc",
-        description="Compile ONNX and TFLite models for VeriSilicon NPUs.",
+        description="Compile ONNX, TFLite and PyTorch models for VeriSilicon NPUs.",
         epilog="\n  ".join(["examples:", *first[:7]]),
         **shared,
     )
