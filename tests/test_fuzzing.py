@@ -48,5 +48,5 @@ def test_an_interval_holds_every_result_and_little_more(operator):
 
 def test_a_failing_graph_shrinks_to_the_step_that_fails():
     recipe = Recipe(1, (("pad", 1), ("dense", 2), ("softmax", 3), ("clip", 4)))
-    smallest = shrink(recipe, lambda each: any(node.op_type == "Softmax" for node in each.net()[0].nodes))
-    assert smallest.steps == (("softmax", 3),)
+    smallest = shrink(recipe, lambda each: any(node.op_type == "Pad" for node in each.net()[0].nodes))
+    assert smallest.steps == (("pad", 1),)

@@ -17,6 +17,7 @@ from support import DIGITS, ROOT, stateful_net
 from test_detectors import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
+PAGES += ["deployment", "tuning"]
 
 
 def blocks(page, *kinds):
