@@ -14,7 +14,7 @@ demo: sdk
 	$(BIN)/vxc inspect build/digits.tar
 
 test: sdk
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -24,6 +24,7 @@ lint: $(VENV)/installed
 
 # The long runs. The first needs the model corpus.
 corpus: sdk
+	$(BIN)/pytest -m long
 	$(BIN)/python scripts/corpus_table.py
 	$(BIN)/python scripts/benchmark_npu.py
 	$(BIN)/python scripts/benchmark_cpu.py

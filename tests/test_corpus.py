@@ -19,6 +19,7 @@ def test_on_llvm(entry, name):
 
 
 @pytest.mark.sim
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["dtln1", "lstm", "mlp_b16", "decoder_grouped"])
 def test_on_the_simulator_in_fewer_cycles_than_the_vendor_tool(entry, name):
     found = entry(name)

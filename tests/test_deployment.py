@@ -23,7 +23,10 @@ def shell(command, folder):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.fixture(params=["stateful", "mixed", "mnist_cnn", "dtln1", "kws_dscnn_int8"])
+OF_THE_CORPUS = [pytest.param(name, marks=pytest.mark.long) for name in ("mnist_cnn", "dtln1", "kws_dscnn_int8")]
+
+
+@pytest.fixture(params=["stateful", "mixed", *OF_THE_CORPUS])
 def job(request, entry):
     """A model's path, its options, and samples that leave any state out."""
     if request.param not in ("stateful", "mixed"):

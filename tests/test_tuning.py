@@ -175,7 +175,7 @@ def test_running_and_tuning_on_two_servers_of_which_one_is_lost(boards, digits_p
     servers, remote = boards
     samples = {"image": np.load(DIGITS_TEST)["image"][:4]}
     assert tvm_vx.verify(DIGITS_MODEL, digits_package, samples, **remote).passed
-    with pytest.raises(tvm_vx.SdkError, match="On the board: This machine has no TIM-VX"):
+    with pytest.raises(tvm_vx.SdkError, match="On the board: The NPU's device node"):
         tvm_vx.run(digits_package, samples, device="npu", **remote)
     with pytest.raises(tvm_vx.InputError, match="no server with the key 'other'"):
         tvm_vx.run(digits_package, **remote | {"rpc_key": "other"})

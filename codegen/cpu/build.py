@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tvm_vx.codegen.cpu.fusion import Group, alone, fuse, is_view
+from tvm_vx.codegen.cpu.fusion import Group, alone, fuse, is_view, rounding_of
 from tvm_vx.codegen.cpu.kernels import Kernel, make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule, default_schedule
@@ -69,6 +69,8 @@ def for_cpu(graph: Graph) -> Graph:
             return _narrowed(Builder(node.origin), list(node.args), node.as_(ops.AlongAxis).axis).with_format(
                 node.format
             )
+        if is_view(node) and rounding_of(node):  # A view has no kernel to round in.
+            return Builder(node.origin).rounded(node.with_format(None), node.format)
         return subpixel(node) if node.is_a(ops.Conv2dTranspose) else None
 
     return decomposed(graph, keep=[ops.Gelu.op]).rewrite(rule)
@@ -226,7 +228,9 @@ def _legalize_selection(builder: Any, call: Any) -> Any:
     group = alone(node := Builder().op(own_ops.operator_of(call), *operands))
     kernel = make_kernel(group, default_schedule(node, node.size, 1, threads=False), 1)
     args = [call.args[operands.index(group.nodes()[each.position])] for each in kernel.operands]
-    return relax.call_tir(builder.add_func(kernel.function, node.op), args, relax_type(node))
+    # TVM's own pipeline expects a root block.
+    root = tvm.s_tir.SBlockRealize([], True, tvm.s_tir.SBlock([], [], [], "root", kernel.function.body))
+    return relax.call_tir(builder.add_func(kernel.function.with_body(root), node.op), args, relax_type(node))
 
 
 for _name, _kind in own_ops.KINDS.items():

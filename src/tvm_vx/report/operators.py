@@ -74,8 +74,8 @@ def operators_page() -> str:
         ]
     parts += [
         "## Graph operators\n",
-        "The importers turn each source operator into these. Each takes uint8, int16, fp16 and fp32. One that breaks a\n"
-        "constraint runs on the CPU, and `vxc inspect` says why.\n",
+        "The importers turn each source operator into these. Each takes uint8, int16, fp16 and fp32. One that breaks\n"
+        "a constraint runs on the CPU, and `vxc inspect` says why.\n",
         _table(("Graph operators", "Notes"), npu_operators()),
     ]
     return "\n".join(parts)
