@@ -42,7 +42,7 @@ def _sink(node: Node, eager: bool) -> Node | None:
         return shortened(node)
     if not node.is_a(*_NEUTRAL) or any(arg.rank != node.rank for arg in node.data_args):
         return None
-    if node.format and node.format.axis is not None:
+    if (node.format and node.format.axis is not None) or not any(arg.is_a(ops.Rearrangement) for arg in node.args):
         return None
     views = [View.of(arg) for arg in sorted(node.data_args, key=lambda arg: -arg.size)]
     axes = next((found for view in views if view.moves_data and (found := view.permutation())), None)

@@ -59,7 +59,7 @@ def chains(graph: Graph) -> dict[str, Chain]:
 def _picked(node: Node, x: Node, channels: Array) -> Node:
     """Some of a layer's output channels."""
     _, weights, bias = node.args
-    operator = replace(node.as_(ops.Windowed), groups=len(channels)) if is_depthwise(node) else node.operator
+    operator = replace(node.as_(ops.Conv2d), groups=len(channels)) if is_depthwise(node) else node.operator
     return Builder(node.origin).op(operator, x, const(weights.value[channels]), const(bias.value[channels]))
 
 

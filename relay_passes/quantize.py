@@ -4,6 +4,7 @@ conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is 
 """
 
 import math
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,7 +13,7 @@ from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format, sqnr_db
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import Builder, const
 from tvm_vx.ir.formats import in_fp16, keeps_its_numbers, rounded_weights
-from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node, weights_key
 from tvm_vx.ir.plan import FULL_LEVELS, LayerPlan, Plan, TensorPlan, names
 from tvm_vx.ir.postprocessing import postprocessing
 from tvm_vx.ir.relax.passes import GraphPass
@@ -75,7 +76,7 @@ def _from_8_bit_rows(node: Node, wanted: Format) -> Node:
 
 
 def _is_an_embedding(node: Node) -> bool:
-    table = node.args[0] if node.operator == ops.Take(0) else None
+    table = node.args[0] if node.is_a(ops.Take) and node.operator == ops.Take(0) else None
     is_large = table is not None and table.is_const and table.rank == 2 and table.size >= _LARGE_TABLE
     return bool(table and is_large and not table.format and np.isfinite(table.value).all())
 
@@ -83,7 +84,7 @@ def _is_an_embedding(node: Node) -> bool:
 class Quantizer:
     def __init__(self, graph: Graph, plan: Plan, fallback: str) -> None:
         self._graph, self._plan, self._names, self._fallback = graph, plan, names(graph), TensorPlan(fallback)
-        self._weights: dict[tuple[Node, Node, Format | None, LayerPlan], tuple[Node, Node]] = {}
+        self._weights: dict[tuple[Hashable, Format | None, LayerPlan], tuple[Node, Node]] = {}
         self._exact = postprocessing(graph)
         self._constants: dict[Node, Node] = {}
         self._converted: dict[tuple[Node, Format | None], Node] = {}
@@ -109,7 +110,7 @@ class Quantizer:
         )
         if x.format and wanted and usable and x.format.as_uint8().dtype == wanted.dtype:
             wanted = x.format
-        if (key := (old.args[1], old.args[2], wanted, plan)) not in self._weights:
+        if (key := (weights_key(old), wanted, plan)) not in self._weights:
             _, weights, bias = old.args
             lost = wanted == FP16 and not (_survives_fp16(weights.value) and np.abs(bias.value).max() < _FP16_LARGEST)
             self._weights[key] = rounded_weights(old, None if lost else wanted, plan)

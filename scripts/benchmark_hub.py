@@ -4,13 +4,10 @@ Accuracy is the twin's least cosine to the source over the test samples, of the 
 """
 
 import argparse
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-from reporting import print_header, print_row
+from reporting import print_header, print_row, timed_compile
 
 import tvm_vx
 from tvm_vx.report.reference import source_runtime
@@ -19,16 +16,10 @@ from tvm_vx.target.costs.prices import board_of
 
 
 def compiled(model: Path, package: Path, flags: list[str]) -> tuple[float, int]:
-    """The CPU seconds and the peak bytes of `vxc compile`."""
     data = ["--calibration", str(model.with_name("calibration.npz"))]
     with np.load(model.with_name("test.npz")) as arrays:
         shapes = " ".join(f"{name}:{list(arrays[name].shape[1:])}" for name in arrays)
-    command = [sys.executable, "-m", "tvm_vx", "compile", str(model), *data, "--input-shapes", shapes, *flags]
-    process = subprocess.Popen([*command, "-o", str(package)], stdout=sys.stderr)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{model} did not compile")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    return timed_compile(model, *data, "--input-shapes", shapes, *flags, "-o", package)
 
 
 def accuracy(model: Path, package: tvm_vx.Package) -> tuple[float, str | None]:
@@ -53,7 +44,7 @@ def main() -> None:
     parser.add_argument("--target", default="imx8mp")
     arguments, flags = parser.parse_known_args()
     times = ["NPU ms", "CPU ms", "NPU memory"]
-    print_header(["Model", "Chip", *times, "Cosine", "Top-1", "Shader products", "Size", "Compile s", "Compile memory"])
+    print_header(["Model", "Chip", *times, "Cosine", "Top-1", "Shader products", "Size", "Compile s", "Compile MB"])
     for folder in arguments.models:
         (model,), path = folder.glob("model.*"), folder / f"{arguments.target}.tar"
         seconds, peak = compiled(model, path, ["--target", arguments.target, *flags])
@@ -70,7 +61,7 @@ def main() -> None:
             f"{estimate['work'].get('shader_mac', 0) / 1e6:.0f}M",
             f"{path.stat().st_size / model.stat().st_size:.2f}",
             f"{seconds:.0f}",
-            size(peak),
+            peak,
         )
 
 

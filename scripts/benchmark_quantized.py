@@ -6,16 +6,13 @@ against the source runtime. Nothing here has run on silicon.
 
 import argparse
 import logging
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from race_prices import LISTS, tally_of
-from reporting import print_header, print_row
+from reporting import print_header, print_row, timed_compile
 
 import tvm_vx
 from tvm_vx.codegen.cycles import CycleModel
@@ -31,9 +28,7 @@ from tvm_vx.target import find_chip
 def compiled_by(checkout: Path, model: Path, target: str) -> Package:
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder) / "model.tar"
-        command = [sys.executable, "-m", "tvm_vx", "compile", str(model), "--target", target, "-o", str(package)]
-        environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
-        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        timed_compile(model, "--target", target, "-o", package, checkout=checkout)
         return Package.open(package)
 
 

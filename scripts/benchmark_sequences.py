@@ -2,13 +2,13 @@
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 from onnx_graphs import Net
-from reporting import in_fresh_processes, peak_megabytes, print_header, print_row
+from reporting import in_fresh_processes, print_header, print_row, timed_compile
 
 import tvm_vx
 
@@ -26,21 +26,15 @@ def lstm(folder: str, steps: int, stateful: bool = False) -> tuple[Path, dict[st
     return net.save(outputs, Path(folder) / "lstm.onnx"), net.samples(16), dict(zip(outputs[1:], states))
 
 
-def compile_row(steps: int) -> list[Any]:
+def compile_row(steps: int, other: Path | None) -> list[Any]:
     with tempfile.TemporaryDirectory() as scratch:
         path, samples, _ = lstm(scratch, steps)
-        started = time.perf_counter()
-        package = tvm_vx.compile(path, "imx8mp", calibration=samples)
-        seconds, megabytes = time.perf_counter() - started, peak_megabytes()
-        regions = package.manifest["regions"]
-        return [
-            steps,
-            seconds,
-            megabytes,
-            len(regions),
-            sum(each["runs"] for each in regions),
-            tvm_vx.verify(path, package, samples).sqnr_db,
-        ]
+        np.savez(data := path.with_name("samples.npz"), **samples)
+        arguments = path, "--target", "imx8mp", "--calibration", data, "-o", (package := path.with_suffix(".tar"))
+        theirs = timed_compile(*arguments, checkout=other) if other else (None, None)
+        ours = timed_compile(*arguments)
+        runs = [region["runs"] for region in tvm_vx.Package.open(package).manifest["regions"]]
+        return [steps, *ours, *theirs, len(runs), sum(runs), tvm_vx.verify(path, package, samples).sqnr_db]
 
 
 def stream_row(job: tuple[str, int]) -> list[Any]:
@@ -59,10 +53,12 @@ def stream_row(job: tuple[str, int]) -> list[Any]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print_header(["steps", "compile s", "peak MB", "NPU graphs", "graph runs", "twin dB"])
-    for cells in in_fresh_processes(compile_row, (25, 100, 1000)):
-        print_row(*cells)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, help="another checkout, whose compiles are timed too")
+    other = parser.parse_args().against
+    print_header(["steps", "CPU s", "peak MB", "other's s", "other's MB", "NPU graphs", "graph runs", "twin dB"])
+    for steps in (25, 100, 1000):
+        print_row(*compile_row(steps, other))
     print()
     print_header(["device", "frames", "MB after a tenth", "MB at the end"])
     for cells in in_fresh_processes(stream_row, (("cpu", 10_000), ("sim", 1_000))):

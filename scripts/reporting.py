@@ -3,10 +3,13 @@
 import argparse
 import logging
 import multiprocessing
+import os
 import resource
+import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import corpus
@@ -31,6 +34,16 @@ def in_fresh_processes(function: Callable[[Any], Result], items: Iterable[Any], 
 
 def peak_megabytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+
+def timed_compile(*arguments: object, checkout: Path | None = None) -> tuple[float, int]:
+    """The CPU seconds and the peak megabytes of `vxc compile`, of this checkout or another."""
+    environment = os.environ | ({"PYTHONPATH": str(checkout / "src")} if checkout else {})
+    command = [sys.executable, "-m", "tvm_vx", "compile", *map(str, arguments)]
+    _, status, usage = os.wait4(subprocess.Popen(command, env=environment, stdout=sys.stderr).pid, 0)
+    if status:
+        sys.exit(f"{arguments[0]} did not compile")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
 
 
 def print_row(*cells: Any) -> None:

@@ -14,6 +14,7 @@ from tvm_vx.export.packaging import Packager
 from tvm_vx.files import PathLike, write_text
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir.collector import collecting_rarely
 from tvm_vx.ir.plan import Plan
 from tvm_vx.options import OptionKeywords, Options, Unstated
 from tvm_vx.report.comparison import compare
@@ -39,6 +40,7 @@ def _accuracy_by_layer(compilation: Compilation, plan: Plan) -> dict[str, float]
 
 
 @np.errstate(all="ignore")
+@collecting_rarely()
 def compile(
     model: PathLike | Model,
     target: str | Target,
@@ -74,7 +76,7 @@ def compile(
     compilation, plan, choices = applied(records, compilation)
     compilation.explain(plan)
     accuracy = _accuracy_by_layer(compilation, plan)
-    lowered = compilation.lowered(compilation.quantized(plan), choices)
+    lowered = compilation.lowered_by(plan, choices)
     schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
     if tuning_records is not None and not (schedules or choices or is_tuned(records, compilation)):
         compilation.note(

@@ -42,6 +42,9 @@ from tvm_vx.target.costs.prices import board_of
 
 log = logging.getLogger(__name__)
 
+# Past this the passes take seconds, which is worth keeping their latest result and its copy of the weights.
+_SLOW_NODES = 3_000
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -80,6 +83,7 @@ class Compilation:
         """What the user should know about the result. Each is logged as a warning and kept in the package."""
         self.outcome: Outcome | None = None
         self.kernels = Kernels()
+        self._latest: tuple[object, tuple[Graph, Choices]] | None = None
         self.may_use_the_cpu = True
         """Whether what the NPU can run may go to the CPU to save time."""
         self.widens_ports = False
@@ -147,7 +151,7 @@ class Compilation:
     def _arrangement(self) -> Arrangement:
         if not self._calibrates:
             return self._saved_plan.arrangement if self._saved_plan else Arrangement()
-        reference = Interpreter(self._prepared, self.kernels)
+        reference = Interpreter(self._prepared, self.kernels, read_only=True)
         found = plan_channels(reference, self._samples.runs(reference, self.model.inputs, self.model.feeds))
         return replace(found, graph_version=self._graph_version)
 
@@ -171,7 +175,15 @@ class Compilation:
 
     def finished(self, graph: Graph, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> Graph:
         """A real-valued graph after every remaining pass."""
-        return self.pipeline.lower(self.pipeline.quantize(graph, plan, self.fallback_precision), Choices(fixed or {}))
+        return self._with_choices(graph, plan, fixed or {})[0]
+
+    def _with_choices(self, graph: Graph, plan: Plan, fixed: Mapping[Decision, str]) -> tuple[Graph, Choices]:
+        if self._latest and self._latest[0] == (graph.outputs, plan, fixed):
+            return self._latest[1]
+        quantized, choices = self.pipeline.quantize(graph, plan, self.fallback_precision), Choices(fixed)
+        result = self.pipeline.lower(quantized, choices), choices
+        self._latest = ((graph.outputs, plan, fixed), result) if len(graph.nodes) > _SLOW_NODES else None
+        return result
 
     def cycles(self, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> float:
         """The estimated cost of one inference."""
@@ -287,8 +299,14 @@ class Compilation:
         return options[choices.pick("head", graph.outputs[0], list(options), best)]
 
     def lowered(self, quantized: Graph, fixed: Mapping[Decision, str] | None = None) -> Lowered:
-        choices, chip, model = Choices(fixed or {}), self.target.chip, self.model
-        graph = self.pipeline.lower(quantized, choices)
+        choices = Choices(fixed or {})
+        return self._placed(self.pipeline.lower(quantized, choices), choices)
+
+    def lowered_by(self, plan: Plan, fixed: Mapping[Decision, str]) -> Lowered:
+        return self._placed(*self._with_choices(self.real_graph, plan, fixed))
+
+    def _placed(self, graph: Graph, choices: Choices) -> Lowered:
+        chip, model = self.target.chip, self.model
         if chip is None:
             return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
         graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs, self.widens_ports)

@@ -16,7 +16,8 @@ from tvm_vx.codegen.cpu.schedules import default_schedule
 from tvm_vx.formats import Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import parameter
-from tvm_vx.ir.graph import Graph, Node, items
+from tvm_vx.ir.copies import flat_range
+from tvm_vx.ir.graph import Graph, Node, items, weights_key
 from tvm_vx.target import Host
 
 Step = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -99,13 +100,25 @@ class Kernels:
         return self._opaque[key]
 
 
+def _window(node: Node) -> slice | None:
+    """The bytes of its operand that a slice is, if it can be used where it lies."""
+    if not node.is_real or (place := flat_range(node)) is None or rounding_of(node):
+        return None
+    start, stop = (each * np.dtype(np.float32).itemsize for each in (place.start, place.stop))
+    return None if start % _ALIGNMENT or stop % _ALIGNMENT else slice(start, stop)
+
+
 class Interpreter:
-    def __init__(self, graph: Graph, kernels: Kernels) -> None:
+    def __init__(self, graph: Graph, kernels: Kernels, read_only: bool = False) -> None:
+        """If no tensor will be replaced, slices can share memory. They are most of an unrolled layer's nodes."""
         self.graph, self._kernels = graph, kernels
         self._storage: dict[Any, Storage] = {}
         self._tables: dict[Any, Any] = {}
+        self._windows = {node: window for node in graph.nodes if read_only and (window := _window(node))}
         computed = [
-            node for node in graph.nodes if has_kernel(node) and not node.is_a(ops.Concat, ops.Convert, ops.Reshape)
+            node
+            for node in graph.nodes
+            if node not in self._windows and has_kernel(node) and not node.is_a(ops.Concat, ops.Convert, ops.Reshape)
         ]
         groups = [alone(node) for node in computed]
         self._bound = dict(zip(computed, zip(groups, kernels.prepare(groups))))
@@ -135,7 +148,7 @@ class Interpreter:
                 given = swapped[nodes[operand.position]]
                 arguments.append((self.storage(given) if isinstance(given, Node) else given).tensor)
                 continue
-            key = (id(operand), *variant.args[1:]) if variant.args[1:] else variant
+            key = (id(operand), *weights_key(variant)) if variant.args[1:] else variant
             if key not in self._tables:
                 self._tables[key] = Storage.holding(operand.table(variant)).tensor
             arguments.append(self._tables[key])
@@ -156,6 +169,9 @@ class Interpreter:
 
     def _steps(self, node: Node) -> list[Step]:
         if node.is_a(ops.Input, ops.Constant):
+            return []
+        if window := self._windows.get(node):
+            self._storage[node] = Storage(node.shape, node.dtype, self.storage(node.args[0]).memory[window])
             return []
         if node.is_a(ops.Reshape, ops.Convert, ops.Item):
             source = (

@@ -25,6 +25,7 @@ from tvm_vx.runtime.samples import Sample
 _WIDEST_BLOCK = 768
 _ROWS_FOR_AN_INPUT, _LEAST_ROWS = 16, 4_096
 _DAMPING = 0.01
+_MOST_STEPS = 128
 _COLUMNS_AT_ONCE = 32
 
 
@@ -133,6 +134,8 @@ class Rounder:
     @cached_property
     def _covariances(self) -> dict[str, Covariance]:
         shared = {name: steps for name, steps in self._steps.items() if len({step.args[1] for step in steps}) == 1}
+        # A long sequence has more steps than its layer needs rows.
+        shared = {name: steps[:: -(-len(steps) // _MOST_STEPS)] for name, steps in shared.items()}
         found, random = {name: Covariance(steps[0]) for name, steps in shared.items()}, np.random.default_rng(0)
         for sample in progress(self._samples, "Learning the rounding"):
             self._reference.run(sample)

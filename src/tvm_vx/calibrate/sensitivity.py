@@ -88,7 +88,7 @@ class Judge:
             yield outputs
 
     def errors(self, variant: Graph) -> Errors:
-        interpreter = Interpreter(variant, self._kernels)
+        interpreter = Interpreter(variant, self._kernels, read_only=True)
         alone = np.array([self.measure.noise(at, interpreter.run(sample)) for at, sample in enumerate(self.samples)])
         if (streaming := self.stream_measure) is None:
             return Errors(alone, None)

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from tvm_vx.formats import Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
@@ -20,7 +18,9 @@ def flat_range(node: Node) -> range | None:
     """Where a slice lies among its operand's elements, if it lies in one piece."""
     if not node.is_a(ops.Slice) or copies(node):
         return None
-    first = int(np.ravel_multi_index(node.as_(ops.Slice).begin, node.args[0].shape))
+    first = 0
+    for at, extent in zip(node.as_(ops.Slice).begin, node.args[0].shape):
+        first = first * extent + at
     return range(first, first + node.size)
 
 

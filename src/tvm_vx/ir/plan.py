@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tvm_vx.formats import FP16, Format
 from tvm_vx.ir.graph import Graph, Node
@@ -16,7 +17,7 @@ class TensorPlan:
     low: float = 0.0
     high: float = 0.0
 
-    @property
+    @cached_property
     def format(self) -> Format | None:
         if self.precision in ("fp16", "fp32"):
             return FP16 if self.precision == "fp16" else None

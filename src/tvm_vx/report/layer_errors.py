@@ -36,7 +36,7 @@ def layer_errors(
         graph, lambda node, _: node if node.is_const or node.is_a(ops.Dequantize) else node.with_format(None)
     )
     rough_graph, rough = _traced(graph, quantized)
-    reference, twin = Interpreter(exact_graph, kernels), Interpreter(rough_graph, kernels)
+    reference, twin = Interpreter(exact_graph, kernels, read_only=True), Interpreter(rough_graph, kernels)
     # A value past the point where its users saturate is as good as the point itself.
     wanted = wanted_ranges(graph, saturating=True)
     ends = {

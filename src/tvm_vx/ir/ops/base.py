@@ -39,8 +39,10 @@ def common_dtype(*dtypes: str) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple | range | np.ndarray):
-        return tuple(_plain(item) for item in value)
+    if type(value) is int:
+        return value
+    if isinstance(value, (list, tuple, range, np.ndarray)):
+        return tuple(map(_plain, value))
     return value.item() if isinstance(value, np.generic) else value
 
 
