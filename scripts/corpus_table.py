@@ -26,8 +26,8 @@ from tvm_vx.target.costs import Block
 
 # The simulator does about this many multiply-accumulates in two seconds.
 _SIMULATED_MACS = 40_000_000
-COLUMNS = ["model", "llvm dB", "twin dB", "sim dB (samples)", "stream dB: twin / sim (frames)", "wrong: ours / source"]
-COLUMNS += ["fallbacks", "on shader", "compile s", "MB"]
+COLUMNS = ["model", "llvm dB", "reported dB", "twin dB", "sim dB (samples)", "stream dB: twin / sim (frames)"]
+COLUMNS += ["wrong: ours / source", "fallbacks", "on shader", "compile s", "MB"]
 
 
 class SharedDriverRunner(tvm_vx.Runner):
@@ -57,17 +57,23 @@ class _WorkerRegions:
             self._driver.close(handle)
 
 
+def _worst(result: Any) -> float:
+    return float(min(output.sqnr_db for output in result.outputs))
+
+
 def on_the_cpu(entry: corpus.Entry) -> tuple[bytes, dict[str, Any]]:
     def verify(package: tvm_vx.Package, samples: Any, **options: Any) -> Any:
         return tvm_vx.verify(entry.path, package, samples, **{"reset_state": not entry.in_order, **options})
 
-    started = time.perf_counter()
+    started = time.process_time()
     package = tvm_vx.compile(entry.path, "imx8mp", calibration=entry.calibration, **entry.load_options)
-    found: dict[str, Any] = {"cost": [round(time.perf_counter() - started), peak_megabytes()]}
+    found: dict[str, Any] = {"cost": [round(time.process_time() - started), peak_megabytes()]}
     exact = verify(tvm_vx.compile(entry.path, "llvm", **entry.load_options), entry.samples())
-    found["accuracy"] = min(output.sqnr_db for output in exact.outputs), verify(package, entry.samples()).sqnr_db
+    told = package.manifest["calibration"]
+    reported = told and f"{told['sqnr_db']:.1f}{'?' * bool(told['doubt'])}"
+    found["accuracy"] = _worst(exact), reported, _worst(verify(package, entry.samples()))
     if entry.facts.get("state"):
-        found["stream"] = verify(package, entry.samples(None, "stream.npz"), reset_state=False).sqnr_db
+        found["stream"] = _worst(verify(package, entry.samples(None, "stream.npz"), reset_state=False))
     if (labels := entry.labels) is not None:
         right = verify(package, entry.samples(None), labels=labels).top1.values()
         found["wrong"] = " / ".join(str(len(labels) - each) for each in right)
@@ -87,8 +93,8 @@ def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], dri
         first = simulate(entry.samples(int(count)), not entry.in_order)
         stream = "stream" in found and simulate(entry.samples(frames, "stream.npz"), False)
     slow = sum(block.engine == "SW" or (block.engine == "SH" and block.products) for block in runner.blocks)
-    streamed = f"{found['stream']:.1f} / {stream.sqnr_db:.1f} ({stream.samples})" if stream else None
-    simulated = f"{first.sqnr_db:.1f} ({first.samples})"
+    streamed = f"{found['stream']:.1f} / {_worst(stream):.1f} ({stream.samples})" if stream else None
+    simulated = f"{_worst(first):.1f} ({first.samples})"
     return [entry.name, *found["accuracy"], simulated, streamed, found.get("wrong"), 0, slow, *found["cost"]]
 
 
