@@ -17,6 +17,7 @@ from tvm_vx.codegen import cycles
 from tvm_vx.codegen.worker import open_graph
 from tvm_vx.formats import Array
 from tvm_vx.report.comparison import compare
+from tvm_vx.report.estimation import Estimate
 from tvm_vx.report.inspection import npu_graphs
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.backends import RegionsOnly
@@ -27,13 +28,13 @@ from tvm_vx.target.costs import Block
 # The simulator does about this many multiply-accumulates in two seconds.
 _SIMULATED_MACS = 40_000_000
 COLUMNS = ["model", "llvm dB", "reported dB", "twin dB", "sim dB (samples)", "stream dB: twin / sim (frames)"]
-COLUMNS += ["wrong: ours / source", "fallbacks", "on shader", "compile s", "MB"]
+COLUMNS += ["wrong: ours / source", "fallbacks", "on shader", "ms: schedule / graph", "compile s", "MB"]
 
 
 class SharedDriverRunner(tvm_vx.Runner):
     def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
         self._regions = _WorkerRegions(package, driver)
-        self.blocks = self._regions.blocks
+        self.schedules = self._regions.schedules
         super().__init__(package)
 
     def _local_backend(self, *_: Any) -> RegionsOnly:
@@ -42,11 +43,11 @@ class SharedDriverRunner(tvm_vx.Runner):
 
 class _WorkerRegions:
     def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
-        self._driver, self._graphs, self.blocks = driver, npu_graphs(package), list[Block]()
+        self._driver, self._graphs, self.schedules = driver, npu_graphs(package), dict[str, list[Block]]()
         self._handles = {name: open_graph(driver, graph, name) for name, graph in self._graphs.items()}
         for name, handle in self._handles.items():
             driver.compile(handle)
-            self.blocks += cycles.parse(driver.last_log, self._graphs[name])
+            self.schedules[name] = cycles.parse(driver.last_log, self._graphs[name])
 
     def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
         outputs = [(tensor.shape, tensor.dtype) for tensor in self._graphs[name].outputs]
@@ -82,7 +83,7 @@ def on_the_cpu(entry: corpus.Entry) -> tuple[bytes, dict[str, Any]]:
 
 def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], driver: Driver, frames: int) -> list[Any]:
     if fallbacks := "; ".join(f"{each['op']}: {each['reason']}" for each in package.manifest["fallbacks"]):
-        return [entry.name, *found["accuracy"], None, None, found.get("wrong"), fallbacks, None, *found["cost"]]
+        return [entry.name, *found["accuracy"], None, None, found.get("wrong"), fallbacks, None, None, *found["cost"]]
     with SharedDriverRunner(package, driver) as runner:
 
         def simulate(samples: Any, reset: bool) -> Any:
@@ -92,10 +93,12 @@ def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], dri
         count = np.clip(_SIMULATED_MACS // sum(layer["macs"] for layer in package.manifest["layers"]), 1, 8)
         first = simulate(entry.samples(int(count)), not entry.in_order)
         stream = "stream" in found and simulate(entry.samples(frames, "stream.npz"), False)
-    slow = sum(block.engine == "SW" or (block.engine == "SH" and block.products) for block in runner.blocks)
+    blocks = (block for schedule in runner.schedules.values() for block in schedule)
+    slow = sum(bool(block.engine == "SW" or (block.engine == "SH" and block.products)) for block in blocks)
+    times = " / ".join(f"{Estimate(package, npu_graphs(package), each).ms:.3g}" for each in (runner.schedules, None))
     streamed = f"{found['stream']:.1f} / {_worst(stream):.1f} ({stream.samples})" if stream else None
     simulated = f"{_worst(first):.1f} ({first.samples})"
-    return [entry.name, *found["accuracy"], simulated, streamed, found.get("wrong"), 0, slow, *found["cost"]]
+    return [entry.name, *found["accuracy"], simulated, streamed, found.get("wrong"), 0, slow, times, *found["cost"]]
 
 
 def main() -> None:
