@@ -112,7 +112,7 @@ def test_integer_kernels_give_the_exact_sums(needs, tmp_path, target, prefix, em
     ("target", "instruction"),
     [
         (X86 + "haswell", "vpmaddwd"),
-        (X86 + "cascadelake", "vpdpwssd"),
+        (X86 + "cascadelake", "vpdpbusd"),
         (ARM64 + "cortex-a73", "smlal"),
     ],
 )

@@ -16,6 +16,8 @@ class Dot:
     """How many products go to one lane. Their operands share a word."""
     intrinsic: str | None = None
     """Without one, LLVM finds the widening multiply-add: `smlal` or `vmlal` on Arm."""
+    unsigned: bool = False
+    """Whether it takes the input's bytes as unsigned. The weights' are always signed."""
 
     @property
     def word(self) -> str:
@@ -30,14 +32,14 @@ class Dot:
         return int(np.full(self.run, value, self.element).view(self.word)[0])
 
     def added(self, total: Expr, a: Expr, b: Expr, lanes: int) -> Expr:
-        """`total` with the products of two vectors of words."""
+        """`total` with the products of the input's words `a` and the weights' words `b`."""
         sums = f"int32x{lanes}"
         if self.intrinsic is None:
             return total + tirx.Cast(sums, a) * tirx.Cast(sums, b)
         a, b = (tirx.reinterpret(f"{self.element}x{lanes * self.run}", each) for each in (a, b))
         if self.element == "int8":
             return tirx.call_llvm_pure_intrin(sums, self.intrinsic, total, a, b)
-        # With VNNI, LLVM joins the two into `vpdpwssd`.
+        # With 256-bit VNNI, LLVM joins the two into `vpdpwssd`.
         return total + tirx.call_llvm_pure_intrin(sums, self.intrinsic, a, b)
 
 
@@ -45,6 +47,8 @@ def dot_for(family: str, features: Collection[str], lanes: int) -> Dot:
     if family != "x86_64":
         architecture = "aarch64" if family == "aarch64" else "arm"
         return Dot("int8", 4, f"llvm.{architecture}.neon.sdot") if "dotprod" in features else Dot()
+    if "avx512vnni" in features and lanes == 16:
+        return Dot("int8", 4, "llvm.x86.avx512.vpdpbusd.512", unsigned=True)
     # `pmaddubsw` would take twice as many, but it saturates.
     needed, name = {4: (None, "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}[
         lanes

@@ -134,6 +134,7 @@ class _Product:
                     sums,
                     [*factors, *arithmetic.ones()],
                     lambda lane: [read(word, y * stride + down, x + lane, across) for y, x in places],
+                    of_weights=False,
                 )
 
             self._each_tap(tap)
@@ -170,7 +171,10 @@ class _Product:
                     return [*own, *arithmetic.ones()]
 
                 arithmetic.take_in(
-                    sums, [code.let(read(word, y * stride + down, x, across)) for y, x in places], factors
+                    sums,
+                    [code.let(read(word, y * stride + down, x, across)) for y, x in places],
+                    factors,
+                    of_weights=True,
                 )
 
             self._each_tap(tap)

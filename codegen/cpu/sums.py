@@ -20,6 +20,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 from tvm_vx.runtime.weights import Packing, Unpacking
 
+Vectors = Callable[[Expr], Sequence[Expr]]
 _BYTES = ("int8", "uint8")
 _known_steps: WeakKeyDictionary[Node, Array | None] = WeakKeyDictionary()
 
@@ -35,8 +36,13 @@ class Integers:
 
     @property
     def shift(self) -> int:
-        """What is added to the input's steps so that they fit the instruction."""
+        """What is added to the input's steps so that they fit a signed element."""
         return self.x.as_uint8().zero_point - 128 if self.dot.element == "int8" else 0
+
+    @property
+    def offset(self) -> int:
+        """How much more than its steps the instruction gets of each input."""
+        return self.shift + 128 * self.dot.unsigned
 
 
 def _zero_points(stored: Format, rank: int) -> Array:
@@ -111,13 +117,13 @@ def _weight_shifts(layer: Node) -> Array:
 
 
 def _corrections(integers: Integers, layer: Node) -> Array:
-    """What the input's shift has added to each channel's sum."""
+    """What the input's offset has added to each channel's sum."""
     steps, (outputs, inputs, *kernel) = _steps(layer.args[1]), layer.args[1].shape
     assert steps is not None
     totals = steps.reshape(outputs, -1).sum(1, dtype=np.int64)
     if integers.lopsided:  # The window's sum also took in the places that fill the last word.
         totals -= _weight_shifts(layer) * (-inputs % integers.dot.run) * math.prod(kernel)
-    return _each_channel(layer, totals * integers.shift, "int32")
+    return _each_channel(layer, totals * integers.offset, "int32")
 
 
 class RealSums:
@@ -157,7 +163,8 @@ class RealSums:
         """The factors of the spare rows or vectors."""
         return []
 
-    def take_in(self, sums: Buffer, scalars: Sequence[Expr], vectors: Callable[[Expr], Sequence[Expr]]) -> None:
+    def take_in(self, sums: Buffer, scalars: Sequence[Expr], vectors: Vectors, of_weights: bool) -> None:
+        """`of_weights` says that the vectors are the weights, and the scalars the input."""
         code = self.values.code
         with code.vector(code.lanes) as lane:
             factors = [code.let(each) for each in vectors(lane)]
@@ -185,7 +192,10 @@ class IntegerSums(RealSums):
         self.run, self.word, self.total, self.spare = self._dot.run, self._dot.word, "int32", int(integers.lopsided)
 
     def fill(self) -> Expr:
-        return number(self._dot.repeated(self.integers.shift), self.word)
+        return self._as_taken(number(self._dot.repeated(self.integers.shift), self.word))
+
+    def _as_taken(self, signed: Expr) -> Expr:
+        return signed ^ number(self._dot.repeated(-128), self.word) if self._dot.unsigned else signed
 
     def packed(self, read: Callable[[Expr], Expr], word: Expr, channels: int) -> Expr:
         x, shift, bits = self.integers.x, self.integers.shift, self._dot.bits
@@ -200,7 +210,7 @@ class IntegerSums(RealSums):
             code = steps + shift
             parts.append((code if place == self.run - 1 else code & (1 << bits) - 1) << bits * place)
         packed = functools.reduce(lambda low, high: low | high, parts)
-        return packed if self.word == "int32" else tirx.Cast(self.word, packed)
+        return self._as_taken(packed) if self.word == "int32" else tirx.Cast(self.word, packed)
 
     def start(self, channel: Expr, width: int) -> Expr:
         return number(0, "int32")
@@ -208,7 +218,7 @@ class IntegerSums(RealSums):
     def ones(self) -> list[Expr]:
         return [number(self._dot.repeated(1), self.word)] * self.spare
 
-    def take_in(self, sums: Buffer, scalars: Sequence[Expr], vectors: Callable[[Expr], Sequence[Expr]]) -> None:
+    def take_in(self, sums: Buffer, scalars: Sequence[Expr], vectors: Vectors, of_weights: bool) -> None:
         code, count = self.values.code, int(sums.shape[1])
         words, every = code.scratch([count, code.lanes], self.word), tirx.Ramp(0, 1, code.lanes)
         with code.vector(code.lanes) as lane:
@@ -216,11 +226,13 @@ class IntegerSums(RealSums):
                 code.store(words, [at, lane], word)
         for row, at in np.ndindex(len(scalars), count):
             operands = tirx.BufferLoad(words, [at, every]), tirx.Broadcast(scalars[row], code.lanes)
-            total = self._dot.added(tirx.BufferLoad(sums, [row, at, every]), *operands, code.lanes)
+            total = self._dot.added(
+                tirx.BufferLoad(sums, [row, at, every]), *operands[:: -1 if of_weights else 1], code.lanes
+            )
             code.store(sums, [row, at, every], total)
 
     def result(self, total: Expr, channel: Expr, spare: Expr) -> Expr:
-        if self.integers.shift:
+        if self.integers.offset:
             total = total - self._entry("corrections", functools.partial(_corrections, self.integers), channel)
         if self.spare:
             total = total - self._entry("shifts", _weight_shifts, channel) * spare
