@@ -169,6 +169,11 @@ def test_a_camera_before_a_quantized_model(photos, camera, convolutions):
     assert tvm_vx.verify(model, package, photos).sqnr_db >= 35
 
 
+def test_a_row_of_sigmoid_scores_has_no_top_class(net):
+    model = saved(net, net.Sigmoid(net.MatMul(net.input(1, 8), net.weights(8, 40))))
+    assert tvm_vx.verify(model, tvm_vx.compile(model, "llvm"), net.samples(4)).agreement is None
+
+
 def test_a_classifier_reports_agreement_and_a_segmenter_its_masks(net, photos, vxc, tmp_path):
     planes = net.Conv(net.input(1, 3, 24, 32), net.weights(10, 3, 1, 1))
     for outputs in (net.Flatten(net.GlobalAveragePool(planes)), planes):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tvm_vx.accuracy.decisions import OverHalf
 from tvm_vx.accuracy.detections import DetectionCount
 from tvm_vx.accuracy.detectors import Detector, Listing, check_kind, listing, recognise
 from tvm_vx.accuracy.measure import Measure, PartAccuracy
@@ -219,7 +220,9 @@ def compare(
             **vars(counts[0]), passed=counts[0].holds or is_right, source_misses=own_misses
         )
     result.top1 = None if truth is None else found.classes.right(truth)
-    result.agreement = None if counts else found.classes.agreement
+    # Scores that are each a yes or a no, such as a mask's, have no best class unless labels say so.
+    is_ranked = truth is not None or all(part.name != OverHalf.name for part in outputs[0].parts)
+    result.agreement = found.classes.agreement if is_ranked and not counts else None
     if per_layer:
         samples = compilation.complete_samples(batch, _SAMPLES_PER_LAYER, rebuilt.kernels)
         graph, fallback = compilation.real_graph, compilation.fallback_precision
