@@ -69,7 +69,10 @@ def tensor_in(number_format: Format, shape: Sequence[int]) -> Tensor:
 def npu_format(node: Node) -> Format:
     """How the NPU stores a node's real values."""
     if not node.is_real:
-        raise Refusal(f"it works on {node.dtype}, and the NPU computes only on real numbers")
+        raise Refusal(
+            f"it works on {node.dtype}, and the NPU computes only on real numbers",
+            "At the model's start or end, as with token numbers, that costs little. Elsewhere, compute in float.",
+        )
     stored = (node.format or FP32).as_uint8()
     if stored.axis is not None:
         raise Refusal("its activations have a scale for each channel", "Quantize activations per tensor.")
