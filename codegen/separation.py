@@ -40,6 +40,19 @@ class _Neighbours:
         convolved = own in self._makers and self._makers[own].call in CONVOLUTIONS
         return (convolved and call.call in _SUMS) or (own.format is not None and bool(self._sums[own] - {call}))
 
+    def _is_joined(self, tensor: Tensor) -> bool:
+        maker = self._makers.get(self._source(tensor, "Reshape"))
+        return maker is not None and maker.call in ("Concat", "GroupedConv2d")
+
+    def meets_a_summand(self, call: Operation, at: int) -> bool:
+        """Whether this operand is a concat, and the other goes into a sum, of which the driver makes a concat too."""
+        if len(call.inputs) != 2 or call.call == "Concat":
+            return False
+        if not self._is_joined(call.inputs[at]) or self._is_joined(call.inputs[1 - at]):
+            return False
+        pairs = (each.inputs for each in self._sums[self._source(call.inputs[1 - at], "Reshape")] - {call})
+        return any(a.format is not None and (a.dtype, a.size) == (b.dtype, b.size) for a, b in pairs)
+
     def would_absorb_wrongly(self, call: Operation, at: int) -> bool:
         """Whether the driver may fold the call's constant into what makes this operand, where it does not belong."""
         if call.call not in _AFFINE or call.inputs[1 - at].data is None:
@@ -102,8 +115,10 @@ def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
                 chip.has_fault("long-fused-sum") and neighbours.would_fuse_across_tiles(call, at)
             ):
                 result.append(_copy_on_the_shader(tensor, call.source))
-            elif (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at)) or (
-                chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at)
+            elif (
+                (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at))
+                or (chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at))
+                or (chip.has_fault("concat-meets-summand") and neighbours.meets_a_summand(call, at))
             ):
                 result.append(_copy(tensor, call.source))
             else:

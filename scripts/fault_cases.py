@@ -171,6 +171,13 @@ def _output_read_by_a_convolution(net: Net) -> list[str]:
     return [cut, net.Conv(cut, net.weights(3, 1, 2, 2))]
 
 
+def _concat_plus_a_shared_summand(net: Net) -> Any:
+    x = net.input(1, 4, 6, 6)
+    first, second, shared, other = (net.Conv(x, net.weights(count, 4, 1, 1)) for count in (5, 3, 8, 8))
+    joined = net.Concat(net.Tanh(first), net.Sigmoid(second), axis=1)
+    return net.Mul(net.Add(joined, shared), net.Add(other, shared))
+
+
 def _three_times_a_square(net: Net) -> Any:
     x = net.input(1, 1, 6, 8)
     square = net.Mul(x, x)
@@ -303,6 +310,7 @@ CASES: dict[str, list[Case]] = {
     "rows-padded-average": [ModelCase(_average_of_padded_rows, "fp16")],
     "unlike-int16-sum": [ModelCase(_large_plus_small, "int16")],
     "repeated-operand": [ModelCase(_three_times_a_square), ModelCase(_three_times_a_square, "int16")],
+    "concat-meets-summand": [ModelCase(_concat_plus_a_shared_summand)],
     "folded-constant": [ModelCase(_offset_for_each_row), GraphCase(_scalar_added_to_a_slice)],
     "column-convolution": [ModelCase(lambda net: net.Conv(net.input(1, 3, 23, 1), net.weights(2, 3, 20, 1)))],
     "function-after-concat": [ModelCase(_sigmoid_of_two_branches)],

@@ -200,3 +200,13 @@ def test_ports_keep_their_types(net):
     assert (package.manifest["fallbacks"], tvm_vx.verify(path, package, samples, min_sqnr=60).passed) == ([], True)
     assert [each.dtype.name for each in tvm_vx.run(package).values()] == [port.dtype for port in model.outputs]
     assert np.dtype(package.inputs[0].stored_dtype) == np.float32
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("op", ["Add", "Mul", "Max"])
+def test_a_concat_meets_a_tensor_that_another_sum_reads(net, op):
+    x = net.input(1, 4, 6, 6)
+    first, second, shared, other = (net.Conv(x, net.weights(count, 4, 1, 1)) for count in (5, 3, 8, 8))
+    joined = net.Concat(net.Tanh(first), net.Sigmoid(second), axis=1)
+    trial = calibrated(net, [getattr(net, op)(joined, shared), net.Add(other, shared)], precision="uint8")
+    assert worst_db(trial.expected(), trial.simulated()) > 25
