@@ -117,7 +117,7 @@ def test_integer_kernels_give_the_exact_sums(needs, tmp_path, target, prefix, em
     ],
 )
 def test_each_cpu_gets_its_own_instruction(target, instruction):
-    assert instruction in built(target, every_case()[:1])[0].inspect_source("s")
+    assert instruction in built(target, every_case()[2:3])[0].inspect_source("s")
 
 
 def random_case(random):

@@ -18,6 +18,8 @@ class Dot:
     """Without one, LLVM finds the widening multiply-add: `smlal` or `vmlal` on Arm."""
     unsigned: bool = False
     """Whether it takes the input's bytes as unsigned. The weights' are always signed."""
+    wider: "Dot | None" = None
+    """What is faster where the weights do not fit a byte, or the channels do not fill the words."""
 
     @property
     def word(self) -> str:
@@ -39,7 +41,7 @@ class Dot:
         a, b = (tirx.reinterpret(f"{self.element}x{lanes * self.run}", each) for each in (a, b))
         if self.element == "int8":
             return tirx.call_llvm_pure_intrin(sums, self.intrinsic, total, a, b)
-        # With 256-bit VNNI, LLVM joins the two into `vpdpwssd`.
+        # With VNNI, LLVM joins the two into `vpdpwssd`.
         return total + tirx.call_llvm_pure_intrin(sums, self.intrinsic, a, b)
 
 
@@ -47,10 +49,10 @@ def dot_for(family: str, features: Collection[str], lanes: int) -> Dot:
     if family != "x86_64":
         architecture = "aarch64" if family == "aarch64" else "arm"
         return Dot("int8", 4, f"llvm.{architecture}.neon.sdot") if "dotprod" in features else Dot()
-    if "avx512vnni" in features and lanes == 16:
-        return Dot("int8", 4, "llvm.x86.avx512.vpdpbusd.512", unsigned=True)
     # `pmaddubsw` would take twice as many, but it saturates.
     needed, name = {4: (None, "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}[
         lanes
     ]
-    return Dot("int16", 2, f"llvm.x86.{name}") if needed is None or needed in features else Dot()
+    pairs = Dot("int16", 2, f"llvm.x86.{name}") if needed is None or needed in features else Dot()
+    has_bytes = "avx512vnni" in features and lanes == 16
+    return Dot("int8", 4, "llvm.x86.avx512.vpdpbusd.512", unsigned=True, wider=pairs) if has_bytes else pairs

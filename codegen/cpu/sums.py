@@ -74,7 +74,10 @@ def integers_of(layer: Node | None, dot: Dot) -> Integers | None:
         return None
     if 255 * np.abs(steps).reshape(len(steps), -1).sum(1, dtype=np.int64).max() >= 2**31:
         return None
-    return Integers(dot, x, dot.element == "int8" and not -128 <= steps.min() <= steps.max() <= 127)
+    lopsided = dot.element == "int8" and not -128 <= steps.min() <= steps.max() <= 127
+    if dot.wider and (lopsided or steps.shape[1] < dot.run):
+        return Integers(dot.wider, x, False)
+    return Integers(dot, x, lopsided)
 
 
 @dataclass(frozen=True)
