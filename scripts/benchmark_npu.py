@@ -15,7 +15,6 @@ from typing import Any
 
 import corpus
 from doc_sections import PERFORMANCE, ROOT, section
-from race_prices import LISTS, Tally, tally_of
 from reporting import corpus_parser, print_header, print_row
 
 import tvm_vx
@@ -24,6 +23,7 @@ from tvm_vx.progress import progress
 from tvm_vx.report.inspection import npu_graphs
 from tvm_vx.runtime import sdk
 from tvm_vx.target import find_chip
+from tvm_vx.target.costs.lists import LISTS, Tally, tally_of
 
 VENDORS_CHIP = "imx8mp"
 # LiteRT's own two sets of kernels do not agree to 30 dB on it.

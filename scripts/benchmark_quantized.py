@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from race_prices import LISTS, tally_of
 from reporting import print_header, print_row, timed_compile
 
 import tvm_vx
@@ -23,6 +22,7 @@ from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target import find_chip
+from tvm_vx.target.costs.lists import LISTS, tally_of
 
 
 def compiled_by(checkout: Path, model: Path, target: str) -> Package:

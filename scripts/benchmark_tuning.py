@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import corpus
-from race_prices import LISTS, tally_of
 from reporting import corpus_parser, print_header, print_row
 
 import tvm_vx
@@ -25,6 +24,7 @@ from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation
 from tvm_vx.runtime import sdk
 from tvm_vx.target import Host
+from tvm_vx.target.costs.lists import LISTS, tally_of
 from tvm_vx.tuning.meters import Cost, Estimator, Trial
 from tvm_vx.tuning.npu import NpuTuner
 from tvm_vx.tuning.records import Records

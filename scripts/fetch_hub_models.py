@@ -51,6 +51,28 @@ class Features(nn.Module):
         return self.encoder(x).last_hidden_state
 
 
+def _export_first_layer(module: nn.Module, layer: nn.Module, folder: Path, samples: np.ndarray) -> None:
+    """On some of the tokens that it really gets, so that the simulator finishes. The last sample is the test."""
+    seen = []
+    hook = layer.register_forward_pre_hook(lambda _, given: seen.append(given))
+    with torch.no_grad():
+        module(torch.from_numpy(samples))
+    hook.remove()
+    ((states, *others),) = seen
+    tokens = states[:, :TOKENS].numpy()
+    (folder := folder.with_name(f"{folder.name}-layer")).mkdir(exist_ok=True)
+    _export(Layer(layer, others), folder, tokens[:-1], tokens[-1:])
+
+
+class Layer(nn.Module):
+    def __init__(self, layer: nn.Module, others: list[object]) -> None:
+        super().__init__()
+        self.layer, self.others = layer, others
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layer(x, *self.others)
+
+
 def minilm(folder: Path, _: Path) -> None:
     name = "Xenova/all-MiniLM-L6-v2"
     shutil.copy(hf_hub_download(name, "onnx/model.onnx"), folder / "model.onnx")
@@ -105,7 +127,8 @@ def resnet18(folder: Path, photos: Path) -> None:
 
 def dinov2(folder: Path, photos: Path) -> None:
     module = Features(transformers.AutoModel.from_pretrained("facebook/dinov2-small"))
-    _export(module, folder, _photos(photos / "calibration")[:16], _photos(photos / "test")[:8])
+    _export(module, folder, samples := _photos(photos / "calibration")[:16], _photos(photos / "test")[:8])
+    _export_first_layer(module, module.encoder.encoder.layer[0], folder, samples)
 
 
 def _voiced(random: np.random.Generator) -> np.ndarray:
@@ -127,7 +150,9 @@ def whisper(folder: Path, _: Path) -> None:
     name, random = "openai/whisper-tiny", np.random.default_rng(0)
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
     spectra = extractor([_voiced(random) for _ in range(12)], sampling_rate=16_000, return_tensors="np").input_features
-    _export(Features(transformers.WhisperModel.from_pretrained(name).encoder), folder, spectra[:8], spectra[8:])
+    module = Features(transformers.WhisperModel.from_pretrained(name).encoder)
+    _export(module, folder, spectra[:8], spectra[8:])
+    _export_first_layer(module, module.encoder.layers[0], folder, spectra)
 
 
 MODELS: dict[str, Callable[[Path, Path], None]] = {each.__name__: each for each in (minilm, resnet18, dinov2, whisper)}

@@ -12,7 +12,6 @@ import numpy as np
 import published
 import pytest
 from doc_sections import section
-from race_prices import LISTS, tally_of
 from support import ROOT, mixed_net, saved
 
 import tvm_vx
@@ -21,6 +20,7 @@ from tvm_vx.report.inspection import npu_graphs
 from tvm_vx.runtime import runner
 from tvm_vx.target import chips, find_chip
 from tvm_vx.target.costs import Block
+from tvm_vx.target.costs.lists import LISTS, tally_of
 from tvm_vx.target.costs.memory import memory_bytes
 from tvm_vx.target.costs.prediction import predicted_schedule
 from tvm_vx.target.costs.prices import PRICES_FILE, board_of, latency_range

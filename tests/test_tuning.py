@@ -27,6 +27,7 @@ from tvm_vx.target import Host
 from tvm_vx.tuning import npu
 from tvm_vx.tuning.candidates import applied
 from tvm_vx.tuning.keys import graph_key, model_key, plan_key
+from tvm_vx.tuning.meters import Cost
 from tvm_vx.tuning.records import FAILED, Record, Records
 from tvm_vx.tuning.tasks import key_of, tasks_of, tuned_schedules, winners
 
@@ -248,3 +249,9 @@ def test_a_tuned_plan_is_applied_only_to_its_own_graph(monkeypatch):
         assert [each.levels for each in applied(records, compilation)[1].layers.values()] == [levels]
     nudged = replace(usual, layers={name: replace(each, nudges=b"1") for name, each in usual.layers.items()})
     assert len({plan_key(each) for each in (usual, nudged, replace(usual, unreached_clips=("x",)))}) == 3
+
+
+def test_a_gain_that_a_price_list_calls_a_loss_is_not_safe():
+    usual = Cost(2.0, 9.0, listed=[1.0, 1.0])
+    assert Cost(1.9, 8.0, listed=[0.9, 1.0]).is_safely_below(usual)
+    assert not Cost(1.9, 8.0, listed=[0.9, 1.1]).is_safely_below(usual)

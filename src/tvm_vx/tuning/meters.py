@@ -18,6 +18,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.plan import Plan
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.rpc import ITS_OWN, LostError, RemoteBackend, Tracker
+from tvm_vx.target.costs.lists import LISTS, tally_of
 from tvm_vx.target.costs.prices import board_of
 from tvm_vx.target.costs.work import npu_work, total
 
@@ -29,10 +30,16 @@ _LONGEST_SECONDS = 900
 class Cost:
     ms: float
     cautious: float = 0.0
-    """The estimate with a dear shader, TP engine and memory. A gain has to show in both."""
+    """The estimate with a dear shader, TP engine and memory."""
     cycles: int = 0
     basis: str = "estimate"
     """Or the device that was timed."""
+    listed: Sequence[float] = ()
+    """The milliseconds under each fixed price list."""
+
+    def is_safely_below(self, other: "Cost") -> bool:
+        """Whether no other way of pricing makes it the slower."""
+        return self.cautious <= other.cautious and all(a <= b for a, b in zip(self.listed, other.listed))
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,13 @@ class Estimator:
         graphs = trial.lowered.npu_graphs.items()
         work = total([on_cpu, *(total(npu_work(each, schedules[name], chip), runs[name]) for name, each in graphs)])
         cycles = sum(block.cycles * runs[name] for name, blocks in schedules.items() for block in blocks)
-        return Cost(board_of(chip.name).milliseconds(work), board_of(chip.name).cautious_cycles(work), cycles)
+        board, tallies = board_of(chip.name), {name: tally_of(blocks) for name, blocks in schedules.items()}
+        host = board.milliseconds(on_cpu | {"graph_run": 0})
+        listed = [
+            host + sum(runs[name] * prices.milliseconds(tally) for name, tally in tallies.items())
+            for prices in LISTS.values()
+        ]
+        return Cost(board.milliseconds(work), board.cautious_cycles(work), cycles, listed=listed)
 
     def costs(self, trials: Sequence[Trial]) -> list[Cost | VxError]:
         return [self._cost(each) for each in trials]

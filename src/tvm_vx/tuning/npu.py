@@ -144,7 +144,7 @@ class NpuTuner:
             best, old = self._improvements[-1]
             new_numbers = candidate.plan is not best.plan or candidate.structure != best.structure
             gain = max(self._meter.least_gain, _WORTH_NEW_NUMBERS * new_numbers)
-            if cost.ms >= (1 - gain) * old.ms or cost.cautious > old.cautious:
+            if cost.ms >= (1 - gain) * old.ms or not cost.is_safely_below(old):
                 return
         self._improvements.append((candidate, cost))
 

@@ -1,4 +1,4 @@
-"""The two fixed price lists that comparisons use. Unlike the product's estimator, they are never refitted."""
+"""The two fixed price lists that comparisons and tuning use. Unlike the estimator's prices, they are never refitted."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
