@@ -229,9 +229,8 @@ class IntegerSums(RealSums):
                 code.store(words, [at, lane], word)
         for row, at in np.ndindex(len(scalars), count):
             operands = tirx.BufferLoad(words, [at, every]), tirx.Broadcast(scalars[row], code.lanes)
-            total = self._dot.added(
-                tirx.BufferLoad(sums, [row, at, every]), *operands[:: -1 if of_weights else 1], code.lanes
-            )
+            x, weights = operands[:: -1 if of_weights else 1]
+            total = self._dot.added(tirx.BufferLoad(sums, [row, at, every]), x, weights, code.lanes)
             code.store(sums, [row, at, every], total)
 
     def result(self, total: Expr, channel: Expr, spare: Expr) -> Expr:
