@@ -183,4 +183,5 @@ def test_a_classifier_reports_agreement_and_a_segmenter_its_masks(net, photos, v
         assert (code, json.loads(printed)["agreement"]) == (0, None if outputs is planes else {"top1": 16, "top5": 16})
     assert Image.open(tmp_path / "out" / "5.jpg").size == (64, 24)
     assert (tmp_path / "v.html").read_text().count("<img") == 8
+    assert "[16, 1, 10, 24, 32]" in vxc("run", "m.tar", "-i", photos, "--fill-mode", "zeros")[1]
     assert vxc("verify", model, "m.tar", "-i", photos, "--draw", photos)[0] == 2
