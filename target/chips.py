@@ -23,6 +23,8 @@ class Chip:
     macs_per_cycle: int = 1152
     stream_processor: bool = False
     native_strides: bool = False
+    compresses_weights: bool = False
+    pointwise_dense: bool = False
     kernel_limit: int = 8
     convolutions: Mapping[str, Sequence[str]] = field(
         default_factory=lambda: {"uint8": ["uint8"], "int16": ["int16"]}, hash=False

@@ -17,8 +17,9 @@ def shader_operations(trial):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("chip", ["imx8mp", "a733"])
-@pytest.mark.parametrize(("kind", "per_step"), [("LSTM", 1), ("GRU", 2)])
+@pytest.mark.parametrize(
+    ("chip", "kind", "per_step"), [("imx8mp", "LSTM", 1), ("imx8mp", "GRU", 2), ("a733", "LSTM", 1)]
+)
 def test_a_step_takes_few_shader_operations(chip, kind, per_step):
     def compiled(steps):
         own = {"linear_before_reset": 1} if kind == "GRU" else {}

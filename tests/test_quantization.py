@@ -258,3 +258,10 @@ def test_per_layer_verification_puts_the_worst_layer_first(net, device):
     assert (result.passed, result.layers[0].name, result.first_departure) == (False, "touchy", None)
     assert layers["easy"].own_db > 30 > layers["easy"].accumulated_db
     assert all(a.own_db <= b.own_db for a, b in itertools.pairwise(result.layers))
+
+
+@pytest.mark.parametrize(("chip", "narrowed"), [("imx8mp", True), ("a311d", False), ("stm32mp25", False)])
+def test_weights_are_narrowed_only_where_the_driver_compresses_them(net, chip, narrowed):
+    y = net.MatMul(net.Relu(net.MatMul(net.input(1, 512), net.weights(512, 512))), net.weights(512, 8))
+    plan = calibrated(net, y, net.samples(16), target=chip, precision="auto", min_sqnr=22).compilation.plan
+    assert any(layer.levels < 255 for layer in plan.layers.values()) == narrowed

@@ -125,11 +125,11 @@ class Compilation:
         chip = self.target.chip
         if not self._calibrates or self.options.opt_level < 2 or chip is None:
             return False
-        usual = "fused" if costs.fusing_cells_pays(chip) else "unrolled"
-        layer = next((node for node in self.model.graph.nodes if node.is_a(ops.Recurrent)), None)
-        return (
-            self.pipeline.structure.pick("cells", layer, ("unrolled", "fused"), usual) if layer else usual
-        ) == "fused"
+        layers = [node for node in self.model.graph.nodes if node.is_a(ops.Recurrent)]
+        has_lstm = not layers or any(cell.is_lstm for each in layers for cell in each.as_(ops.Recurrent).cells)
+        usual = "fused" if costs.fusing_cells_pays(chip, has_lstm) else "unrolled"
+        picked = self.pipeline.structure.pick("cells", layers[0], ("unrolled", "fused"), usual) if layers else usual
+        return picked == "fused"
 
     @cached_property
     def _prepared(self) -> Graph:

@@ -106,7 +106,7 @@ class Pipeline:
             passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),
             # After the strides, whose removal can shrink a kernel enough.
             passes.SplitKernels(chip),
-            passes.FCToConv(choices, opt_level=1, pointwise=direct),
+            passes.FCToConv(choices, opt_level=1, pointwise=chip.pointwise_dense),
         ]
 
     def _run(self, graph: Graph, steps: Sequence[GraphPass]) -> Graph:

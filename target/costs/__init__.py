@@ -111,16 +111,17 @@ def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool
 
 
 def prefers_direct_layers(chip: Chip) -> bool:
-    """A stream processor weaves a transposed layer's phases slowly, and can lose by a dense layer's kernel."""
+    """A stream processor weaves a transposed layer's phases slowly."""
     return chip.stream_processor
 
 
-def fusing_cells_pays(chip: Chip) -> bool:
+def fusing_cells_pays(chip: Chip, is_lstm: bool = True) -> bool:
     """One call for a recurrent cell spares the shader most of its starts, but takes its sums in fp16.
 
-    An NN engine that cannot write them would need int16 layers and a conversion after each.
+    An NN engine that cannot write them would need int16 layers and a conversion after each. A stream processor
+    runs an unrolled GRU with no shader at all, so its two calls a step would win only if those are cheap.
     """
-    return chip.writes_fp16
+    return chip.writes_fp16 and (is_lstm or not chip.stream_processor)
 
 
 def copied_elements(copies: int, elements: int) -> int:
@@ -233,7 +234,7 @@ def rescaling(outputs: int) -> float:
 def weight_bit(chip: Chip, weights: int, products: int) -> float:
     """What one bit less in each weight saves. Only a layer that waits for its weights gains."""
     reading, computing = weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle
-    return reading / 8 if weights >= _WEIGHTS_PER_NN_CALL and reading > computing else 0
+    return reading / 8 if chip.compresses_weights and weights >= _WEIGHTS_PER_NN_CALL and reading > computing else 0
 
 
 def float_layer(products: int) -> float:
