@@ -182,6 +182,7 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
 
 @pytest.mark.sim
 @pytest.mark.parametrize("name", ["tune_model", "plugin", "streaming"])
+@pytest.mark.long
 def test_the_examples_run(name, tmp_path):
     result = subprocess.run(
         [sys.executable, ROOT / "examples" / f"{name}.py"], cwd=tmp_path, capture_output=True, text=True

@@ -63,6 +63,7 @@ def test_the_commands_run(name, folder, vxc):
         assert code == 0, (arguments, said)
 
 
+@pytest.mark.long
 def test_the_detector_example(folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     arguments = ["yolox_nano.onnx", "photos/calibration", "photos/test", "--fit", "letterbox"]

@@ -173,6 +173,7 @@ def check_the_three_passes():
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_the_three_byoc_passes_take_our_patterns_and_a_user_s(tmp_path):
     python("import test_plugin; test_plugin.check_the_three_passes()", tmp_path)
 

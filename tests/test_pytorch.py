@@ -118,6 +118,7 @@ class Decoder(nn.Module):
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_a_causal_decoder_streams_with_its_cache_as_state():
     torch.manual_seed(0)
     module, cache = Decoder(), (2, Decoder.HEADS, Decoder.WINDOW, 16)

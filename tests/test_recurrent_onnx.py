@@ -101,6 +101,7 @@ def test_each_option_runs_quantized_on_the_simulator(name):
 
 
 @pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.long
 def test_onnx_own_node_tests_pass(constant):
     verdicts = {case.name: onnx_node_tests.outcome(case, constant) for case in onnx_node_tests.cases(sorted(GATES))}
     assert len(verdicts) >= 12

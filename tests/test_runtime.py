@@ -55,6 +55,7 @@ def test_streaming_runs_in_flat_memory(net, device, frames):
 
 @pytest.mark.sim
 @pytest.mark.parametrize("chip", chips())
+@pytest.mark.long
 def test_every_chip_runs_the_example(chip):
     samples = {"image": np.load(DIGITS_TEST)["image"][:8]}
     package = tvm_vx.compile(DIGITS_MODEL, chip, calibration=DIGITS_MODEL.with_name("calibration.npz"))

@@ -172,6 +172,7 @@ def boards():
         each.terminate()
 
 
+@pytest.mark.long
 def test_running_and_tuning_on_two_servers_of_which_one_is_lost(boards, digits_package, tmp_path):
     servers, remote = boards
     samples = {"image": np.load(DIGITS_TEST)["image"][:4]}
