@@ -6,6 +6,7 @@ import pickle
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 from support import saved, saved_flat
 from tflite_graphs import Flat
@@ -125,3 +126,17 @@ def test_a_signatures_names_stand_for_its_tensors(vxc, two_signatures, flags, ou
     assert vxc("compile", two_signatures, "--target", "llvm", "--signature", "decode", *flags, "-o", "p.tar")[0] == 0
     assert tvm_vx.run("p.tar", "in.npz")[output].tolist() == wanted
     assert vxc("verify", two_signatures, "p.tar", "-i", "in.npz", "--per-layer")[0] == 0
+
+
+def test_a_scatter_outside_its_data_is_refused_by_name(net):
+    y = net.ScatterND(net.input(4, 2), np.int64([[7]]), net.input(1, 2), name="spill")
+    with pytest.raises(tvm_vx.InputError, match=r"(?s)'spill'.*do not fit its data"):
+        tvm_vx.load(saved(net, y))
+
+
+def test_a_constant_with_surplus_data_is_called_damaged(net):
+    model = onnx.load(path := saved(net, net.Add(net.input(4), net.weights(4))))
+    model.graph.initializer[0].raw_data *= 2
+    onnx.save(model, path)
+    with pytest.raises(tvm_vx.InputError, match="truncated or damaged"):
+        tvm_vx.load(path)

@@ -1,8 +1,12 @@
 """Gathers and scatters. With constant indices they are plain data movement, which the NPU can do."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 from tvm import relax
 
+from tvm_vx.errors import InputError, first_line
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.rearranging import positions, rearrange, reversed_sequences
@@ -17,6 +21,15 @@ _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min"
 def _wrapped(site: Site, indices: Node, extents: Array | int) -> Node:
     """Run-time indices counted from the start, and never outside the tensor."""
     return relax_op(site.build.origin, relax.op.floor_mod, indices, const(extents, dtype=indices.dtype))
+
+
+@contextlib.contextmanager
+def _fitting() -> Iterator[None]:
+    """ONNX's checker does not look at the values of constant indices."""
+    try:
+        yield
+    except (IndexError, ValueError) as error:
+        raise InputError(f"its indices do not fit its data ({first_line(error)})") from error
 
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
@@ -34,7 +47,9 @@ def _gather(site: Site) -> Node:
 def _gather_elements(site: Site) -> Node:
     (x, indices), axis = site.operands, normal_axis(site.attr("axis", 0), site[0].rank)
     if indices.is_const:
-        return rearrange(site.build, [x], positions(x)[_along(indices.value, axis)])
+        with _fitting():
+            picks = positions(x)[_along(indices.value, axis)]
+        return rearrange(site.build, [x], picks)
     return relax_op(site.build.origin, relax.op.gather_elements, x, _wrapped(site, indices, x.shape[axis]), axis=axis)
 
 
@@ -45,7 +60,9 @@ def _gather_nd(site: Site) -> Node:
         wrapped = _wrapped(site, indices, np.array(x.shape[batch : batch + indices.shape[-1]]))
         return relax_op(site.build.origin, relax.op.gather_nd, x, wrapped, batch_dims=batch)
     leading = np.indices(indices.shape[:-1], sparse=True)[:batch]
-    return rearrange(site.build, [x], np.asarray(positions(x)[(*leading, *np.moveaxis(indices.value, -1, 0))]))
+    with _fitting():
+        picks = np.asarray(positions(x)[(*leading, *np.moveaxis(indices.value, -1, 0))])
+    return rearrange(site.build, [x], picks)
 
 
 @converts("ScatterND", "ScatterElements", "Scatter")
@@ -58,7 +75,8 @@ def _scatter(site: Site) -> Node:
     if indices.is_const and reduction == "update":
         picks = positions(x)
         where = tuple(np.moveaxis(indices.value, -1, 0)) if whole_rows else _along(indices.value, axis)
-        picks[where] = positions(updates, x.size)
+        with _fitting():
+            picks[where] = positions(updates, x.size)
         return rearrange(site.build, [x, updates], picks)
     wrapped = _wrapped(site, indices, np.array(x.shape[: indices.shape[-1]]) if whole_rows else x.shape[axis])
     make, options = (relax.op.scatter_nd, {}) if whole_rows else (relax.op.scatter_elements, {"axis": axis})

@@ -80,7 +80,10 @@ def constant(tensor: onnx.TensorProto, folder: Path) -> Node:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         content = _external_bytes(tensor, folder)
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
-    array = onnx.numpy_helper.to_array(tensor)
+    try:
+        array = onnx.numpy_helper.to_array(tensor)
+    except ValueError as error:  # ONNX's checker lets surplus data pass.
+        raise InputError(f"the constant '{tensor.name}' is truncated or damaged. Export the model again") from error
     node = const(working_array(array))
     return replace(node, operator=Narrow(source_dtype=array.dtype.name)) if array.dtype.name in _NARROW else node
 
