@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
-from support import calibrated, on_npu
+from support import calibrated, on_npu, saved
+from trial import Trial, worst_db
+
+import tvm_vx
 
 WIDE_PLANES, MANY_ROWS = (1, 3, 256, 260), (1, 96, 26, 28)
 CASES = {
@@ -56,3 +59,13 @@ def test_a_softmax_that_a_stream_processor_gets_wrong_falls_back(net):
 def test_a_product_that_the_shader_gets_wrong_falls_back(net):
     y = net.MatMul(net.input(1, 70_000), np.full((70_000, 2), 0.01, np.float32))
     assert "65,535 products" in calibrated(net, y, precision="fp16").fallbacks[0]["reason"]
+
+
+@pytest.mark.sim
+def test_a_long_sum_with_a_real_result_keeps_its_digits(net, tmp_path):
+    path = saved(net, net.MatMul(net.input(2, 20_000), net.weights(20_000, 2), name="long"))
+    samples, plan = net.samples(2), tmp_path / "plan.toml"
+    tvm_vx.compile(path, "a311d", calibration=samples, precision="int16", save_quantization=plan)
+    plan.write_text(plan.read_text().replace('dense" = {precision = "int16"', 'dense" = {precision = "fp32"', 1))
+    trial = Trial(path, samples, "a311d", {"quantization": plan})
+    assert worst_db(trial.expected(), trial.simulated()) > 55

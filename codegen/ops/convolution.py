@@ -30,6 +30,8 @@ from tvm_vx.target import Chip
 from tvm_vx.target.costs.prices import board_of
 
 _LONGEST_NN_AXIS = 8191
+# A real result that leaves the engine in int16 has the range of the largest possible sum, which long sums never near.
+_LONGEST_SUM_IN_INT16 = 4096
 # Where the largest possible sum lies in here, fp16 has room for it and for sums a million times smaller.
 _ROOMY_IN_FP16 = (2.0**6, 2.0**15)
 
@@ -96,6 +98,8 @@ def _form(lowering: Lowering, layer: Node) -> _Form:
         return _on_the_shader(lowering, layer)
     form = _on_the_engine(lowering, layer)
     if form.x.dtype != form.result.dtype and _leaves_the_engine(layer, chip):
+        return _on_the_shader(lowering, layer)
+    if npu_format(layer).is_float and not form.result.is_float and weights.value[0].size > _LONGEST_SUM_IN_INT16:
         return _on_the_shader(lowering, layer)
     if form.result == FP16 != npu_format(layer):
         largest = _sum_limit(layer, form.x)
