@@ -30,6 +30,16 @@ def test_a_step_takes_few_shader_operations(chip, kind, per_step):
 
 
 @pytest.mark.sim
+def test_a_gru_on_the_stream_processor_needs_no_shader_for_its_steps():
+    def compiled(steps):
+        extras = ["bias", "given_states"]
+        net, outputs, samples = layer("GRU", steps, batch=1, hidden=20, extras=extras, linear_before_reset=1)
+        return check_simulated(calibrated(net, outputs, samples, "a733"), floor=30)
+
+    assert shader_operations(compiled(7)) == shader_operations(compiled(4))
+
+
+@pytest.mark.sim
 @pytest.mark.parametrize("clip", [2.0, 6.0])
 def test_a_cell_state_that_reaches_its_clip_comes_back_as_in_litert(clip):
     flat, cells = Flat(), 6

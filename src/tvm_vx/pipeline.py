@@ -99,9 +99,9 @@ class Pipeline:
 
     def _form_passes(self, chip: Chip, choices: Choices) -> list[GraphPass]:
         """These change no number, so tuning tries their choices on one quantized graph."""
-        direct = costs.prefers_direct_layers(chip)
+        native = costs.prefers_native_deconv(chip)
         return [
-            passes.LowerDeconv(choices, "subpixel" if self.opt_level and not direct else "native"),
+            passes.LowerDeconv(choices, "subpixel" if self.opt_level and not native else "native"),
             passes.TrimKernels(),
             passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),
             # After the strides, whose removal can shrink a kernel enough.

@@ -110,12 +110,12 @@ def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool
     return few and (given, made) == ("float16", "uint8") and not chip.stream_processor
 
 
-def prefers_direct_layers(chip: Chip) -> bool:
+def prefers_native_deconv(chip: Chip) -> bool:
     """A stream processor weaves a transposed layer's phases slowly."""
     return chip.stream_processor
 
 
-def fusing_cells_pays(chip: Chip, is_lstm: bool = True) -> bool:
+def fusing_cells_pays(chip: Chip, is_lstm: bool) -> bool:
     """One call for a recurrent cell spares the shader most of its starts, but takes its sums in fp16.
 
     An NN engine that cannot write them would need int16 layers and a conversion after each. A stream processor

@@ -22,7 +22,6 @@ from tvm_vx.options import Options
 from tvm_vx.report import tables, timing
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.photos import photo_paths
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.runtime.samples import Batch, Sample, read_arrays, write_arrays
@@ -125,9 +124,10 @@ def run_command(arguments: Namespace) -> None:
     is_timed = arguments.print_time or arguments.save_timing or arguments.json or arguments.repeat > 1
     with Runner(package, arguments.device, **_runner_options(arguments)) as runner:
         inputs = arguments.inputs
-        # Beside photos, the other inputs get zeros and a warning.
-        if inputs is None or (arguments.fill_mode and photo_paths(inputs, package.inputs, [], []) is None):
-            inputs = runner.filled(arguments.fill_mode or "random", read_arrays(inputs) if inputs else {})
+        if inputs is None or arguments.fill_mode:
+            # Beside photos, the other inputs get zeros and a warning.
+            photos, mode = runner.photos(inputs), arguments.fill_mode or "random"
+            inputs = runner.filled(mode, read_arrays(inputs) if inputs else {}) if photos is None else photos
         batch = runner.batch(inputs)
         first = next(iter(batch))
         outputs, top = _run(runner, batch, arguments)

@@ -94,13 +94,23 @@ class Runner:
         """Return all state to its first value."""
         self._state = {given.name: given.to_stored(given.start()) for _, _, given in self._feeds}
 
+    @property
+    def _model(self) -> tuple[Any, list[str], list[str]]:
+        """What a `Batch` takes after its data."""
+        manifest = self.package.manifest
+        return self.package.inputs, list(manifest["state"].values()), list(manifest.get("frozen", ()))
+
     def batch(self, inputs: Any) -> Batch:
         if isinstance(inputs, Batch):
             return inputs
-        package = self.package
-        model = package.inputs, list(package.manifest["state"].values()), list(package.manifest.get("frozen", ()))
+        photos = self.photos(inputs)
+        return batch_of(inputs, *self._model) if photos is None else photos
+
+    def photos(self, inputs: Any) -> Batch | None:
+        """None if `inputs` are not photos."""
+        package, model = self.package, self._model
         if (paths := photo_paths(inputs, *model)) is None:
-            return batch_of(inputs, *model)
+            return None
         if assumed := package.preprocessing.assumption:
             log.info("%s", assumed)
         is_one = isinstance(inputs, (str, Path)) and paths == [Path(inputs)]

@@ -71,7 +71,7 @@ def tune(
             npu = tuner.tune(trials)
         main = tuner.winner().lowered.partitioned.main
     else:
-        main = compilation.lowered(compilation.quantized(compilation.plan)).partitioned.main
+        main = compilation.lowered_by(compilation.plan, {}).partitioned.main
     if chip and not tasks_of(main, machine):
         return Tuning(npu, None)
     foreign = machine.family != machine_for(Host()).family
