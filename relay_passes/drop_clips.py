@@ -1,14 +1,10 @@
 """Drop a ReLU or clip whose number format already saturates at its limits, or can be made to.
 
-    relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that format
-    clip(conv(x), 0, 6) in uint8 up to 20         becomes      relu(conv(x)) on the same grid, with 6 as the top code
-
-A clip of an LSTM's cell state costs as much as the cell. One that calibration never saw act stays on every few
-steps only, which still keeps the state from running away.
+relu(conv(x)) in uint8 with zero point 0      becomes      conv(x) in that format
+clip(conv(x), 0, 6) in uint8 up to 20         becomes      relu(conv(x)) on the same grid, with 6 as the top code
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +14,8 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.builder import Builder
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import names
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.relay_passes.simplify import simplify
-
-_STEPS_BETWEEN_CLIPS = 8
 
 
 def _topped(layer: Node, stored: Format, high: float) -> Node:
@@ -48,16 +41,11 @@ def _simpler(node: Node, can_shift: bool) -> Node | None:
     return None
 
 
-def drop_clips(graph: Graph, unreached: Collection[str] = ()) -> Graph:
-    named = names(graph) if unreached else {}
-
+def drop_clips(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Node | None:
         if not node.is_a(ops.Relu, ops.Clip):
             return None
-        users, step = graph.users[old], node.origin.step
-        if named.get(old) in unreached and step is not None and (step + 1) % _STEPS_BETWEEN_CLIPS:
-            is_inside = all(user.origin.step is not None for user in users) and not graph.is_output(old)
-            return node.args[0] if is_inside and node.format == node.args[0].format else None
+        users = graph.users[old]
         # A copy would have to take the new format too.
         is_private = node.args[0].is_a(ops.Weighted) and graph.used_once(old.args[0])
         return _simpler(node, is_private and bool(users) and all(user.is_a(ops.Weighted, ops.Add) for user in users))
@@ -65,6 +53,5 @@ def drop_clips(graph: Graph, unreached: Collection[str] = ()) -> Graph:
     return simplify(graph.rewrite(rule))
 
 
-def DropClips(unreached: Collection[str] = ()) -> GraphPass:
-    """`unreached` names clips of cell states, as a plan does."""
-    return GraphPass("DropClips", lambda graph: drop_clips(graph, unreached))
+def DropClips() -> GraphPass:
+    return GraphPass("DropClips", drop_clips)

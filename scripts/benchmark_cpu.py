@@ -34,14 +34,17 @@ def compared(entry: corpus.Entry, package: tvm_vx.Package, threads: int) -> list
     sample = {name: each[0] for name, each in entry.samples(1).items()}
     feeds = sample | dict(tvm_vx.load(entry.path, **entry.load_options).frozen)
     theirs = source_runtime(entry.path, threads, exact=False)
-    with tvm_vx.Runner(package, threads=threads) as ours:
+    with tvm_vx.Runner(package, threads=threads, checks=False) as ours:
         return interleaved(lambda: ours.run(sample), lambda: theirs.run(feeds))
 
 
 def twin_against_simulator(entry: corpus.Entry) -> None:
     package = tvm_vx.compile(entry.path, "imx8mp", **entry.load_options)
     sample = {name: each[0] for name, each in entry.samples(1).items()}
-    with tvm_vx.Runner(package, threads=1) as twin, tvm_vx.Runner(package, "sim") as simulator:
+    with (
+        tvm_vx.Runner(package, threads=1, checks=False) as twin,
+        tvm_vx.Runner(package, "sim", checks=False) as simulator,
+    ):
         (fast,) = interleaved(lambda: twin.run(sample))
         for _ in range(2):  # The first run builds the graph.
             simulator.run(sample)

@@ -30,7 +30,7 @@ def accuracy(model: Path, package: tvm_vx.Package) -> tuple[float, str | None]:
     else:
         source = source_runtime(model)
     cosines, same, name = [], 0, package.outputs[0].name
-    with tvm_vx.Runner(package) as runner:
+    with tvm_vx.Runner(package, checks=False) as runner:
         for sample in runner.batch(model.with_name("test.npz")):
             a, b = (run(sample)[name].ravel().astype(np.float64) for run in (source.run, runner.step))
             cosines.append(a @ b / np.linalg.norm(a) / np.linalg.norm(b))

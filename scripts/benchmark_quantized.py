@@ -40,7 +40,7 @@ def milliseconds(package: Package, cycle_model: CycleModel) -> list[float]:
 
 def accuracy(package: Package, model: Path, samples: Array) -> str:
     (image,), runtime = package.inputs, source_runtime(model)
-    with Runner(package) as runner:
+    with Runner(package, checks=False) as runner:
         given = [{image.name: sample.reshape(image.shape)} for sample in samples]
         results = [[run(sample) for sample in given] for run in (runtime.run, runner.step)]
     return ", ".join(

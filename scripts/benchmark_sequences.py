@@ -45,7 +45,9 @@ def stream_row(job: tuple[str, int]) -> list[Any]:
     (device, frames), marks = job, []
     with tempfile.TemporaryDirectory() as scratch:
         path, samples, state = lstm(scratch, 1, stateful=True)
-        with tvm_vx.Runner(tvm_vx.compile(path, "imx8mp", calibration=samples, state=state), device) as runner:
+        with tvm_vx.Runner(
+            tvm_vx.compile(path, "imx8mp", calibration=samples, state=state), device, checks=False
+        ) as runner:
             for frame in range(frames):
                 runner.run({"x": samples["x"][frame % 16]})
                 marks += [megabytes()] if frame + 1 in (frames // 10, frames) else []

@@ -35,7 +35,7 @@ class SharedDriverRunner(tvm_vx.Runner):
     def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
         self._regions = _WorkerRegions(package, driver)
         self.schedules = self._regions.schedules
-        super().__init__(package)
+        super().__init__(package, checks=False)
 
     def _local_backend(self, *_: Any) -> RegionsOnly:
         return RegionsOnly(self.package.manifest["program"], self._regions)

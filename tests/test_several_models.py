@@ -96,7 +96,7 @@ def test_the_libraries_share_one_symbol_which_holds_the_drivers_context(pair):
         listed = subprocess.check_output(["nm", "-g", "--defined-only", build / name / "libvx_model.a"], text=True)
         return set(re.findall(r"^\w+ \w (\w+)$", listed, re.MULTILINE))
 
-    assert defined("a") & defined("b") == {"vx_process_1"}
+    assert defined("a") & defined("b") == {"vx_process_2"}
 
 
 def test_a_header_that_could_be_either_models_is_an_error(pair):

@@ -19,7 +19,6 @@ RELEASED_NAMES = {
         partition_for_vx run tune verify""",
     "tvm_vx.codegen": "Lowering Refusal lowers",
     "tvm_vx.codegen.calls": "CALLS",
-    "tvm_vx.cpp_project": "write",
     "tvm_vx.formats": "Format",
     "tvm_vx.frontend.model": "Model",
     "tvm_vx.frontend.rearranging": "depth_to_space positions rearrange space_to_depth",

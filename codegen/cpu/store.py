@@ -1,6 +1,8 @@
 """Keeping constants out of the CPU's code: in the NPU's weight blocks where those hold them, else as codes."""
 
+import base64
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +49,17 @@ class WeightStore:
         if codes is None or not (place := self._place(codes.tobytes(), may_add=not is_float32)):
             return None
         return self._stored.setdefault(Stored(*place, constant.shape, unpacking), len(self._stored))
+
+    def place(self, constant: Node) -> dict[str, Any]:
+        """Where `constant_at` finds any constant."""
+        codes = exact_codes(constant) if constant.is_real else None
+        content = (constant.value if codes is None else codes).tobytes()
+        if constant.size < _FEWEST:
+            found: dict[str, Any] = {"base64": base64.b64encode(content).decode()}
+        else:
+            found = dict(zip(("file", "offset"), self._place(content, may_add=True) or ()))
+        reading = {"reading": constant.format.to_json()} if constant.format and codes is not None else {}
+        return {**found, **reading, "shape": [int(extent) for extent in constant.shape], "dtype": constant.dtype}
 
     def files(self, folder: str) -> dict[str, bytes]:
         """For the part in `folder`, which was just compiled with this store. The next part shares the codes."""

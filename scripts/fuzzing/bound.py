@@ -141,7 +141,9 @@ class Bound:
         if layer.nudges:  # Learned rounding, which the plan spells out.
             steps = np.frombuffer(zlib.decompress(layer.nudges[4:]), np.int8).reshape(weights.low.shape)
             error = error + np.abs(steps) * step
-        correction = np.max(error) * weights.low[0].size * max(map(abs, layer.input_means), default=0)
+        # No correction is larger than the weights' errors times the input's mean, which lies within its range.
+        reach = max(abs(layer.input.low), abs(layer.input.high), self._peaks[source])
+        correction = np.max(error) * weights.low[0].size * reach * bool(layer.corrections)
         return [x, weights.widened(error), bias.widened(correction + step * stored.format.scale)]
 
     def _operand(self, node: Node, arg: Node, value: Interval) -> Interval:

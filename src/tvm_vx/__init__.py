@@ -10,7 +10,7 @@ from tvm_vx import moved
 
 if TYPE_CHECKING:
     from tvm_vx.api import compile, inspect, verify
-    from tvm_vx.errors import InputError, SdkError, UnsupportedError, VxError
+    from tvm_vx.errors import AccuracyError, InputError, SdkError, UnsupportedError, VxError
     from tvm_vx.frontend import load
     from tvm_vx.options import Options
     from tvm_vx.relax_api import partition_for_vx, relax_pipeline
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api": ("compile", "inspect", "verify"),
     "relax_api": ("partition_for_vx", "relax_pipeline"),
-    "errors": ("InputError", "SdkError", "UnsupportedError", "VxError"),
+    "errors": ("AccuracyError", "InputError", "SdkError", "UnsupportedError", "VxError"),
     "frontend": ("load",),
     "options": ("Options",),
     "runtime.package": ("Package",),
@@ -31,6 +31,7 @@ _HOMES = {
     "tuning.session": ("tune",),
 }
 __all__ = [
+    "AccuracyError",
     "InputError",
     "Options",
     "Package",

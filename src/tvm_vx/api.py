@@ -6,31 +6,32 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from tvm_vx.calibrate.plan_file import plan_text
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.compiler import Compilation
+from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
 from tvm_vx.export import dumps, outputs
-from tvm_vx.export.packaging import Packager
-from tvm_vx.files import PathLike, write_text
-from tvm_vx.formats import Array
+from tvm_vx.export.packaging import PLAN_FILE, Packager
+from tvm_vx.files import PathLike
+from tvm_vx.formats import FLOOR_DB, Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.collector import collecting_rarely, give_back_memory
 from tvm_vx.ir.plan import Plan
 from tvm_vx.options import OptionKeywords, Options, Unstated
-from tvm_vx.report.comparison import compare
+from tvm_vx.report.comparison import Settings, compare
 from tvm_vx.report.estimation import Estimate
 from tvm_vx.report.inspection import Report, inspect_package
 from tvm_vx.report.layer_errors import accumulated_errors
 from tvm_vx.report.verification import Verification
 from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.photos import files_in
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target import Target, parse_target
 from tvm_vx.tuning.candidates import applied, is_tuned
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
 
-_FLOOR_DB = Unstated(20.0)
+_FLOOR_DB = Unstated(FLOOR_DB)
 
 
 def _accuracy_by_layer(compilation: Compilation, plan: Plan) -> dict[str, float]:
@@ -59,16 +60,24 @@ def compile(
     save_quantization: PathLike | None = None,
     dump_code: Sequence[str] = (),
     pass_times: dict[str, float] | None = None,
+    force: bool = False,
     **options: Unpack[OptionKeywords],
 ) -> Package:
     """Compile a model, and write the result if `output` is given. `options` are the fields of `Options`.
 
     `board_api` and `nbg_version` default to the chip's. `precompile` stores each region's NBG in a package, and by
     default does so if the target or a cross compiler names a board's CPU. `name` is the prefix of a C or C++
-    project's symbols. `pass_times` is filled with the seconds that each pass took.
+    project's symbols. `pass_times` is filled with the seconds that each pass took. `force` replaces files that the
+    user changed, or that are no results. A result under the floor raises `AccuracyError`, and nothing is written.
     """
     request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name)
     request.check(parse_target(target), dump_code)
+    reads = [*(model.files if isinstance(model, Model) else [model]), options.get("quantization")]
+    destinations = Destinations([*reads, *files_in(options.get("calibration"))], force)
+    request.claim(destinations, parse_target(target).chip)
+    dump_paths = {kind: dumps.beside(output, kind) for kind in dump_code if output is not None}
+    for path in (save_quantization, *dump_paths.values()):
+        destinations.claim(path)
     records = Records(tuning_records)
     compilation = Compilation(model, target, Options(**options))
     compilation.may_use_the_cpu = output_format not in outputs.NPU_ONLY
@@ -97,11 +106,11 @@ def compile(
     for layer in package.manifest["layers"] if accuracy else ():
         layer["sqnr_db"] = accuracy.get(layer["name"])
     give_back_memory(compilation.real_graph)  # The self-test runs the whole model.
-    package = request.fulfil(package, compilation, taken, packager)
-    if output is not None:
-        dumps.write(packager, lowered, compilation.target, output, dump_code)
+    package = request.fulfil(package, compilation, taken, packager, destinations)
+    for kind, path in dump_paths.items():
+        destinations.write({path: dumps.content(kind, packager, lowered, compilation.target)})
     if save_quantization is not None:
-        write_text(save_quantization, plan_text(plan))
+        destinations.write({save_quantization: package.files[PLAN_FILE]})
     if pass_times is not None:
         pass_times |= compilation.pipeline.seconds
     return package
@@ -124,17 +133,20 @@ def verify(
     driver_log: PathLike | None = None,
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
+    force: bool = False,
 ) -> Verification:
-    """Compare a package with its source model in onnxruntime or LiteRT. The last four keywords are `Runner`'s.
+    """Compare a package with its source model in onnxruntime or LiteRT. The last five keywords are `Runner`'s.
 
     A detector is judged by its detections, and by `min_sqnr` too only if that is given. `draw` is a folder for the
     photos with boxes or masks on them, and `html` a page with the worst of them.
     """
-    with Runner(
-        package, device, threads=threads, driver_log=driver_log, rpc_tracker=rpc_tracker, rpc_key=rpc_key
-    ) as runner:
-        settings = labels, min_sqnr, reset_state, per_layer, detections, draw, html
-        return compare(model, runner, runner.batch(inputs), device, *settings)
+    destinations = Destinations([model, package, labels, *files_in(inputs)], force)
+    destinations.claim(html)
+    destinations.claim(driver_log)
+    remote: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key}
+    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, checks=False, **remote) as runner:
+        settings = Settings(device, labels, min_sqnr, reset_state, per_layer, detections, draw, html)
+        return compare(model, runner, runner.batch(inputs), settings, destinations)
 
 
 def inspect(package: PathLike | Package, *, sort: str = "model") -> Report:

@@ -13,9 +13,12 @@ from tvm_vx.calibrate.channels import plan_channels
 from tvm_vx.calibrate.data import Calibration
 from tvm_vx.calibrate.divisors import with_safe_divisors
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
-from tvm_vx.calibrate.plan_file import check_channels, check_plan, read_plan
+from tvm_vx.calibrate.plan_file import check_channels, check_plan, naming, read_plan
+from tvm_vx.calibrate.plan_upgrade import upgraded
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
+from tvm_vx.calibrate.provenance import check_model, provenance_of, with_preprocessing
 from tvm_vx.calibrate.statistics import Previewed, streamed
+from tvm_vx.calibrate.variations import Variations
 from tvm_vx.calibrate.without_data import fp16_risks, plan_without_data
 from tvm_vx.codegen import heads
 from tvm_vx.codegen.avoidance import Avoided
@@ -24,7 +27,7 @@ from tvm_vx.codegen.npu_graph import NpuGraph
 from tvm_vx.codegen.partition import Partitioned, partition
 from tvm_vx.codegen.ports import peel_ports
 from tvm_vx.codegen.pricing import cycles_of
-from tvm_vx.errors import InputError
+from tvm_vx.errors import AccuracyError, InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.camera import with_camera
 from tvm_vx.frontend.model import Model
@@ -55,6 +58,8 @@ class Lowered:
     inputs: list[Port]
     outputs: list[Port]
     choices: Choices
+    graph: Graph
+    """After the last pass, with the source model's inputs and outputs."""
 
 
 def _loaded(model: PathLike | Model, options: Options, plan: Plan | None) -> Model:
@@ -77,6 +82,10 @@ class Compilation:
         self.target, self.options = parse_target(target), options
         self.pipeline = Pipeline(self.target.chip, options.opt_level, options.disabled_pass)
         self.source = source = _loaded(model, options, self._saved_plan)
+        if options.quantization is not None and self._saved_plan and (made_for := self._saved_plan.made_for):
+            with naming(options.quantization):
+                check_model(made_for, source)
+                self.options = options = with_preprocessing(options, made_for.preprocessing)
         self._data = Calibration(source, options)
         self.preprocessing = preprocessing = self._data.preprocessing
         self.model = with_camera(source, preprocessing) if preprocessing and preprocessing.camera else source
@@ -150,11 +159,16 @@ class Compilation:
         return Previewed(self._data.samples(self.model), self._data.count)
 
     @cached_property
+    def _variations(self) -> Variations:
+        photos = self.preprocessing if self._data.count else None
+        return Variations(self.model, self._prepared, self._samples.first(self._prepared), photos, self._data.count)
+
+    @cached_property
     def _arrangement(self) -> Arrangement:
         if not self._calibrates:
             return self._saved_plan.arrangement if self._saved_plan else Arrangement()
         reference = Interpreter(self._prepared, self.kernels, read_only=True, frugal=True)
-        found = plan_channels(reference, partial(self._samples.watch, reference, self.model.inputs, self.model.feeds))
+        found = plan_channels(reference, partial(self._samples.watch, reference, self.model, self._variations))
         return replace(found, graph_version=self._graph_version)
 
     @cached_property
@@ -168,7 +182,7 @@ class Compilation:
         if not self._calibrates:
             return None
         chip = self.target.chip or find_chip("imx8mp")
-        return Planner(self.real_graph, self.model, self._arrangement, self._samples, chip, self)
+        return Planner(self.real_graph, self.model, self._arrangement, self._samples, self._variations, chip, self)
 
     def end_planning(self) -> list[samples.Sample]:
         """Frees the planner, which holds several copies of the weights, and returns the samples that it judged by."""
@@ -204,8 +218,9 @@ class Compilation:
     def complete_samples(self, given: Iterable[samples.Sample], count: int, kernels: Kernels) -> list[samples.Sample]:
         """The first samples, with the state that they lack found by running them in order."""
         reference = Interpreter(self.real_graph, kernels, frugal=True)
-        runs = streamed(reference, itertools.islice(given, count), self.model.inputs, self.model.feeds)
-        return [sample for _, sample in runs]
+        first = itertools.islice(given, count)
+        runs = streamed(lambda run: reference.run(run.sample), first, self.model.inputs, self.model.feeds)
+        return [run.sample for run in runs]
 
     @property
     def goal(self) -> Goal:
@@ -232,14 +247,19 @@ class Compilation:
             check_plan(self.options.quantization, plan, self.real_graph)
             if self.options.keep_numbers and "requantize" in plan.per_channel.values():
                 raise InputError(f"'{self.options.quantization}' requantizes layers, which --keep-numbers forbids.")
-            return self.made_safe(plan)
+            with naming(self.options.quantization):
+                return self.made_safe(upgraded(plan, self.real_graph))
         if self.planner is None:
             if self.target.chip and self.options.precision == "auto" and not self.is_planned:
                 return plan_without_data(self.real_graph, self._carried)
-            return self._given_plan or Plan()
+            return upgraded(self._given_plan, self.real_graph) if self._given_plan else Plan()
         give_back_memory(self.real_graph)
         self.outcome = self.planner.plan(self.goal)
         return self.outcome.plan
+
+    def stamped(self, plan: Plan) -> Plan:
+        """A plan as it is stored, with what it is for."""
+        return replace(plan, made_for=provenance_of(self.source, self.preprocessing))
 
     @property
     def _carried(self) -> dict[Node, Node]:
@@ -254,10 +274,15 @@ class Compilation:
         return self.pipeline.quantize(self.real_graph, plan, self.fallback_precision)
 
     def explain(self, plan: Plan) -> None:
-        """Note where the plan costs accuracy or speed in a way that the user may not expect."""
+        """Note where the plan costs accuracy or speed in a way that the user may not expect. Refuse a wrong result."""
         options = self.options
-        if self.preprocessing and (assumed := self.preprocessing.assumption):
-            self.note(assumed)
+        if self.outcome and self.outcome.is_wrong and options.precision == "auto":
+            raise AccuracyError(f"{self.outcome.shortfall} Nothing was written.")
+        for name in self.planner.unvaried if self.planner else ():
+            self.note(
+                f"The input '{name}' never varies in the calibration data, so what depends on it is kept in the slow "
+                "fp32. Give real values for it in arrays, or --freeze it, or if it is state, give --state."
+            )
         if self.outcome and self.outcome.shortfall:
             self.note(self.outcome.shortfall)
         elif self.outcome and not self.outcome.detections and (doubt := self.outcome.figure.doubt):
@@ -311,9 +336,11 @@ class Compilation:
     def _placed(self, graph: Graph, choices: Choices, avoided: Avoided | None = None) -> Lowered:
         chip, model = self.target.chip, self.model
         if chip is None:
-            return Lowered(Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices)
-        graph, inputs, outputs = peel_ports(graph, model.inputs, model.outputs, self.widens_ports)
+            return Lowered(
+                Partitioned(graph, {}, {}, graph), {}, list(model.inputs), list(model.outputs), choices, graph
+            )
+        peeled, inputs, outputs = peel_ports(graph, model.inputs, model.outputs, self.widens_ports)
         ending = partial(self._ending, chip, choices)
-        partitioned = partition(graph, chip, ending=ending, choices=choices, avoided=avoided)
+        partitioned = partition(peeled, chip, ending=ending, choices=choices, avoided=avoided)
         npu_graphs = {name: lower_region(region, chip, avoided) for name, region in partitioned.regions.items()}
-        return Lowered(partitioned, npu_graphs, inputs, outputs, choices)
+        return Lowered(partitioned, npu_graphs, inputs, outputs, choices, graph)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class VxError(Exception):
@@ -20,6 +21,17 @@ class UnsupportedError(InputError):
 
 class UnreadableFileError(InputError):
     """The system would not give a file's content. The message already names the file."""
+
+
+class AccuracyError(VxError):
+    """A result is known to be wrong."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, outputs: Any = None) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+        """What a run would have returned."""
 
 
 class SdkError(VxError, RuntimeError):

@@ -6,42 +6,78 @@ import fcntl
 import hashlib
 import os
 import shutil
+import signal
+import stat
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Union
 
+from tvm_vx import limits
 from tvm_vx.errors import InputError, UnreadableFileError
 
 PathLike = Union[str, os.PathLike[str]]
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path to fill with a file or a folder; it takes the place of `path` on success."""
-    destination = Path(path).resolve()
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait until the end. Python runs their handlers on the main thread only."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    caught: list[int] = []
+    handlers = {number: signal.signal(number, lambda got, _: caught.append(got)) for number in numbers}
     try:
-        if destination.exists() and not (destination.is_file() or destination.is_dir()):
-            yield destination  # A device or pipe is written in place, never replaced.
-            return
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".vxc-") as scratch:
-            draft = Path(scratch) / "new"
-            yield draft
-            if draft.is_dir() and destination.is_dir():
-                destination.rename(Path(scratch) / "old")
-            draft.replace(destination)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
+@contextmanager
+def _writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"Cannot write '{path}': {error.strerror or error}. Check the path, its permissions and free space."
         ) from error
 
 
+def write_together(files: Mapping[PathLike, bytes], removed: Iterable[Path] = ()) -> None:
+    """No file changes until all are ready to take their places."""
+    drafts: dict[Path, Path] = {}
+    try:
+        for path, content in files.items():
+            with _writing(path):
+                if os.path.exists(path) and not os.path.isfile(path):
+                    Path(path).write_bytes(content)  # A device or pipe is written in place, never replaced.
+                    continue
+                destination = Path(os.path.realpath(path))
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                drafts[destination] = draft = destination.with_name(f".vxc-{uuid.uuid4().hex}")
+                draft.touch()
+                if destination.exists():
+                    draft.chmod(destination.stat().st_mode | stat.S_IWUSR)  # A private file stays private.
+                draft.write_bytes(content)
+        with _uninterrupted():
+            for destination, draft in drafts.items():
+                with _writing(destination):
+                    draft.replace(destination)
+            for stale in removed:
+                with _writing(stale):
+                    stale.unlink()
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+
+
 def write_bytes(path: PathLike, content: bytes) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(content)
+    write_together({path: content})
 
 
 def write_text(path: PathLike, content: str) -> None:
@@ -50,6 +86,10 @@ def write_text(path: PathLike, content: str) -> None:
 
 def read_bytes(path: PathLike, what: str) -> bytes:
     try:
+        if os.path.getsize(path) > limits.FILE_BYTES:
+            raise UnreadableFileError(
+                f"The {what} '{path}' is larger than the limit of {limits.FILE_BYTES >> 30} GiB. Check the path."
+            )
         return Path(path).read_bytes()
     except OSError as error:
         raise UnreadableFileError(f"Cannot read the {what} '{path}': {error.strerror}. Check the path.") from error

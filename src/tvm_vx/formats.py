@@ -81,6 +81,12 @@ class Format:
         codes = np.iinfo(self.dtype)
         return self.scale * (codes.min - self.zero_point), self.scale * (codes.max - self.zero_point)
 
+    @property
+    def holds(self) -> tuple[float, float]:
+        """The limits with a step to spare. Within these, cutting a value off is only rounding."""
+        (low, high), step = self.limits, 0 if self.is_float else self.scale
+        return low - step, high + step
+
     def as_uint8(self) -> Format:
         """The uint8 format with exactly the real values of an int8 one."""
         if self.dtype != "int8":
@@ -143,6 +149,8 @@ def precision_name(number_format: Format | None, dtype: str = "float32") -> str:
     return stored.replace("float", "fp")
 
 
+FLOOR_DB = 20.0
+"""Below this a result is wrong."""
 PLENTY_DB = 40.0
 """Above this, nobody minds a few decibels."""
 

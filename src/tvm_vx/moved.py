@@ -8,7 +8,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MODULES = {
-    "tvm_vx.cpp_project": "tvm_vx.export.cpp_project",
     "tvm_vx.frontend.rearranging": "tvm_vx.ir.rearranging",
     "tvm_vx.frontend.resizing": "tvm_vx.ir.resizing",
     "tvm_vx.packaging": "tvm_vx.export.packaging",

@@ -9,7 +9,6 @@ from typing import Any, TypedDict
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.files import PathLike
-from tvm_vx.runtime.preprocessing import PAD_VALUE
 from tvm_vx.runtime.samples import Data
 
 PRECISIONS = ("auto", "uint8", "int16", "fp16", "fp32")
@@ -48,8 +47,8 @@ class Options:
     std: float | Sequence[float] | None = None
     """The model's input is (pixel - mean) / std, with pixels from 0 to 255."""
     channel_order: str | None = None
-    fit: str = "stretch"
-    pad_value: int = PAD_VALUE
+    fit: str | None = None
+    pad_value: int | None = None
     camera: str | None = None
     """The package takes this kind of frame in place of the model's image input."""
     detections: str = "auto"
@@ -57,10 +56,10 @@ class Options:
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """Those of its settings for photos that are not the defaults."""
+        """Those of its settings for photos that were given."""
         names = ("mean", "std", "channel_order", "fit", "pad_value", "camera")
         given = {name: getattr(self, name) for name in names}
-        return {name: value for name, value in given.items() if str(value) != str(getattr(Options, name))}
+        return {name: value for name, value in given.items() if value is not None}
 
     def __post_init__(self) -> None:
         for flag, value, known in (
@@ -98,7 +97,7 @@ class OptionKeywords(TypedDict, total=False):
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     channel_order: str | None
-    fit: str
-    pad_value: int
+    fit: str | None
+    pad_value: int | None
     camera: str | None
     detections: str

@@ -38,7 +38,7 @@ def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool 
         passes.MoveToUint8(),
         passes.MoveToFixedPoint(),
         # Before anything comes between a layer and its ReLU.
-        passes.DropClips(plan.unreached_clips),
+        passes.DropClips(),
         passes.LowerPerChannel(plan.per_channel, chip, optimize),
         passes.SeparateOffsets(),
     ]

@@ -18,7 +18,7 @@ static int check(vip_status_e status, const char* action) {
 }
 
 #ifdef VX_VIPLITE_MEMORY /* The V853's library sets its memory aside at the start, for every model. */
-__attribute__((constructor)) static void claim_memory(void) { vx_process_1.memory += VX_VIPLITE_MEMORY; }
+__attribute__((constructor)) static void claim_memory(void) { vx_process_2.memory += VX_VIPLITE_MEMORY; }
 #endif
 
 int vx_driver_start(vx_driver* driver) {
@@ -27,7 +27,7 @@ int vx_driver_start(vx_driver* driver) {
   snprintf(driver->version, sizeof driver->version, "VIPLite %u.%u.%u", version >> 16, version >> 8 & 255, version & 255);
   if (vx_check_device_node("/dev/vipcore", "vipcore", "/dev/galcore")) return 1;
 #ifdef VX_VIPLITE_MEMORY
-  if (check(vip_init((vip_uint32_t)vx_process_1.memory), "start")) return 1;
+  if (check(vip_init((vip_uint32_t)vx_process_2.memory), "start")) return 1;
 #else
   if (check(vip_init(), "start")) return 1;
 #endif

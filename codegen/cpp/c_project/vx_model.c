@@ -43,6 +43,8 @@ static int check_whole(const vx_board_nbg* nbg) {
   return ~crc != nbg->crc && vx_fail("The precompiled graph is damaged: its checksum is wrong. Export the model again.");
 }
 
+static void reset(vx_model* model);
+
 static int start(vx_model* model) {
   size_t largest_state = 1;
   EACH_STATE(state) {
@@ -63,18 +65,11 @@ static int start(vx_model* model) {
     if (model->driver->is_simulated && nbg->stand_in && check_whole(nbg = nbg->stand_in)) return 1;
     if (vx_board_load(model->driver, nbg, &model->graphs[i])) return 1;
   }
-  vx_model_reset(model);
+  reset(model);
   return model->is_spoilt;
 }
 
-vx_model* vx_model_create(void) {
-  vx_model* model = calloc(1, sizeof *model);
-  if (model ? !start(model) : !vx_board_out_of_memory()) return model;
-  vx_model_destroy(model);
-  return NULL;
-}
-
-void vx_model_destroy(vx_model* model) {
+static void destroy(vx_model* model) {
   if (!model) return;
   for (int i = 0; model->graphs && i < program->region_count; ++i) vx_board_unload(model->graphs[i]);
   for (int i = 0; model->values && i < program->value_count; ++i) free(model->values[i]);
@@ -85,13 +80,30 @@ void vx_model_destroy(vx_model* model) {
   free(model);
 }
 
+vx_model* vx_model_create(void) {
+  if (vx_take_turn()) return NULL;
+  vx_model* model = calloc(1, sizeof *model);
+  if (model ? start(model) : vx_board_out_of_memory()) {
+    destroy(model);
+    model = NULL;
+  }
+  vx_end_turn();
+  return model;
+}
+
+void vx_model_destroy(vx_model* model) {
+  if (!model || vx_take_turn()) return;
+  destroy(model);
+  vx_end_turn();
+}
+
 /* From the host's buffer to the graph's, if it lives there. */
 static int hand_over(vx_model* model, const vx_state* state) {
   const void* data = model->values[program->inputs[state->input].value];
   return state->region >= 0 && vx_board_write(model->graphs[state->region], state->input_slot, data);
 }
 
-void vx_model_reset(vx_model* model) {
+static void reset(vx_model* model) {
   const vx_encoding reals = {VX_MODEL_FLOAT32, 1, 0};
   const float zero = 0;
   model->is_spoilt = 0;
@@ -105,11 +117,26 @@ void vx_model_reset(vx_model* model) {
   }
 }
 
-static int take_inputs(vx_model* model, const void* const* inputs) {
+void vx_model_reset(vx_model* model) {
+  if (vx_take_turn()) return;
+  reset(model);
+  vx_end_turn();
+}
+
+static int is_state(int input) {
+  int found = 0;
+  EACH_STATE(state) found |= state->input == input;
+  return found;
+}
+
+static int take_inputs(vx_model* model, const void* const* inputs, vx_fitness fitness) {
   for (int i = 0; i < program->input_count; ++i) {
     const vx_port* port = &program->inputs[i];
-    if (inputs[i]) vx_convert(inputs[i], port->outside, model->values[port->value], port->inside, port->count);
+    if (inputs[i] && !(fitness == VX_HOLDS_NAN && is_state(i))) {
+      vx_convert(inputs[i], port->outside, model->values[port->value], port->inside, port->count);
+    }
   }
+  if (fitness == VX_HOLDS_NAN) return 0;
   EACH_STATE(state) {
     if (state->input < program->input_count && inputs[state->input] && hand_over(model, state)) return 1;
   }
@@ -155,17 +182,26 @@ static int carry_state(vx_model* model) {
   return 0;
 }
 
-int vx_model_run(vx_model* model, const void* const* inputs, void* const* outputs) {
-  for (int i = 0; i < program->input_count; ++i) {
-    int is_state = 0;
-    EACH_STATE(state) is_state |= state->input == i;
-    if (!inputs[i] && !is_state) return 1 + vx_fail("The input '%s' is missing.", program->inputs[i].tensor.name);
-  }
+/* A NaN would spoil every later result, so then the state stays as it was. */
+static int run(vx_model* model, const void* const* inputs, void* const* outputs) {
+  vx_fitness fitness = VX_FITS;
   if (model->is_spoilt) return vx_fail("An earlier failure spoilt the model's state. Reset it first.");
-  const int failed = take_inputs(model, inputs) || vx_program_run(model->graphs, model->values) ||
-                     give_outputs(model, outputs) || carry_state(model);
+  for (int i = 0; i < program->input_count; ++i) {
+    const vx_port* port = &program->inputs[i];
+    if (!inputs[i] && !is_state(i)) return 1 + vx_fail("The input '%s' is missing.", port->tensor.name);
+    fitness = vx_check_input(&port->tensor, inputs[i], port->limits, fitness);
+  }
+  const int failed = take_inputs(model, inputs, fitness) || vx_program_run(model->graphs, model->values) ||
+                     give_outputs(model, outputs) || (fitness != VX_HOLDS_NAN && carry_state(model));
   model->is_spoilt = failed && program->state_count;
-  return failed;
+  return failed ? failed : fitness == VX_FITS ? 0 : VX_MODEL_BAD_INPUT;
+}
+
+int vx_model_run(vx_model* model, const void* const* inputs, void* const* outputs) {
+  if (vx_take_turn()) return 1;
+  const int status = run(model, inputs, outputs);
+  vx_end_turn();
+  return status;
 }
 
 int vx_model_region_output(vx_model* model, int region, int output, void* data) {

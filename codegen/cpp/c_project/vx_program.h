@@ -10,6 +10,7 @@ typedef struct {
   vx_encoding outside, inside; /* As the caller has it, and as the program does. */
   int value;                   /* The host's buffer for it. */
   const float* initial;        /* Of state that does not start at zero. */
+  const float* limits;         /* Of an input that is checked. */
 } vx_port;
 
 /* An output that is an input's next value. Where one graph takes and gives it, it stays in two of that graph's

@@ -1,7 +1,9 @@
 /* Runs the model on raw binary files, each of which holds one or more samples of a tensor, or runs its self-test. */
+#define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "self_test.h"
 #include "vx_model.h"
@@ -25,8 +27,23 @@ static int usage(const char* program, int inputs, int count) {
   return 2;
 }
 
+/* Opening an output empties it. */
+static const char* named_twice(char** names, int inputs, int count) {
+  for (int i = inputs; i < count; ++i) {
+    struct stat output, other;
+    if (strcmp(names[i], "-") == 0) continue;
+    const int exists = stat(names[i], &output) == 0;
+    if (exists && !S_ISREG(output.st_mode)) continue;
+    for (int k = 0; k < i; ++k) {
+      const int is_linked = exists && !stat(names[k], &other) && other.st_dev == output.st_dev && other.st_ino == output.st_ino;
+      if (is_linked || strcmp(names[k], names[i]) == 0) return names[i];
+    }
+  }
+  return NULL;
+}
+
 static int run_samples(vx_model* model, char** names, FILE** files, void** data, int inputs, int count) {
-  int open_inputs = 0;
+  int open_inputs = 0, wrong = 0;
   for (int i = 0; i < inputs; ++i) open_inputs += files[i] != NULL;
   for (int sample = 0; open_inputs || !sample; ++sample) {
     int ended = 0;
@@ -37,12 +54,14 @@ static int run_samples(vx_model* model, char** names, FILE** files, void** data,
     }
     if (ended && ended != open_inputs) return fail("the inputs hold different numbers of samples", "");
     if (ended) break;
-    if (vx_model_run(model, (const void* const*)data, data + inputs)) return fail(vx_model_error(), "");
+    const int status = vx_model_run(model, (const void* const*)data, data + inputs);
+    if (status && status != VX_MODEL_BAD_INPUT) return fail(vx_model_error(), "");
+    if (status && !wrong++) fprintf(stderr, "error: Sample %d: %s\n", sample, vx_model_error());
     for (int i = inputs; i < count; ++i) {
       if (files[i] && !fwrite(data[i], tensor_at(i)->bytes, 1, files[i])) return fail("cannot write ", names[i]);
     }
   }
-  return 0;
+  return wrong > 0;
 }
 
 int main(int argc, char** argv) {
@@ -50,6 +69,8 @@ int main(int argc, char** argv) {
   if (argc == 2 && strcmp(argv[1], "--self-test") == 0) return self_test();
   if (argc != count + 1) return usage(argv[0], inputs, count);
   char** names = argv + 1;
+  const char* twice = named_twice(names, inputs, count);
+  if (twice) return fail("this file is named twice, and would be lost: ", twice);
   FILE** files = calloc((size_t)count, sizeof *files);
   void** data = calloc((size_t)count, sizeof *data);
   vx_model* model = files && data ? vx_model_create() : NULL;

@@ -97,7 +97,8 @@ static int run(vx_model* model, void* const* inputs, void* const* outputs, const
   int runs = 0, verdict = PASSED;
   while (runs < TIMED_RUNS && (runs < the_test.steps || total < TIMED_MS)) {
     const double started = now_ms();
-    if (vx_model_run(model, (const void* const*)inputs, outputs)) return report_failure();
+    const int status = vx_model_run(model, (const void* const*)inputs, outputs);
+    if (status && status != VX_MODEL_BAD_INPUT) return report_failure();
     total += times[runs++] = now_ms() - started;
     if (runs == the_test.steps) verdict = judge(model, outputs);
   }

@@ -91,3 +91,32 @@ void vx_convert(const void* source, vx_encoding from, void* result, vx_encoding 
     encode(reals, (char*)result + done * written, to, size);
   }
 }
+
+/* The sums are around the first value, so that a large offset does not drown the variance. */
+vx_fitness vx_fitness_of(const void* source, vx_encoding from, size_t count, const float limits[2]) {
+  const size_t width = vx_size_of(from.type);
+  double first = 0, sum = 0, squares = 0, lost = 0;
+  float reals[BLOCK];
+  int outside = 0;
+  for (size_t done = 0; done < count && !outside; done += BLOCK) {
+    const size_t size = count - done < BLOCK ? count - done : BLOCK;
+    decode((const char*)source + done * width, from, reals, size);
+    for (size_t i = 0; i < size; ++i) outside |= !((reals[i] >= limits[0]) & (reals[i] <= limits[1]));
+  }
+  if (!outside) return VX_FITS;
+  for (size_t done = 0; done < count; done += BLOCK) {
+    const size_t size = count - done < BLOCK ? count - done : BLOCK;
+    decode((const char*)source + done * width, from, reals, size);
+    if (!done) first = reals[0];
+    for (size_t i = 0; i < size; ++i) {
+      const double change = reals[i] - first, cut = reals[i] - within(reals[i], limits[0], limits[1]);
+      if (isnan(reals[i])) return VX_HOLDS_NAN;
+      sum += change;
+      squares += change * change;
+      lost += cut * cut;
+    }
+  }
+  const int varies = count >= 3 && squares > 0;
+  const double signal = varies ? squares - sum * sum / (double)count : squares + first * (2 * sum + first * (double)count);
+  return isfinite(lost) && 100 * lost <= signal ? VX_FITS : VX_SATURATES;
+}

@@ -2,7 +2,9 @@
 #ifndef VX_DRIVER_H_
 #define VX_DRIVER_H_
 
-#include "vx_names.h"
+#include <pthread.h>
+
+#include "vx_convert.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -20,9 +22,18 @@ typedef struct {
   vx_driver driver;
   int users;
   size_t memory; /* What they need together, for a driver that sets it aside at its start. */
-  char last_error[600];
+  pthread_mutex_t turn;
+  long owner; /* The process that opened the driver. */
 } vx_process;
-extern vx_process vx_process_1;
+extern vx_process vx_process_2;
+
+/* Every call of every model waits for its turn, since they share the driver. In a forked copy of a process that has
+   the driver open, this fails and returns 1. */
+int vx_take_turn(void);
+void vx_end_turn(void);
+
+/* Keeps a sentence for the worse of `so_far` and this input, and returns that. `limits` may be NULL. */
+vx_fitness vx_check_input(const vx_model_tensor* tensor, const void* data, const float* limits, vx_fitness so_far);
 
 /* Returns NULL on failure. Each other result needs its vx_driver_close(). */
 const vx_driver* vx_driver_open(void);

@@ -16,6 +16,7 @@ struct Port {
   size_t count;
   vx_encoding outside, inside;
   std::vector<float> initial;
+  std::vector<float> limits;  // Of an input that is checked.
 };
 
 }  // namespace tvm_vx

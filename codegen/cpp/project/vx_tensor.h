@@ -27,4 +27,8 @@ typedef struct {
   int shape[12];
 } vx_model_tensor;
 
+/* What a run returns for an input that holds a NaN, or that is far outside the range that the model was compiled for.
+   The outputs are written, and are wrong. */
+enum { VX_MODEL_BAD_INPUT = 3 };
+
 #endif /* VX_TENSOR_H_ */

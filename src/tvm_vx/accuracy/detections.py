@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_vx.accuracy.detectors import Candidates, Found, suppressed
+from tvm_vx.accuracy.detectors import Candidates, Found
+from tvm_vx.accuracy.extras import Extras
 from tvm_vx.accuracy.measure import PartAccuracy
 from tvm_vx.formats import Array, decibels
 from tvm_vx.ir.ops import overlaps
@@ -14,7 +15,8 @@ from tvm_vx.runtime.ports import Port
 CONFIDENT, FAINT = 0.4, 0.25
 """A detection that scores the first on one side has to score the second on the other."""
 _SAME_BOX = 0.5
-ALLOWED_SHARE = 0.1
+# Candidates that score this on either side may become detections.
+_LIVE = 0.1
 
 
 def partners(own: Found, others: Found, confident: float = CONFIDENT) -> list[tuple[int, int | None, float]]:
@@ -55,44 +57,50 @@ class DetectionCount:
         kept, invented = len(shares), returned.count(None)
         return DetectionCount(kind, source, kept, source - kept, len(returned), invented, drift, iou, confident)
 
-    @property
-    def holds(self) -> bool:
-        return self.lost <= ALLOWED_SHARE * self.source and self.invented <= ALLOWED_SHARE * self.ours
-
     def __str__(self) -> str:
         return f"{self.kept} of {self.source} detections kept, {self.lost} lost, {self.invented} invented"
 
 
-def _drifts(found: Found, boxes: Array, scores: Array) -> Array:
-    """For each detection, how its score and its box differ from the other side's best candidate in that place."""
-    rows = []
-    for box, kind, score in zip(*found):
-        live = np.flatnonzero(scores[:, kind] > FAINT / 4)
-        shares = np.append(overlaps(box, boxes[live]), 1)
-        rivals = np.append(scores[live, kind], 1e-9) * (shares >= _SAME_BOX)
-        rows.append([score - rivals.max(), score * (1 - shares[rivals.argmax()]) / 2])
-    return np.reshape(rows, (-1, 2))
+@dataclass(frozen=True)
+class _Expected:
+    boxes: Array
+    scores: Array
+    best: Array
+    """Each candidate's best score."""
+    rows: Array
+    """The candidates that become labels."""
 
 
 class DetectionNoise:
-    """A `Measure` of the drift of a head's detections, which changes smoothly where a count of them jumps."""
-
-    owners = np.zeros(2, int)
+    """A `Measure` of how far a head's live candidates drift, which changes smoothly where a score of them jumps."""
 
     def __init__(self, head: Candidates, ports: Sequence[Port], expected: Sequence[Sequence[Array]]) -> None:
         self._head, self._ports = head, ports
-        self._expected = [*map(self._read, expected)]
-        self._signal = sum(float(np.sum(found.scores**2)) for found, _, _ in self._expected) / len(expected)
+        self._expected, extras = list[_Expected](), []
+        for outputs in map(self.real, expected):
+            boxes, scores = head.candidates(outputs)
+            rows = head.detections(outputs, FAINT).rows
+            self._expected.append(_Expected(boxes.copy(), scores.copy(), scores.max(1), rows))
+            extras.append(head.extras(outputs, rows))
+        signal = np.mean([np.sum(each.best**2, where=each.best > _LIVE) for each in self._expected])
+        self._extras = Extras(extras)
+        self._signals = np.array([max(signal, 1), max(signal, 1), *self._extras.signals / len(expected)])
+        self.names = ["scores of detections", "boxes of detections", *self._extras.names]
 
-    def _read(self, outputs: Sequence[Array]) -> tuple[Found, Array, Array]:
-        boxes, scores = self._head.candidates([port.real(each) for port, each in zip(self._ports, outputs)])
-        return suppressed(boxes, scores, FAINT), boxes.copy(), scores.copy()
+    def real(self, outputs: Sequence[Array]) -> list[Array]:
+        return [port.real(each) for port, each in zip(self._ports, outputs)]
 
     def noise(self, at: int, outputs: Sequence[Array]) -> Array:
-        theirs, ours = self._expected[at], self._read(outputs)
-        drifts = np.concatenate([_drifts(theirs[0], *ours[1:]), _drifts(ours[0], *theirs[1:])])
-        return np.asarray(np.nan_to_num((drifts**2).sum(0) / 2 / self._signal, nan=1e9, posinf=1e9))
+        theirs, real = self._expected[at], self.real(outputs)
+        boxes, scores = self._head.candidates(real)
+        live = np.flatnonzero(~(np.maximum(theirs.best, scores.max(1)) <= _LIVE))
+        of_scores = np.abs(scores[live] - theirs.scores[live]).max(1, initial=0)
+        misfits = 1 - overlaps(theirs.boxes[live], boxes[live])
+        of_boxes = theirs.best[live] * misfits * (theirs.boxes[live] != boxes[live]).any(1)
+        of_extras = self._extras.row_noises(at, self._head.extras(real, theirs.rows)).sum(0)
+        sums = np.array([np.sum(of_scores**2), np.sum(of_boxes**2), *of_extras])
+        return np.asarray(np.nan_to_num(np.where(sums == 0, 0, sums / self._signals), nan=1e9, posinf=1e9))
 
     def figures(self, noise: Array) -> list[PartAccuracy]:
-        parts = zip(("scores of detections", "boxes of detections"), noise.mean(0))
-        return [PartAccuracy(self._ports[0].name, part, decibels(1, float(mean))) for part, mean in parts]
+        output = self._ports[self._head.outputs[0]].name
+        return [PartAccuracy(output, name, decibels(1, float(mean))) for name, mean in zip(self.names, noise.mean(0))]

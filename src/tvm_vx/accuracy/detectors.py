@@ -21,7 +21,7 @@ CHOICES = ("auto", "none", *KINDS, *_ALIASES)
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
 _ANCHORS = 3
 _SAME_OBJECT = 0.45
-_MOST_CANDIDATES, _MOST_CLASSES = 3_000, 2_000
+_MOST_CANDIDATES, _MOST_DETECTIONS, _MOST_CLASSES = 3_000, 300, 2_000
 # A coordinate below this is a share of the image, or an offset from a cell, and no number of pixels.
 _SMALL = 4.0
 
@@ -31,6 +31,8 @@ class Found(NamedTuple):
     """Left, top, right and bottom, in the input's pixels."""
     classes: Array
     scores: Array
+    rows: Array
+    """Which of the output's candidates or rows each is."""
 
     def picked(self, which: Array | list[int]) -> "Found":
         return Found(*(each[which] for each in self))
@@ -54,14 +56,15 @@ def fits_a_grid(shape: Sequence[int], size: tuple[int, int]) -> bool:
     return len(shape) == 3 and any(_cells(size, count) is not None for count in counts)
 
 
-def suppressed(boxes: Array, scores: Array, least: float) -> Found:
+def suppressed(boxes: Array, scores: Array, least: float, overlap: float = _SAME_OBJECT) -> Found:
     """Each candidate with its best class, unless a better one of that class overlaps it."""
     best = scores.max(1)
     likely = np.argsort(-best, kind="stable")[: min((best >= least).sum(), _MOST_CANDIDATES)]
-    found, left, kept = Found(boxes[likely], scores[likely].argmax(1), best[likely]), np.arange(len(likely)), []
-    while left.size:
+    found = Found(boxes[likely], scores[likely].argmax(1), best[likely], likely)
+    left, kept = np.arange(len(likely)), list[int]()
+    while left.size and len(kept) < _MOST_DETECTIONS:
         kept.append(first := left[0])
-        is_apart = overlaps(found.boxes[first], found.boxes[left[1:]]) < _SAME_OBJECT
+        is_apart = overlaps(found.boxes[first], found.boxes[left[1:]]) < overlap
         left = left[1:][is_apart | (found.classes[left[1:]] != found.classes[first])]
     return found.picked(kept)
 
@@ -71,21 +74,33 @@ class Candidates:
 
     kind: str
 
+    @property
+    def outputs(self) -> Sequence[int]:
+        raise NotImplementedError
+
     def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
         """Boxes, and a score for each class."""
         raise NotImplementedError
 
-    def detections(self, outputs: Sequence[Array], least: float) -> Found:
-        return suppressed(*self.candidates(outputs), least)
+    def extras(self, outputs: Sequence[Array], rows: Array) -> Array:
+        """The key points or mask coefficients of these candidates."""
+        return np.zeros((len(rows), 0))
+
+    def detections(self, outputs: Sequence[Array], least: float, overlap: float = _SAME_OBJECT) -> Found:
+        return suppressed(*self.candidates(outputs), least, overlap)
 
 
 @dataclass(frozen=True)
 class BoxesAndScores(Candidates):
     """The two tensors that go into a model's own suppression."""
 
-    outputs: Sequence[int]
+    pair: Sequence[int]
     classes_first: bool
     kind: str = "rows"
+
+    @property
+    def outputs(self) -> Sequence[int]:
+        return self.pair
 
     def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
         boxes, scores = (outputs[at] for at in self.outputs)
@@ -121,9 +136,15 @@ class Head(Candidates):
     def outputs(self) -> list[int]:
         return [self.output]
 
-    def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
+    def _rows(self, outputs: Sequence[Array]) -> Array:
         table = outputs[self.output].reshape(outputs[self.output].shape[-2:])
-        rows = (table.T if self.by_column else table)[:, : self.width]
+        return table.T if self.by_column else table
+
+    def extras(self, outputs: Sequence[Array], rows: Array) -> Array:
+        return self._rows(outputs)[rows, self.width :]
+
+    def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
+        rows = self._rows(outputs)[:, : self.width]
         middles, sizes = rows[:, :2] * self.unit, rows[:, 2:4] * self.unit
         if self.cells is not None:
             middles, sizes = (middles + self.cells[:, :2]) * self.cells[:, 2:], np.exp(sizes) * self.cells[:, 2:]
@@ -165,19 +186,26 @@ class Listing:
     score: int | None = None
     classes: Sequence[int] = ()
     unit: tuple[int, int] = (1, 1)
+    indices: Sequence[int] = ()
+    """Columns of other whole numbers, which change when an equally good candidate is kept."""
 
     def table(self, outputs: Sequence[Array]) -> Array:
         parts = [np.moveaxis(outputs[at], axis, 0) for at, axis in zip(self.outputs, self.row_axes)]
         return np.hstack([part.reshape(len(part), int(np.prod(part.shape[1:]))) for part in parts]).astype(np.float64)
 
-    def detections(self, outputs: Sequence[Array], least: float) -> Found:
+    def extras(self, outputs: Sequence[Array], rows: Array) -> Array:
+        table = self.table(outputs)
+        read = [*range(table.shape[1])[self.boxes or slice(0)], *self.classes, self.score]
+        return table[rows][:, [column for column in range(table.shape[1]) if column not in [*read, *self.indices]]]
+
+    def detections(self, outputs: Sequence[Array], least: float, overlap: float = 1.0) -> Found:
         """Without boxes, a row is its whole numbers, and is found only by an equal one."""
         table = self.table(outputs)
         boxes = table[:, self.boxes] if self.boxes else np.tile([0.0, 0, 1, 1], (len(table), 1))
         boxes = (boxes[:, [1, 0, 3, 2]] if self.kind == "ssd" else boxes) * (self.unit * 2)
         classes = np.array([hash(tuple(row)) if len(row) > 1 else sum(row) for row in table[:, self.classes]], np.int64)
         scores = np.ones(len(table)) if self.score is None else table[:, self.score]
-        return Found(boxes, classes, scores).picked(scores >= least)
+        return Found(boxes, classes, scores, np.arange(len(table))).picked(scores >= least)
 
 
 def listing(
@@ -207,9 +235,8 @@ def listing(
     is_ssd = [first[at].shape[2:] for at in axes].count(()) == 2 and len(row_axes) == 4 == len(axes) + 1
     unit = size if np.median(np.abs(table[:, start : start + 4])) < _SMALL else (1, 1)
     classes = [at for at in others if whole[at] and table[:, at].max(initial=0) < _MOST_CLASSES]
-    return Listing(
-        "ssd" if is_ssd else "rows", plain.outputs, plain.row_axes, slice(start, start + 4), score, classes, unit
-    )
+    kind, indices = "ssd" if is_ssd else "rows", [at for at in others if whole[at] and at not in classes]
+    return Listing(kind, plain.outputs, plain.row_axes, slice(start, start + 4), score, classes, unit, indices)
 
 
 Detector = Head | Listing

@@ -12,6 +12,8 @@ from tvm_vx.accuracy.values import Values, class_axis
 from tvm_vx.formats import Array, decibels
 from tvm_vx.runtime.ports import Port
 
+WELL_ABOVE_THE_FLOOR_DB = 23.5
+"""What a search asks of a task's score, and of samples that it made up."""
 # Noise that swamps any signal, and can still be summed.
 _RUINED = 1e200
 _EXACT_DTYPES = ("bool", "int32", "int64", "uint32", "uint64")
@@ -57,10 +59,12 @@ class Measure:
         expected: Sequence[Sequence[Array]],
         rankings: Mapping[int, Sequence[Array]] | None = None,
         skipped: Collection[int] = (),
+        apart: str | None = None,
     ) -> None:
         """`expected` holds each sample's outputs. `rankings` has the `Ranking.rows` of outputs that are choices.
 
-        The outputs at `skipped` get no parts.
+        The outputs at `skipped` get no parts. `apart` describes samples that are judged apart from the others,
+        by their values alone, and ends the name of each part.
         """
         self._ports, self.count = ports, len(expected)
         self._judges: list[tuple[Values | None, list[Decisions]]] = []
@@ -68,25 +72,28 @@ class Measure:
         signals: list[float] = []
         owners: list[int] = []
         for at, (port, reading) in enumerate(zip(ports, readings, strict=True)):
-            if at in skipped:
+            is_exact = port.format is None and port.dtype in _EXACT_DTYPES
+            if at in skipped or (apart and (reading.is_state or (is_exact and at not in (rankings or ())))):
                 self._judges.append((None, []))
                 continue
             stacked, values = np.stack([port.real(sample[at]) for sample in expected]).astype(np.float64), None
             if rankings and at in rankings:
                 decisions: list[Decisions] = [Choices(rankings[at])]
-            elif port.format is None and port.dtype in _EXACT_DTYPES:
+            elif is_exact:
                 decisions = [Equal(stacked)]
             else:
-                values = Values(stacked, reading)
-                decisions = [] if reading.is_state else _decisions(stacked, values)
+                values = Values(stacked, reading, alone=bool(apart))
+                decisions = [] if reading.is_state or apart else _decisions(stacked, values)
             self._judges.append((values, decisions))
             names = [*(values.names if values else ()), *(each.name for each in decisions)]
-            self._names += [(port.name, name) for name in names]
+            self._names += [(port.name, f"{name} {apart}" if apart else name) for name in names]
             signals += [*(values.signals if values else ()), *(each.signal for each in decisions)]
             owners += [at] * len(names)
         self.signals = np.array(signals) / self.count
         self.owners = np.array(owners, int)
         """For each part, the position of its output."""
+        self.ceilings = np.full(len(owners), np.inf)
+        """For each part, the most decibels that are asked of it."""
 
     def _real(self, outputs: Sequence[Array]) -> list[Array]:
         return [port.real(each).astype(np.float64) for port, each in zip(self._ports, outputs)]

@@ -9,6 +9,7 @@ from tvm_vx.formats import Array
 # Fewer values than this have no variance to speak of, and are judged against their size.
 _LEAST_VALUES = 3
 _LISTED_RUNS = 4
+_SCORE_OF_A_SAMPLE, _SCORE_OF_A_VALUE = 0.5, 0.05
 
 
 def _place(members: Array) -> str:
@@ -31,8 +32,9 @@ def class_axis(expected: Array) -> int | None:
 
 
 class Values:
-    def __init__(self, expected: Array, reading: Reading) -> None:
-        """`expected` has a leading axis of samples."""
+    def __init__(self, expected: Array, reading: Reading, alone: bool = False) -> None:
+        """`expected` has a leading axis of samples. `alone` says that they are a few, picked from others."""
+        self._alone = alone
         self._expected, self._masks = expected, masked(expected)
         self._special = self._masks | ~np.isfinite(expected)
         self._has_special = bool(self._special.any())
@@ -64,18 +66,30 @@ class Values:
 
     def _add_by_columns(self, members: Array, whole: bool) -> None:
         tame = np.where(members, self._expected, 0)
-        splits = [] if whole else [columns.groups() for columns in columns_of(tame, members)]
+        splits = (
+            []
+            if whole or (self._alone and len(tame) == 1)
+            else [columns.groups() for columns in columns_of(tame, members)]
+        )
         groups = max(splits, key=np.max, default=np.array(0))
         for number in np.unique(groups):
             if not (part := members & (groups == number)).any():
                 continue
             values = tame[part]
             variation = float(np.sum((values - values.mean()) ** 2))
-            for columns in [] if whole else columns_of(tame, part):
+            for columns in [] if whole or self._alone else columns_of(tame, part):
                 variation = columns.without_offsets(variation)
             if varies := values.size >= _LEAST_VALUES and np.ptp(values) > 0:
                 self.ranges.append((float(np.abs(values).max()), float(np.ptp(values))))
-            self._add(_place(part), part, variation if varies else self._power(part))
+            signal = variation if varies else self._power(part)
+            self._add(_place(part), part, self._among_others(part, signal) if self._alone else signal)
+
+    def _among_others(self, part: Array, signal: float) -> float:
+        """Scores that all say no have next to no variance, and nor have one or two values that hardly move."""
+        samples, count = len(part), int(part.sum())
+        if self.scores[part].all():
+            return max(signal, _SCORE_OF_A_SAMPLE**2 * samples, _SCORE_OF_A_VALUE**2 * count)
+        return self._power(part) if count < _LEAST_VALUES * samples else signal
 
     def noise(self, at: int, got: Array) -> Array:
         """Each part's summed squared error in one sample. It is NaN or infinite where nothing is right."""

@@ -2,21 +2,45 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from tvm_vx.accuracy.columns import UNLIKE
 from tvm_vx.accuracy.detectors import fits_a_grid
 from tvm_vx.calibrate.detecting import Detecting
+from tvm_vx.errors import InputError
+from tvm_vx.frontend.camera import first_real
 from tvm_vx.frontend.model import Model
 from tvm_vx.options import Options, Unstated
 from tvm_vx.runtime.photos import Photos, photo_paths
 from tvm_vx.runtime.ports import Port
-from tvm_vx.runtime.preprocessing import Preprocessing, image_input
+from tvm_vx.runtime.preprocessing import Preprocessing, image_input, scaling_flags
 from tvm_vx.runtime.samples import Sample, stream
 
 # Grids over anything smaller have so few cells that a short sequence would pass for one.
 _SMALLEST_PHOTO = 32
+_FAR_OUTSIDE = 0.3
 
 
 def _as_a_batch_takes_it(model: Model) -> tuple[list[Port], list[str], list[str]]:
     return [port for port in model.inputs if not port.internal], [*model.state.values()], [*model.frozen]
+
+
+def _check_own_range(model: Model, photos: Preprocessing) -> None:
+    """A model that quantizes its input says what range that has."""
+    given = next(node for node in model.graph.inputs if node.name == photos.port.name)
+    stored = first_real(model.graph, given).format
+    if photos.takes_codes or stored is None or stored.is_float or stored.axis is not None:
+        return
+    (gain, offset), (low, high) = photos.line(), stored.limits
+    ends = np.concatenate([offset, 255 * gain + offset])
+    outside = max(low - ends.min(), ends.max() - high) / (high - low)
+    if outside > _FAR_OUTSIDE or np.ptp(ends) * UNLIKE < high - low:
+        std = 255 / (high - low)
+        raise InputError(
+            f"With {scaling_flags(photos.mean or 0, photos.std)}, '{given.name}' gets values from {ends.min():.4g} to "
+            f"{ends.max():.4g}, and the model quantizes it for {low:.4g} to {high:.4g}. You probably mean "
+            f"{scaling_flags(round(-low * std, 1), float(f'{std:.4g}'))}"
+        )
 
 
 class Calibration:
@@ -27,6 +51,9 @@ class Calibration:
         ports = [port for port in source.inputs if port.name not in source.feeds]
         wanted = self._paths or options.preprocessing
         self.preprocessing = Preprocessing.of(ports, **options.preprocessing) if wanted else None
+        if self.preprocessing:
+            self.preprocessing.check_scaling()
+            _check_own_range(source, self.preprocessing)
         image = image_input(ports)
         self._size = Preprocessing.of(ports).size if image and image.shape[0] == 1 else None
 

@@ -7,19 +7,18 @@ and finds no more.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tvm_vx.accuracy.detections import CONFIDENT, FAINT, DetectionCount, DetectionNoise
+from tvm_vx.accuracy.detections import CONFIDENT, FAINT, DetectionCount
+from tvm_vx.accuracy.detector_measure import DetectorMeasure
 from tvm_vx.accuracy.detectors import Candidates, Head, boxes_and_scores, recognise
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels
 from tvm_vx.calibrate.sensitivity import Judge
-from tvm_vx.calibrate.statistics import Numbered, Observed
+from tvm_vx.calibrate.statistics import Apart, Numbered, Observed
 from tvm_vx.calibrate.watched import Watched
 from tvm_vx.formats import Array
 from tvm_vx.ir.graph import Graph, Node
 
-TARGET_DB = 18.0
-"""Of the scores and boxes of detections. Losing one in 25 outright would bring them down to this."""
 _LEAST_DETECTIONS = 10
-_MOST_PHOTOS = 24
+_MOST_PHOTOS = 32
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Detecting:
 class Finder:
     def __init__(self, reference: Interpreter, kernels: Kernels, watched: Watched, observed: Observed) -> None:
         self._reference, self._kernels, self._watched = reference, kernels, watched
-        self._aside = observed.set_aside[: _MOST_PHOTOS // 3]
+        self._aside = observed.set_aside[: _MOST_PHOTOS // 4]
         self._photos = [*self._aside, *observed.fitted[: _MOST_PHOTOS - len(self._aside)]]
         self._expected = self._outputs(reference, self._photos)
         self._head: Candidates | None = None
@@ -54,9 +53,13 @@ class Finder:
         if sum(counts) < _LEAST_DETECTIONS:
             return None
         self._head, ports = head, self._watched.ports
+
+        def measure(expected: Sequence[Sequence[Array]], _: Apart | None) -> DetectorMeasure:
+            return DetectorMeasure(head, ports, expected, self._watched.measure(expected, skipped=head.outputs))
+
         aside = sum(map(bool, counts[: len(self._aside)]))
         telling = [photo for photo, count in zip(self._photos, counts) if count]
-        return Judge(self._reference, self._kernels, telling, aside, lambda x: DetectionNoise(head, ports, x), {})
+        return Judge(self._reference, self._kernels, telling, aside, measure, {})
 
     @property
     def joined(self) -> list[Node]:

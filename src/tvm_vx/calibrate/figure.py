@@ -1,17 +1,20 @@
 """From a plan's errors on the calibration samples to one figure, and how far that figure can be trusted."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from tvm_vx.accuracy.measure import PartAccuracy
-from tvm_vx.calibrate.sensitivity import Errors, Judge
-from tvm_vx.formats import PLENTY_DB, Array, decibels
+from tvm_vx.accuracy.average_precision import as_decibels
+from tvm_vx.accuracy.measure import WELL_ABOVE_THE_FLOOR_DB, PartAccuracy
+from tvm_vx.calibrate.sensitivity import Errors, Judge, Noise
+from tvm_vx.formats import FLOOR_DB, PLENTY_DB, Array, decibels
 
 # Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
 _BLOCK = 8
 _LEAST_SET_ASIDE = 4
 _DOUBT_DB = 2.0
+_EXACT_DB = decibels(1, 0)
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,32 @@ class Figure:
     set_aside: int
     doubt: str | None
     """Why other samples may well give less."""
+    pooled: PartAccuracy
+    """The worst part as `verify` would find it on all the samples."""
+    task_score: float | None = None
 
     @property
     def sqnr_db(self) -> float:
         return self.worst.sqnr_db
+
+
+class _Set(NamedTuple):
+    """Some samples' noise."""
+
+    noise: Array
+    measure: Noise
+    is_made_up: bool = False
+
+    def margin(self, target: float) -> float:
+        """By how many decibels the worst part passes what is asked of it."""
+        asked = np.minimum(self.measure.ceilings[: self.noise.shape[1]], target)
+        return min((decibels(1, float(x)) - each for x, each in zip(self.noise.mean(0), asked)), default=_EXACT_DB)
+
+    @property
+    def worst(self) -> PartAccuracy:
+        parts = zip(self.measure.figures(self.noise), self.measure.ceilings)
+        judged = (part for part, ceiling in parts if ceiling > 0)
+        return min(judged, key=lambda part: part.sqnr_db, default=PartAccuracy("", "values", _EXACT_DB))
 
 
 def _db(noise: Array) -> float:
@@ -37,18 +62,28 @@ class Scale:
         """Past the model's `outputs` come the logits that are only watched."""
         self._judge, self._outputs = judge, outputs
 
-    def _sets(self, errors: Errors, watched: bool = False) -> list[Array]:
-        """The samples that set no range, all samples, and the stream. The least of their figures counts."""
-        judge, sets = self._judge, []
-        for noise, measure in ((errors.alone, judge.measure), (errors.streamed, judge.stream_measure)):
-            if noise is not None and measure is not None:
-                sets.append(noise if watched else noise[:, : (measure.owners < self._outputs).sum()])
-        return [sets[0][: judge.set_aside or None], *sets]
+    def _sets(self, errors: Errors, watched: bool = False) -> list[_Set]:
+        """The samples that set no range, all samples, the stream, and those that are judged apart."""
+        judge = self._judge
 
-    def sqnr(self, errors: Errors, strict: bool = False) -> float:
+        def counted(noise: Array, measure: Noise, is_made_up: bool = False) -> _Set:
+            return _Set(noise if watched else noise[:, : (measure.owners < self._outputs).sum()], measure, is_made_up)
+
+        sets = [counted(errors.alone[: judge.set_aside or None], judge.measure), counted(errors.alone, judge.measure)]
+        if errors.streamed is not None and judge.stream_measure:
+            sets.append(counted(errors.streamed, judge.stream_measure))
+        return sets + [counted(x, measure, group.is_made_up) for x, (group, measure) in zip(errors.apart, judge.apart)]
+
+    def sqnr(self, errors: Errors, target: float, strict: bool = False) -> float:
+        """The target, plus the least margin of anything that is judged."""
         sets = self._sets(errors, watched=strict)
-        blocks = [sets[1][first : first + _BLOCK] for first in range(0, len(sets[1]) - _BLOCK + 1, _BLOCK)]
-        return min(map(_db, [*sets, *(blocks if strict else ())]))
+        whole = sets[1]
+        for first in range(0, len(whole.noise) - _BLOCK + 1, _BLOCK) if strict else ():
+            sets.append(_Set(whole.noise[first : first + _BLOCK], whole.measure))
+        margins = [each.margin(target) for each in sets]
+        if errors.task_score is not None:
+            margins.append(as_decibels(errors.task_score) - min(target, WELL_ABOVE_THE_FLOOR_DB))
+        return target + min(margins)
 
     def _doubt(self, alone: Array, sqnr_db: float) -> str | None:
         aside = self._judge.set_aside
@@ -68,9 +103,10 @@ class Scale:
         return None
 
     def figure(self, errors: Errors) -> Figure:
-        sets, judge = self._sets(errors), self._judge
-        at = int(np.argmin([*map(_db, sets)]))
-        measure = judge.stream_measure if at == 2 and judge.stream_measure else judge.measure
-        nothing = PartAccuracy("", "values", decibels(1, 0))
-        worst = min(measure.figures(sets[at]), key=lambda part: part.sqnr_db, default=nothing)
-        return Figure(worst, at == 2, judge.set_aside, self._doubt(sets[1], worst.sqnr_db))
+        sets = self._sets(errors)
+        # Copies count only where they come out wrong, since less is asked of them.
+        parts = [(each.worst, at) for at, each in enumerate(sets) if not each.is_made_up or each.margin(FLOOR_DB) < 0]
+        worst, at = min(parts, key=lambda pair: pair[0].sqnr_db)
+        pooled = min((each.worst for each in sets[1:] if not each.is_made_up), key=lambda part: part.sqnr_db)
+        streamed, doubt = at == 2 and errors.streamed is not None, self._doubt(sets[1].noise, worst.sqnr_db)
+        return Figure(worst, streamed, self._judge.set_aside, doubt, pooled, errors.task_score)

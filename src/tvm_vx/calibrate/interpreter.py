@@ -156,6 +156,8 @@ class Interpreter:
         ]
         groups = [alone(node) for node in computed]
         self._bound = dict(zip(computed, zip(groups, kernels.prepare(groups))))
+        self._rounded: dict[Node, Storage] = {}
+        """What each node that rounds takes its values from."""
         self.steps: dict[Node, list[Step]] = {node: self._steps(node) for node in graph.nodes}
         self._program = self.watched({})
 
@@ -186,6 +188,14 @@ class Interpreter:
         program: list[Step] = []
         for node, steps in self.steps.items():
             program += [*steps, (watchers[node], ())] if node in watchers else steps
+        return program
+
+    def rounding_by(self, steps: Callable[[Node, Array, Array], Sequence[Step]]) -> list[Step]:
+        """A program for `run`, with other steps from each unrounded tensor to its result."""
+        program: list[Step] = []
+        for node, own in self.steps.items():
+            source = self._rounded.get(node)
+            program += [*own[:-1], *steps(node, source.array, self[node])] if source else own
         return program
 
     def storage(self, node: Node) -> Storage:
@@ -245,7 +255,8 @@ class Interpreter:
                 self._storage[node] = Storage(node.shape, node.dtype, source.memory)
                 return []
             assert node.format is not None
-            return [rounding_step(Storage(node.shape, node.dtype, source.memory), node.format, self.storage(node))]
+            self._rounded[node] = Storage(node.shape, node.dtype, source.memory)
+            return [rounding_step(self._rounded[node], node.format, self.storage(node))]
         if node.is_a(ops.Concat):  # A kernel for a thousand time steps would take minutes to compile.
             steps: list[Step] = [
                 (np.concatenate, ([self[arg] for arg in node.args], node.as_(ops.AlongAxis).axis, self[node]))
@@ -253,6 +264,7 @@ class Interpreter:
         else:
             steps = [self.kernel_step(node) if node in self._bound else self._opaque_step(node)]
         if stored := rounding_of(node):
+            self._rounded[node] = self.storage(node)
             steps.append(rounding_step(self.storage(node), stored, self.storage(node)))
         return steps
 

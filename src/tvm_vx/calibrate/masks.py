@@ -54,6 +54,7 @@ class Masks:
         switches += [node.args[0] for node in writers if node.is_a(ops.Where)]
         before = in_order(switches, stop=lambda node: not node.is_a(*_MAKES_A_SWITCH))
         self._switches = [node for node in before if node in given and np.isin(given[node], (0, 1)).all()]
+        self.all_inputs = [node.name for node in (*self._added, *self._switches)]
         # A switch that is off by one step would leave a large part of the mask behind.
         switching = graph.onwards(self._switches, set(before).__contains__)
         self.tensors = switching | graph.onwards([*writers, *self._added], lambda node: node.is_a(*_CARRIES_A_MASK))

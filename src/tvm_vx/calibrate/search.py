@@ -16,6 +16,7 @@ from tvm_vx.ir.plan import FULL_LEVELS
 NARROWER_LEVELS = (208, 170, 140, 114, 93, 76, 62, 50, 41, 33, 27, 22, 18, 15)
 WIDE, EXACT, REQUANTIZED = "wide", "exact", "requantize"
 _TRADED_UNITS, _TRADES_FOR_A_UNIT = 5, 5
+_AUDIBLE_SHARE = 0.002
 
 
 @dataclass(eq=False)
@@ -75,6 +76,38 @@ def cheapest(
         if passes(trimmed := {**best, unit: FULL_LEVELS}):
             best = trimmed
     return best
+
+
+def with_cheap_accuracy(
+    best: Decisions, together: Sequence[Unit], is_cheap: Callable[[Decisions], bool], cycles: float, rounds: int
+) -> Decisions:
+    """`best` with more units in 16 bits, those that buy the most for their cost first, for as long as that is cheap.
+
+    `cycles` is about what may be spent. The units in `together` are tried as one, since they share conversions.
+    """
+
+    def noise(unit: Unit) -> float:
+        return unit.options[best[unit]][0]
+
+    def cost(unit: Unit) -> float:
+        return max(unit.options[WIDE][1] - unit.options[best[unit]][1], 1)
+
+    def widened(units: Sequence[Unit]) -> Decisions:
+        return {**best, **dict.fromkeys(units, WIDE)}
+
+    narrow = [unit for unit in best if best[unit] != WIDE and WIDE in unit.options]
+    audible = _AUDIBLE_SHARE * sum(map(noise, narrow))
+    group = [unit for unit in together if unit in narrow]
+    group = group if sum(map(noise, group)) > audible and is_cheap(widened(group)) else []
+    # The formulas overstate what a unit costs beside wide neighbours, so they only rule out the hopeless.
+    rest = [unit for unit in narrow if unit not in group and noise(unit) > audible and cost(unit) < 2 * cycles]
+    rest.sort(key=lambda unit: -noise(unit) / cost(unit))
+    cheap, dear = 0, len(rest) + 1
+    for _ in range(rounds):
+        if dear - cheap > 1:
+            middle = (cheap + dear) // 2
+            cheap, dear = (middle, dear) if is_cheap(widened([*group, *rest[:middle]])) else (cheap, middle)
+    return widened([*group, *rest[:cheap]])
 
 
 class Repricing:

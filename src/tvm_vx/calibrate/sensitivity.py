@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tvm_vx.accuracy.measure import PartAccuracy
+from tvm_vx.accuracy.detector_measure import DetectorMeasure
+from tvm_vx.accuracy.measure import WELL_ABOVE_THE_FLOOR_DB, PartAccuracy
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step, Storage, execute, rounding_step
-from tvm_vx.calibrate.statistics import Numbered, Observed
+from tvm_vx.calibrate.statistics import Apart, Numbered, Observed
 from tvm_vx.formats import Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
@@ -40,16 +41,31 @@ class Errors:
     alone: Array
     streamed: Array | None
     """Where the samples run in a row, each on the state that the last one left."""
+    apart: Sequence[Array] = ()
+    """For each group of samples that is judged apart."""
+    task_score: float | None = None
 
 
 class Noise(Protocol):
     """What a `Measure` offers, as far as a search needs it."""
 
     owners: Array
+    ceilings: Array
 
     def noise(self, at: int, outputs: Sequence[Array]) -> Array: ...
 
     def figures(self, noise: Array) -> list[PartAccuracy]: ...
+
+
+MeasureOf = Callable[[Sequence[Sequence[Array]], Apart | None], Noise]
+"""From the expected outputs of some samples, and the group that they are if they are judged apart."""
+_USUAL_TARGET_DB = 30.0
+
+
+def _weighted(measure: Noise, at: int, outputs: Sequence[Array]) -> float:
+    """The noise of all parts. Those of which less is asked count for less, and so do those that only guide."""
+    asked = np.clip(np.nan_to_num(measure.ceilings, neginf=WELL_ABOVE_THE_FLOOR_DB), 0, _USUAL_TARGET_DB)
+    return float(measure.noise(at, outputs) @ 10 ** ((asked - _USUAL_TARGET_DB) / 10))
 
 
 def _work_of(graph: Graph) -> int:
@@ -74,16 +90,21 @@ class Judge:
         kernels: Kernels,
         kept: Sequence[Numbered],
         set_aside: int,
-        measure: Callable[[Sequence[Sequence[Array]]], Noise],
+        measure: MeasureOf,
         feeds: Mapping[str, int],
+        apart: Sequence[Apart] = (),
     ) -> None:
         """`feeds` gives, for each input that a stream carries, the position of its next value among the outputs."""
         self._reference, self._kernels, self._feeds = reference, kernels, feeds
         self._work = _work_of(reference.graph)
         self.samples, self.set_aside = [sample for _, sample in kept], set_aside
         self._frames = [sample for _, sample in sorted(kept, key=lambda each: each[0])] if feeds else []
-        self.measure = measure([[each.copy() for each in reference.run(sample)] for sample in self.samples])
-        self.stream_measure = measure(list(self._stream(reference))) if feeds else None
+        self.measure = measure(self._expected(self.samples), None)
+        self.stream_measure = measure(list(self._stream(reference)), None) if feeds else None
+        self.apart = [(group, measure(self._expected(group.samples), group)) for group in apart]
+
+    def _expected(self, samples: Sequence[Sample]) -> list[list[Array]]:
+        return [[each.copy() for each in self._reference.run(sample)] for sample in samples]
 
     def _stream(self, interpreter: Interpreter) -> Iterator[list[Array]]:
         state: Sample = {}
@@ -94,10 +115,20 @@ class Judge:
 
     def errors(self, variant: Graph) -> Errors:
         interpreter = Interpreter(variant, self._kernels, read_only=True, frugal=True)
-        alone = np.array([self.measure.noise(at, interpreter.run(sample)) for at, sample in enumerate(self.samples)])
-        if (streaming := self.stream_measure) is None:
-            return Errors(alone, None)
-        return Errors(alone, np.array([streaming.noise(*each) for each in enumerate(self._stream(interpreter))]))
+        alone, found = [], []
+        for at, sample in enumerate(self.samples):
+            alone.append(self.measure.noise(at, outputs := interpreter.run(sample)))
+            found += [self.measure.detections(outputs)] if isinstance(self.measure, DetectorMeasure) else []
+        streaming = self.stream_measure
+        return Errors(
+            np.array(alone),
+            np.array([streaming.noise(*x) for x in enumerate(self._stream(interpreter))]) if streaming else None,
+            [
+                np.array([measure.noise(at, interpreter.run(sample)) for at, sample in enumerate(group.samples)])
+                for group, measure in self.apart
+            ],
+            self.measure.score(found) if isinstance(self.measure, DetectorMeasure) else None,
+        )
 
     def _steps(self, change: Change, tables: dict[Any, Any]) -> Mapping[Node, list[Step]]:
         reference, steps = self._reference, dict[Node, list[Step]]()
@@ -132,17 +163,21 @@ class Judge:
             if program:
                 programs.append((starts[places[0]], number, program, reference.at_risk(places[0], own)))
         errors = np.zeros(len(changes))
-        for at in progress(chosen, "Measuring sensitivity"):
+        trials = [(self.measure, at, self.samples[at], 1 / len(chosen)) for at in chosen]
+        for group, measure in self.apart:
+            taken = group.samples[: max(count // len(self.apart), 1)]
+            trials += [(measure, at, sample, 1 / len(taken)) for at, sample in enumerate(taken)]
+        for measure, at, sample, share in progress(trials, "Measuring sensitivity"):
             # One plain run advances to each change in turn, which then runs from there to the end.
-            outputs, done = reference.run(self.samples[at], []), 0
+            outputs, done = reference.run(sample, []), 0
             for start, number, program, at_risk in sorted(programs, key=lambda each: each[0]):
                 execute(plain[done:start])
                 is_small = sum(each.nbytes for each in at_risk) <= _MOST_SAVED_BYTES
                 saved, done = [each.copy() for each in at_risk if is_small], start
                 execute(program)
-                errors[number] += self.measure.noise(at, outputs).sum()
+                errors[number] += share * _weighted(measure, at, outputs)
                 for array in at_risk if is_small else ():
                     array[...] = saved.pop(0)
                 if not is_small:
-                    reference.run(self.samples[at], plain[:start])
-        return list(errors / len(chosen))
+                    reference.run(sample, plain[:start])
+        return list(errors)

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tvm_vx.calibrate.ties import Tie, Ties, finite
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import clip_limits
-from tvm_vx.ir.formats import keeps_its_numbers, rounded_weights
+from tvm_vx.ir.formats import corrected, keeps_its_numbers, rounded_weights
 from tvm_vx.ir.graph import Node, in_order
 from tvm_vx.ir.plan import FULL_LEVELS, WIDE_LEVELS, Arrangement, LayerPlan, Plan, TensorPlan
 from tvm_vx.relay_passes.lower_per_channel import exact_form, is_per_channel, requantized
@@ -25,7 +24,8 @@ from tvm_vx.target.costs.prices import board_of
 
 _LARGEST_MEAN = 1e29
 _ALIKE = 1.3
-_CLIP_ROOM = 1.1
+# The mean of fewer rows than this corrects nothing on other data, and is much like the data itself.
+_ROWS_FOR_A_MEAN = 8
 # In a layer, and in a model whose package is large enough to be compressed.
 _MANY_WEIGHTS, _WEIGHTS_OF_A_LARGE_MODEL = 100_000, 2_000_000
 _WEIGHTS_WORTH_A_NODE, _MOST_REPRICING_WORK = 4_000, 6_000
@@ -47,6 +47,7 @@ class Space:
         self._ties, self._observed, self._rounder, self._chip = ties, observed, rounder, chip
         self.arrangement = Arrangement()
         self._noises: list[float] = []
+        self._layer_plans: dict[tuple[str, str, int], LayerPlan] = {}
         self.layers: dict[str, list[Node]] = defaultdict(list)
         self._per_channel: dict[str, list[Node]] = defaultdict(list)
         for node, name in ties.names.items():
@@ -68,15 +69,6 @@ class Space:
         ]
         inputs = {reader: tie for tie, reader in owned.items()}
         self.units += [Unit(name, inputs.get(name), name) for name in (*self.layers, *self._per_channel)]
-
-    @cached_property
-    def _unreached_clips(self) -> tuple[str, ...]:
-        found = {}
-        for node, name in self._ties.names.items():
-            if isinstance(clip := node.operator, ops.Clip) and node.args[0].is_a(ops.GatedSum):
-                seen = self._observed.distributions[self._ties.names[node.args[0]]]
-                found[name] = clip.low < seen.low * _CLIP_ROOM and seen.high * _CLIP_ROOM < clip.high
-        return tuple(name for name, unreached in found.items() if unreached)
 
     def _tie(self, node: Node) -> Tie | None:
         return self._ties.of.get(self._ties.names.get(node, ""))
@@ -111,13 +103,19 @@ class Space:
         return TensorPlan(precision, min(each.low for each in ranges), max(each.high for each in ranges))
 
     def _layer_plan(self, name: str, precision: str, levels: int = FULL_LEVELS) -> LayerPlan:
+        if (key := (name, precision, levels)) not in self._layer_plans:
+            self._layer_plans[key] = self._new_layer_plan(*key)
+        return self._layer_plans[key]
+
+    def _new_layer_plan(self, name: str, precision: str, levels: int) -> LayerPlan:
         means, moments = self._observed.input_means[name], self._observed.neighbours[name]
         if precision != "uint8" or not (np.abs([*means, *moments]) < _LARGEST_MEAN).all():
             return LayerPlan(self._input(name, precision), levels)
         down, across = np.clip(moments[1:] / (moments[0] or 1), 0, 0.95).round(2).tolist()
         given = self._input(name, precision)
-        nudges = self._rounder.nudges(name, given, levels)
-        return LayerPlan(given, levels, tuple(float(f"{mean:.4g}") for mean in means), (down, across), nudges)
+        plan = LayerPlan(given, levels, (), (down, across), self._rounder.nudges(name, given, levels))
+        rows = self._observed.fitted_count * sum(step.args[0].size for step in self.layers[name]) // means.size
+        return corrected(plan, self.layers[name], means.tolist()) if rows >= _ROWS_FOR_A_MEAN else plan
 
     def plan(
         self,
@@ -127,10 +125,8 @@ class Space:
         wide_levels: Mapping[str, int] | None = None,
     ) -> Plan:
         """`wide` forces the precision of every widened tensor."""
-        plan, widened = (
-            Plan(arrangement=self.arrangement, unreached_clips=self._unreached_clips),
-            {unit.tie for unit, choice in decisions.items() if choice == WIDE},
-        )
+        plan = Plan(arrangement=self.arrangement, input_levels=self._observed.input_levels)
+        widened = {unit.tie for unit, choice in decisions.items() if choice == WIDE}
         exact, in_int16 = exact or self.required, {tie for tie in self._ties.of.values() if tie.offset}
         for unit, choice in decisions.items():
             if unit.layer in self.layers:
@@ -259,6 +255,11 @@ class Space:
                 enough = (each for each in WIDE_LEVELS if in_uint8 / NOISE_LEFT * (span / each) ** 2 <= allowed)
                 found[unit.layer] = next(enough, FULL_LEVELS)
         return found
+
+    @property
+    def tail(self) -> list[Unit]:
+        """The tensors from the last layers to the outputs."""
+        return [unit for unit in self.units if unit.tie and not unit.layer and self._last.issuperset(unit.tie.nodes)]
 
     def can_be_repriced(self) -> bool:
         """Whether the graph is small enough to be lowered once for each unit."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from tvm_vx.calibrate.counters import counters, counting_tensors
 from tvm_vx.calibrate.interpreter import Interpreter
 from tvm_vx.calibrate.statistics import Numbered
 from tvm_vx.ir import ops
@@ -43,7 +44,7 @@ def _grows(peaks: Sequence[float]) -> bool:
 
 
 def growing_tensors(reference: Interpreter, accumulating: Collection[Node], frames: Sequence[Numbered]) -> set[Node]:
-    """What had not stopped growing with the state when the calibration stream ended, and the layers that read it."""
+    """What had not stopped growing with the state when the calibration stream ended."""
     graph, samples = reference.graph, [sample for _, sample in sorted(frames, key=lambda each: each[0])]
     states = [node for node in graph.inputs if node in accumulating]
     starts = [node for node in states if _grows([np.abs(each[node.name]).max(initial=0) for each in samples])]
@@ -55,5 +56,13 @@ def growing_tensors(reference: Interpreter, accumulating: Collection[Node], fram
     program = reference.watched({node: functools.partial(take_in, node) for node in peaks})
     for sample in samples if peaks else ():
         reference.run(sample, program)
-    growing = graph.onwards(starts, lambda node: node in peaks and not node.is_a(*_BOUNDING) and _grows(peaks[node]))
-    return growing | {user for node in growing for user in graph.users[node] if user.is_a(ops.Weighted)}
+    return graph.onwards(starts, lambda node: node in peaks and not node.is_a(*_BOUNDING) and _grows(peaks[node]))
+
+
+def unbounded_tensors(reference: Interpreter, carried: Mapping[Node, Node], frames: Sequence[Numbered]) -> set[Node]:
+    """State that adds up, what grows with it or follows from a counter, and the layers that read those."""
+    graph = reference.graph
+    adding = accumulating_tensors(graph, carried)
+    changing = growing_tensors(reference, adding, frames)
+    changing |= counting_tensors(graph, counters(graph, carried), changing.intersection(graph.inputs))
+    return adding | changing | {user for node in changing for user in graph.users[node] if user.is_a(ops.Weighted)}

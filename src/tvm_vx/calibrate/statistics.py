@@ -1,83 +1,46 @@
 """What calibration remembers of each tensor, in memory that does not grow with the samples."""
 
-import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from tvm_vx.accuracy.levels import Levels, band_name, level_of
+from tvm_vx.calibrate.distribution import Distribution
 from tvm_vx.calibrate.interpreter import Interpreter, Watchers
 from tvm_vx.calibrate.masks import Masks
+from tvm_vx.calibrate.unvaried import Unvaried
+from tvm_vx.calibrate.variations import Copy, Variations
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
+from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
-from tvm_vx.ir.graph import Node
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import names
 from tvm_vx.progress import progress
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.samples import Sample
 
-_BINS = 2048
-_COUNTED_PER_SAMPLE = 8192
 Numbered = tuple[int, Sample]
 """A sample with its place in the data."""
-_KEPT_SHARE = 0.9999
-_KEPT_SAMPLES = 64
+_KEPT_SAMPLES, _KEPT_APART = 64, 6
 _KEPT_BYTES = 64 << 20
 _SET_ASIDE_EVERY = 4
 _PREVIEWED_VALUES = 1 << 21
 
 
-@dataclass
-class Distribution:
-    """A histogram over [-reach, reach], which doubles its reach when a larger value comes."""
+@dataclass(frozen=True)
+class Apart:
+    """Samples that are judged by themselves."""
 
-    low: float = math.inf
-    high: float = -math.inf
-    reach: float = 2.0**-40
-    counts: Array = field(default_factory=lambda: np.zeros(_BINS))
-
-    def _widen(self, peak: float) -> None:
-        if peak > self.reach:
-            factor = 2 ** math.ceil(math.log2(peak / self.reach))
-            moved = (np.arange(_BINS) - _BINS // 2) // min(factor, _BINS) + _BINS // 2
-            self.counts, self.reach = np.bincount(moved, self.counts, _BINS), self.reach * factor
-
-    def add(self, values: Array) -> None:
-        low, high = float(values.min()), float(values.max())
-        self.low, self.high = float(np.minimum(self.low, low)), float(np.maximum(self.high, high))
-        if math.isfinite(low) and math.isfinite(high):
-            self._widen(max(-low, high))
-            stride = values.size // _COUNTED_PER_SAMPLE | 1
-            bins = (values[::stride] * np.float64(_BINS / 2 / self.reach) + _BINS // 2).astype(np.intp)
-            self.counts += np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS) * stride
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.low) and math.isfinite(self.high)
-
-    def range(self, method: str, wanted: tuple[float, float]) -> tuple[float, float]:
-        """The range for uint8, where values outside `wanted` are as good as its ends."""
-        low, high = np.clip([min(self.low, 0), max(self.high, 0)], min(wanted[0], 0), max(wanted[1], 0)).tolist()
-        filled = np.flatnonzero(self.counts)
-        if method == "minmax" or not filled.size:
-            return low, high
-        centres = np.clip((filled + 0.5 - _BINS // 2) * (2 * self.reach / _BINS), low, high)
-        counts = self.counts[filled]
-        if method == "percentile":
-            shares = np.cumsum(counts) / counts.sum()
-            first, last = centres[np.minimum(np.searchsorted(shares, [1 - _KEPT_SHARE, _KEPT_SHARE]), len(centres) - 1)]
-            return max(min(first - self.reach / _BINS, 0), low), min(max(last + self.reach / _BINS, 0), high)
-        shrink = np.linspace(1, 0.3, 29)[:, None]
-        below, above = (np.maximum(each, 0) ** 2 @ counts for each in (low * shrink - centres, centres - high * shrink))
-        rounding = (
-            ((high * shrink.T - low * shrink) / 255) ** 2 / 12 * counts[np.abs(centres) > self.reach / _BINS].sum()
-        )
-        row, column = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
-        return low * float(shrink[row, 0]), high * float(shrink[column, 0])
+    label: str
+    samples: list[Sample]
+    is_made_up: bool
 
 
 @dataclass
@@ -91,6 +54,11 @@ class Observed:
     """Some of the samples that the ranges come from, each with every input."""
     set_aside: list[Numbered]
     mask_tensors: set[Node]
+    apart: list[Apart] = field(default_factory=list)
+    unvaried: list[str] = field(default_factory=list)
+    """The inputs that set no range."""
+    input_levels: dict[str, tuple[float, float]] = field(default_factory=dict)
+    fitted_count: int = 0
 
 
 def _checked(sample: Sample, number: int, masks: Collection[str]) -> Sample:
@@ -100,39 +68,54 @@ def _checked(sample: Sample, number: int, masks: Collection[str]) -> Sample:
     return sample
 
 
+@dataclass(frozen=True)
+class Run:
+    """A sample with every input, ready to be run."""
+
+    number: int
+    sample: Sample
+    given: Sample | None = None
+    """What the user gave, unless it is made from another."""
+    copy: Copy | None = None
+
+    @property
+    def is_set_aside(self) -> bool:
+        return self.number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
+
+
 def streamed(
-    interpreter: Interpreter,
+    run: Callable[[Run], Sequence[Array]],
     samples: Iterable[Sample],
     ports: Sequence[Port],
     feeds: Mapping[str, int],
     masks: Masks | None = None,
-    watchers: Watchers | None = None,
-) -> Iterator[tuple[int, Sample]]:
-    """Runs each sample, carrying the state that it lacks, and yields it complete. None watches those set aside."""
-    watched = interpreter.watched(watchers or {})
+    variations: Variations | None = None,
+) -> Iterator[Run]:
+    """Runs each sample and its copies, carrying the state that they lack, and yields each after `run` has had it."""
     starts = {port.name: port.start() for port in ports if port.name in feeds}
-    state, resettable = dict(starts), {port.name: starts[port.name] for port in ports if port.internal}
+    resettable = {port.name: starts[port.name] for port in ports if port.internal}
+    state, copies_state, fitted = starts, starts, itertools.count()
+
+    def next_state(each: Run) -> Sample:
+        outputs = run(each)
+        return {name: outputs[at].copy() for name, at in feeds.items()}
+
     for number, given in enumerate(samples):
         _checked(given, number, masks.inputs if masks else ())
-        program = None if _is_set_aside(number) else watched
-        if resettable and number:
-            # Users may reset state that lives inside the model before each sample, or never.
-            interpreter.run(fresh := state | resettable | given, program)
-            yield number, fresh
-        for padded in masks.padded(state | given, number) if masks else ():
-            interpreter.run(padded, program)
-            yield number, padded
-        outputs = interpreter.run(complete := state | given, program)
-        state = {name: outputs[at].copy() for name, at in feeds.items()}
-        yield number, complete
+        # Users may reset state that lives inside the model before each sample, or never.
+        others = [state | resettable | given] if resettable and number else []
+        for sample in (*others, *(masks.padded(state | given, number) if masks else ())):
+            run(other := Run(number, sample))
+            yield other
+        state = next_state(own := Run(number, state | given, given))
+        yield own
+        for copy in variations.of(given, next(fitted)) if variations and not own.is_set_aside else ():
+            copies_state = next_state(varied := Run(number, copies_state | copy.sample, copy=copy))
+            yield varied
 
 
 def _room(sample: Sample, most: int) -> int:
     return min(most, max(_KEPT_BYTES // max(sum(each.nbytes for each in sample.values()), 1), 2))
-
-
-def _is_set_aside(number: int) -> bool:
-    return number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
 
 
 class Previewed:
@@ -150,17 +133,23 @@ class Previewed:
             yield self._first.pop(0)
         yield from self._rest
 
-    def watch(
-        self, interpreter: Interpreter, ports: Sequence[Port], feeds: Mapping[str, int], watchers: Watchers
-    ) -> None:
-        """Runs the first samples."""
-        largest = max(node.size for node in interpreter.graph.nodes if not node.is_const)
-        for sample in self._rest:
+    def first(self, graph: Graph) -> list[Sample]:
+        largest = max(node.size for node in graph.nodes if not node.is_const)
+        for sample in self._rest if not self._first else ():
             self._first.append({name: array.copy() for name, array in sample.items()})
             if len(self._first) >= _room(sample, min(max(_PREVIEWED_VALUES // largest, 12), _KEPT_SAMPLES)):
                 break
-        masks = Masks(interpreter.graph, self._first[0]) if self._first else None
-        for _ in streamed(interpreter, self._first, ports, feeds, masks, watchers):
+        return self._first
+
+    def watch(self, interpreter: Interpreter, model: Model, variations: Variations, watchers: Watchers) -> None:
+        """Runs the first samples. None watches those that are set aside."""
+        first, watched = self.first(interpreter.graph), interpreter.watched(watchers)
+
+        def run(each: Run) -> list[Array]:
+            return interpreter.run(each.sample, None if each.is_set_aside else watched)
+
+        masks = Masks(interpreter.graph, first[0]) if first else None
+        for _ in streamed(run, first, model.inputs, model.feeds, masks, variations):
             pass
 
 
@@ -169,44 +158,113 @@ def _neighbour_moments(images: Array) -> list[float]:
     return [float(np.einsum("nchw,nchw", a, b)) / max(a.size, 1) for a, b in pairs]
 
 
-def observe(
-    interpreter: Interpreter, samples: Iterable[Sample], ports: Sequence[Port], feeds: Mapping[str, int]
-) -> Observed:
-    """`feeds` gives, for each state input, the position of the output that is its next value."""
-    by_name: dict[str, list[Node]] = defaultdict(list)
-    for node, name in names(interpreter.graph).items():
-        if node.is_real:
-            by_name[name].append(node)
-    arrays = {name: [interpreter[node].reshape(-1) for node in nodes] for name, nodes in by_name.items()}
-    layers = {
-        name: [interpreter[node.args[0]] for node in nodes]
-        for name, nodes in by_name.items()
-        if nodes[0].is_a(ops.Weighted)
-    }
+class _Reservoir:
+    """A fair choice of the samples that it is offered."""
+
+    def __init__(self, most: int) -> None:
+        self.kept: list[Numbered] = []
+        self._most, self._offered, self._random = most, 0, np.random.default_rng(0)
+
+    def offer(self, run: Run) -> None:
+        self._offered += 1
+        room = _room(run.sample, self._most)
+        if (slot := len(self.kept) if len(self.kept) < room else int(self._random.integers(self._offered))) < room:
+            self.kept[slot : slot + 1] = [(run.number, {name: array.copy() for name, array in run.sample.items()})]
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for _, sample in self.kept]
+
+
+class _Tensors:
+    """The statistics of every real tensor."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter, self._steps = interpreter, defaultdict[str, list[Node]](list)
+        for node, name in names(interpreter.graph).items():
+            if node.is_real:
+                self._steps[name].append(node)
+        self._arrays = {name: [interpreter[x].reshape(-1) for x in nodes] for name, nodes in self._steps.items()}
+        layers = [name for name, nodes in self._steps.items() if nodes[0].is_a(ops.Weighted)]
+        self._operands = {name: [interpreter[node.args[0]] for node in self._steps[name]] for name in layers}
+        self.distributions = {name: Distribution() for name in self._steps}
+        self.means, self.neighbours = dict.fromkeys(layers, np.zeros(())), dict.fromkeys(layers, np.zeros(3))
+        self.count, self._run = 0, Run(0, {})
+        self._program = interpreter.watched({nodes[-1]: partial(self._take_in, x) for x, nodes in self._steps.items()})
+
+    def _take_in(self, name: str) -> None:
+        parts, copy = self._arrays[name], self._run.copy
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if self._run.is_set_aside:
+            self.distributions[name].add_aside(values)
+            return
+        self.distributions[name].add(values, is_typical=copy is None or copy.is_typical)
+        if copy is None and (inputs := self._operands.get(name)):
+            stacked = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
+            mean = stacked.mean((0, *range(2, stacked.ndim)))
+            self.means[name] = self.means[name] + (mean - self.means[name]) / self.count
+            if stacked.ndim == 4 and math.prod(self._steps[name][0].args[1].shape[2:]) > 1:
+                self.neighbours[name] = self.neighbours[name] + _neighbour_moments(
+                    stacked - self.means[name][:, None, None]
+                )
+
+    def run(self, run: Run) -> list[Array]:
+        self._run = run
+        self.count += run.copy is None and not run.is_set_aside
+        return self._interpreter.run(run.sample, self._program)
+
+    def finish(self, known: Mapping[str, Array]) -> None:
+        for name, (node, *_) in self._steps.items():
+            self.distributions[name].admit_surprises(always=node.is_a(ops.Input))
+            if node.is_a(ops.Input) and node.name in known:
+                self.distributions[name].fix_ends(known[node.name])
+
+
+def _quiet_samples(levels: Levels, octaves: Mapping[int, _Reservoir]) -> list[Apart]:
+    found = defaultdict[int, list[Sample]](list)
+    for band, kept in zip(levels.bands([2 ** (octave + 0.5) for octave in octaves]), octaves.values()):
+        found[band] += kept.samples
+    step = {band: math.ceil(len(samples) / _KEPT_APART) for band, samples in found.items()}
+    return [Apart(band_name(band), found[band][:: step[band]], False) for band in sorted(found) if band]
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{min(max(value, 1e-29), 1e29):.2g}")
+
+
+def observe(interpreter: Interpreter, samples: Iterable[Sample], model: Model, variations: Variations) -> Observed:
     remaining = iter(progress(samples, "Calibrating"))
     if (first := next(remaining, None)) is None:
         raise InputError("--calibration is empty: it holds no samples. Give at least one; a few dozen are better.")
-    masks = Masks(interpreter.graph, first)
-    means, neighbours = dict.fromkeys(layers, np.zeros(())), dict.fromkeys(layers, np.zeros(3))
-    observed = Observed({name: Distribution() for name in by_name}, means, neighbours, [], [], masks.tensors)
-    seen, random = [0, 0], np.random.default_rng(0)
-
-    def take_in(name: str) -> None:
-        parts = arrays[name]
-        observed.distributions[name].add(parts[0] if len(parts) == 1 else np.concatenate(parts))
-        if inputs := layers.get(name):
-            stacked = inputs[0] if len(inputs) == 1 else np.concatenate(inputs)
-            mean = stacked.mean((0, *range(2, stacked.ndim)))
-            means[name] = means[name] + (mean - means[name]) / (seen[0] + 1)
-            if stacked.ndim == 4 and math.prod(by_name[name][0].args[1].shape[2:]) > 1:
-                neighbours[name] = neighbours[name] + _neighbour_moments(stacked - means[name][:, None, None])
-
-    watchers = {nodes[-1]: functools.partial(take_in, name) for name, nodes in by_name.items()}
-    for number, sample in streamed(interpreter, itertools.chain([first], remaining), ports, feeds, masks, watchers):
-        aside = _is_set_aside(number)
-        kept = observed.set_aside if aside else observed.fitted
-        seen[aside] += 1
-        room = _room(sample, _KEPT_SAMPLES)
-        if (slot := len(kept) if len(kept) < room else int(random.integers(seen[aside]))) < room:
-            kept[slot : slot + 1] = [(number, {name: array.copy() for name, array in sample.items()})]
-    return observed
+    masks, tensors, unvaried = Masks(interpreter.graph, first), _Tensors(interpreter), Unvaried(first)
+    fitted, set_aside, levels = (
+        _Reservoir(_KEPT_SAMPLES),
+        _Reservoir(_KEPT_SAMPLES),
+        Levels(model.inputs, [*model.feeds]),
+    )
+    copies, octaves = (defaultdict[Any, _Reservoir](partial(_Reservoir, _KEPT_APART)) for _ in range(2))
+    excused = {*model.feeds, *masks.all_inputs, *variations.filled_in}
+    heard: dict[str, list[float]] = {
+        x.name: [] for x in interpreter.graph.inputs if x.is_real and x.name not in excused
+    }
+    given = itertools.chain([first], remaining)
+    for run in streamed(tensors.run, given, model.inputs, model.feeds, masks, variations):
+        for name, ends in heard.items():
+            ends += filter(None, [level_of(run.sample[name])])
+            ends[:] = [min(ends), max(ends)] if ends else []
+        if run.copy is None:
+            (set_aside if run.is_set_aside else fitted).offer(run)
+        elif run.copy.label:
+            copies[run.copy.label].offer(run)
+        if run.given is not None:
+            unvaried.add(run.given)
+            if (level := levels.add(run.sample)) and not variations.are_of_photos:
+                octaves[math.floor(math.log2(level))].offer(run)
+    tensors.finish(variations.known_ranges)
+    return Observed(
+        *(tensors.distributions, tensors.means, tensors.neighbours, fitted.kept, set_aside.kept, masks.tensors),
+        [*_quiet_samples(levels, octaves), *(Apart(label, kept.samples, True) for label, kept in copies.items())],
+        unvaried.names(excused),
+        {name: (_two_digits(ends[0]), _two_digits(ends[1])) for name, ends in heard.items() if ends},
+        tensors.count,
+    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tvm_vx.calibrate.statistics import Distribution
+from tvm_vx.calibrate.distribution import Distribution
 from tvm_vx.formats import FP16_PEAKS, FP16_SMALLEST
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import clip_limits
@@ -75,9 +75,8 @@ def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
 
     for node in reversed(graph.nodes):
         needs = [by(user) for user in graph.users[node]]
-        # Saturating an input would have the host do its first activation.
-        clipped_port = node.is_a(ops.Input) and any(map(clip_limits, graph.users[node]))
-        wanted[node] = _EVERYTHING if graph.is_output(node) or clipped_port or not needs else _hull(needs)
+        is_a_port = node.is_a(ops.Input) or graph.is_output(node)
+        wanted[node] = _EVERYTHING if is_a_port or not needs else _hull(needs)
     return wanted
 
 
@@ -122,9 +121,13 @@ class Ties:
         carried: Mapping[Node, Node],
         exact: Collection[Node] = (),
         wide: Collection[Node] = (),
+        roomy: bool = False,
     ) -> None:
-        """`carried` gives the output that feeds each state input. `exact` stays in fp32, and `wide` out of 8 bits."""
-        self.graph, self.names = graph, names(graph)
+        """`carried` gives the output that feeds each state input. `exact` stays in fp32, and `wide` out of 8 bits.
+
+        `roomy` leaves headroom where few values set a range.
+        """
+        self.graph, self.names, self._roomy = graph, names(graph), roomy
         self._nodes = [node for node in graph.nodes if node.is_real and not node.is_const and node.format is None]
         self._by_name: dict[str, list[Node]] = defaultdict(list)
         for node in self._nodes:
@@ -152,10 +155,13 @@ class Ties:
         nodes = self._by_name[name]
         if not seen.is_finite or HEADROOM * _peak((seen.low, seen.high)) > _LARGEST_END:
             return Tie([name], nodes, pinned=True, exact=True)
-        narrow, source = seen.range(method, saturated), nodes[0]
+        source = nodes[0]
         while source.copies_values and not source.is_a(ops.Concat):
             source = source.args[0]
         bounds = _BOUNDED.get(type(source.operator)) or clip_limits(source) or _EVERYTHING
+        limits = max(saturated[0], bounds[0]), min(saturated[1], bounds[1])
+        # Cutting an input off is an error when the model runs.
+        narrow = seen.range("minmax" if nodes[0].is_a(ops.Input) else method, limits, self._roomy)
         roomy = np.multiply([min(seen.low, 0), max(seen.high, 0)], HEADROOM)
         low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
         full = (float(low), float(high))

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from tvm_vx.accuracy.measure import Measure
+from tvm_vx.accuracy.measure import WELL_ABOVE_THE_FLOOR_DB, Measure
 from tvm_vx.accuracy.readings import PLAIN, Ranking, Reading, readings
+from tvm_vx.calibrate.statistics import Apart
 from tvm_vx.calibrate.ties import SATURATION
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
@@ -41,9 +42,15 @@ class Watched:
         self.ports += [Port("logits", node.shape, "float32") for node in more]
         self._readings = [*read, *readings(chosen_from), *[PLAIN] * len(more)]
 
-    def measure(self, expected: Sequence[Sequence[Array]]) -> Measure:
+    def measure(
+        self, expected: Sequence[Sequence[Array]], apart: Apart | None = None, skipped: Sequence[int] = ()
+    ) -> Measure:
         rankings = {
             output: [ranking.rows(sample[at]) for sample in expected]
             for at, (output, ranking) in enumerate(self._rankings.items(), self.outputs)
         }
-        return Measure(self.ports, self._readings, expected, rankings, self._skipped)
+        label = apart.label if apart else None
+        made = Measure(self.ports, self._readings, expected, rankings, [*self._skipped, *skipped], label)
+        if apart and apart.is_made_up:
+            made.ceilings[:] = WELL_ABOVE_THE_FLOOR_DB
+        return made

@@ -9,7 +9,7 @@ from typing import Any
 from tvm_vx.cli.values import listed, numbers
 from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, Options
 from tvm_vx.runtime.cameras import CAMERAS
-from tvm_vx.runtime.preprocessing import CHANNEL_ORDERS, FITS
+from tvm_vx.runtime.preprocessing import CHANNEL_ORDERS, FITS, PAD_VALUE
 
 _DEVICES = ("cpu", "sim", "npu")
 _INPUTS_HELP = "an .npz keyed by input name, a lone .npy, a photo, or a folder or list of photos"
@@ -48,6 +48,10 @@ def _detections_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument("--detections", default="auto", metavar="KIND", help=f"judge by what is detected: {kinds}")
 
 
+def _force_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--force", action="store_true", help="replace files that you changed, or that are not results")
+
+
 def _model_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="an ONNX file, a TFLite file or a PyTorch .pt2 archive")
@@ -62,12 +66,17 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
         "--calibration", metavar="PATH", help="sample inputs: .npz or .npy files, photos, a folder, or a list of photos"
     )
     add("--mean", type=numbers, metavar="A[,B,C]", help="the model's input is (pixel - mean) / std")
-    add("--std", type=numbers, metavar="A[,B,C]", help="pixels run from 0 to 255, so 255 gives 0 to 1 (default: 1)")
+    add(
+        "--std",
+        type=numbers,
+        metavar="A[,B,C]",
+        help="pixels run from 0 to 255, so 255 gives 0 to 1, and 1 leaves them",
+    )
     add(
         "--channel-order", choices=CHANNEL_ORDERS, help="what the model expects (default: rgb, or gray for one channel)"
     )
-    add("--fit", choices=FITS, default=Options.fit, help="how a photo gets the model's size (default: %(default)s)")
-    add("--pad-value", type=int, default=Options.pad_value, metavar="N", help="letterbox fill (default: %(default)s)")
+    add("--fit", choices=FITS, help="how a photo gets the model's size (default: stretch)")
+    add("--pad-value", type=int, metavar="N", help=f"letterbox fill (default: {PAD_VALUE})")
     add("--camera", choices=CAMERAS, help="the package takes these bytes, and the NPU preprocesses them")
     _detections_flag(command)
     add(
@@ -120,6 +129,7 @@ def _running_flags(command: argparse.ArgumentParser, inputs_required: bool) -> N
     add("--reset-state", action="store_true", help="start each sample from the first state")
     add("--driver-log", metavar="FILE", help="keep the driver's own output, with its cycle blocks")
     add("--json", action="store_true", help="print the results as JSON")
+    _force_flag(command)
     _remote_flags(command)
 
 
@@ -172,6 +182,7 @@ def parser() -> argparse.ArgumentParser:
     add("--save-quantization", metavar="FILE", help="write the plan as text, for editing and --quantization")
     add("--dump-code", type=listed, default=[], metavar="relax,cpp,ll", help="write these beside the output")
     add("--print-pass-times", action="store_true", help="print the seconds of each pass")
+    _force_flag(compiling)
 
     _running_flags(running := command("run", "run a package"), inputs_required=False)
     add = running.add_argument
@@ -206,12 +217,14 @@ def parser() -> argparse.ArgumentParser:
         help="what every output has to reach (default: 20)",
     )
 
-    add = command("inspect", "show a package's layers, fallbacks, and estimated time and memory").add_argument
+    inspecting = command("inspect", "show a package's layers, fallbacks, and estimated time and memory")
+    add = inspecting.add_argument
     add("package", metavar="PACKAGE")
     add("--sort", choices=("model", "time"), default="model", help="time puts the costliest layer first")
     add("--json", action="store_true", help="print everything as JSON")
     add("--csv", metavar="FILE", help="write the layer table")
     add("--html", metavar="FILE", help="write a self-contained page")
+    _force_flag(inspecting)
 
     _model_flags(tuning := command("tune", "search for faster NPU choices and CPU schedules"))
     tuning.add_argument(
@@ -231,9 +244,9 @@ def parser() -> argparse.ArgumentParser:
     add("--from", dest="source", metavar="PATH", help="install from this wheel, or use this SDK folder")
     add("--target", default="imx8mp", help="the chip for status and env (default: %(default)s)")
 
-    command("runtime", "write the light runtime, a wheel for boards that needs only NumPy").add_argument(
-        "-o", "--output", default=".", metavar="FOLDER", help="default: this folder"
-    )
+    runtime = command("runtime", "write the light runtime, a wheel for boards that needs only NumPy")
+    runtime.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: this folder")
+    _force_flag(runtime)
     command("targets", "list the chips").add_argument(
         "--faults", action="store_true", help="print the manual's page on the driver's faults"
     )

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import statistics
+import zipfile
 from argparse import Namespace
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,16 +18,17 @@ import numpy as np
 
 import tvm_vx
 from tvm_vx.cli import values
-from tvm_vx.errors import InputError, SdkError
-from tvm_vx.files import write_text
+from tvm_vx.destinations import Destinations
+from tvm_vx.errors import AccuracyError, InputError, SdkError
 from tvm_vx.formats import Array
 from tvm_vx.options import Options
 from tvm_vx.report import tables, timing
 from tvm_vx.runtime import sdk
 from tvm_vx.runtime.package import Package
+from tvm_vx.runtime.photos import files_in
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.runtime.samples import Batch, Sample, read_arrays, write_arrays
+from tvm_vx.runtime.samples import Batch, Sample, npz_of, read_arrays
 
 _DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "tflite": "module.tflite", "c": "module", "cpp": "module"}
 
@@ -34,7 +38,7 @@ def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    return _given(arguments, *(field.name for field in fields(Options))) | {
+    return _given(arguments, *(each.name for each in fields(Options))) | {
         "input_shapes": values.input_shapes(arguments.input_shapes),
         "state": values.pairs("--state", "OUTPUT=INPUT", arguments.state),
         "freeze": values.frozen_values(arguments.freeze),
@@ -42,14 +46,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _runner_options(arguments: Namespace) -> dict[str, Any]:
-    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key")
-
-
-def _refuse_overwriting(outputs: list[str | None], inputs: list[str | None]) -> None:
-    read = {Path(path).resolve() for path in inputs if path}
-    for path in outputs:
-        if path and Path(path).resolve() in read:
-            raise InputError(f"'{path}' is both read and written, and would be lost. Choose another output.")
+    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key", "force")
 
 
 def _package(arguments: Namespace) -> Package:
@@ -67,9 +64,8 @@ def _package(arguments: Namespace) -> Package:
 
 def compile_command(arguments: Namespace) -> None:
     output, seconds = arguments.output or _DEFAULT_OUTPUTS[arguments.output_format], dict[str, float]()
-    _refuse_overwriting([output, arguments.save_quantization], [arguments.model, arguments.calibration])
     extras = _given(arguments, "output_format", "tuning_records", "save_quantization", "dump_code")
-    extras |= _given(arguments, "board_api", "nbg_version", "precompile", "name")
+    extras |= _given(arguments, "board_api", "nbg_version", "precompile", "name", "force")
     package = tvm_vx.compile(
         arguments.model, arguments.target, output, pass_times=seconds, **extras, **_options(arguments)
     )
@@ -92,20 +88,49 @@ def _top(port: Port, values: Array, count: int) -> list[dict[str, float]]:
     return [{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]]
 
 
-def _run(runner: Runner, batch: Batch, arguments: Namespace) -> tuple[Sample, list[list[dict[str, float]]] | None]:
-    """The outputs, of the last sample alone unless they are to be written, and each sample's largest values."""
-    port, count = runner.package.outputs[0], arguments.print_top
-    if arguments.outputs:
-        outputs = runner.run(batch, reset_state=arguments.reset_state)
-        firsts = outputs[port.name] if batch.stacked else [outputs[port.name]]
-        return outputs, [_top(port, each, count) for each in firsts] if count else None
-    top = []
-    for sample in batch:
-        if arguments.reset_state:
-            runner.reset()
-        outputs = runner.step(sample)
-        top += [_top(port, outputs[port.name], count)] if count else []
-    return outputs, top if count else None
+@dataclass
+class _Results:
+    outputs: Sample = field(default_factory=dict)
+    """Of the last sample alone, unless they are to be written."""
+    top: list[list[dict[str, float]]] = field(default_factory=list)
+    error: AccuracyError | None = None
+
+
+def _run(runner: Runner, batch: Batch, arguments: Namespace) -> _Results:
+    port, count, results = runner.package.outputs[0], arguments.print_top, _Results()
+    try:
+        if arguments.outputs:
+            results.outputs = runner.run(batch, reset_state=arguments.reset_state)
+        else:
+            for outputs in runner.each(batch, arguments.reset_state):
+                results.outputs = outputs
+                results.top += [_top(port, outputs[port.name], count)] if count else []
+    except AccuracyError as error:
+        results.outputs, results.error = error.outputs or results.outputs, error
+    if arguments.outputs and count:
+        firsts = results.outputs[port.name] if batch.stacked else [results.outputs[port.name]]
+        results.top = [_top(port, each, count) for each in firsts]
+    return results
+
+
+def _batch(runner: Runner, arguments: Namespace) -> Batch:
+    inputs = arguments.inputs
+    if inputs is None or arguments.fill_mode:
+        # Beside photos, the other inputs get zeros and a warning.
+        if (photos := runner.photos(inputs)) is not None:
+            return photos
+        given = read_arrays(inputs) if inputs else {}
+        inputs = runner.filled(arguments.fill_mode or "random", given)
+        runner.checks = inputs.keys() == given.keys()  # Made-up data has no right result.
+    return runner.batch(inputs)
+
+
+def _holds_outputs_of(package: Package, path: Path) -> bool:
+    """For a file of version 0.1.0, which did not mark its results."""
+    with zipfile.ZipFile(path) as archive:
+        keys = {re.sub(r"(/\d+)?\.npy$", "", name) for name in archive.namelist()}
+    names = [port.name for port in package.outputs]
+    return keys in (set(names), {f"output_{at}" for at in range(len(names))})
 
 
 def _shape(port: Port, values: Array, batch: Batch) -> list[int | None]:
@@ -116,29 +141,35 @@ def _shape(port: Port, values: Array, batch: Batch) -> list[int | None]:
 
 
 def run_command(arguments: Namespace) -> None:
-    written = [arguments.outputs, arguments.driver_log, arguments.save_timing]
-    _refuse_overwriting(written, [arguments.package, arguments.inputs])
     package, times_ms = _package(arguments), []
+    destinations = Destinations([arguments.package, *files_in(arguments.inputs)], arguments.force)
+    destinations.claim(arguments.outputs, partial(_holds_outputs_of, package))
+    destinations.claim(arguments.driver_log)
+    destinations.claim(arguments.save_timing)
     if arguments.save_timing:
         timing.check_recordable(package, arguments.device)
     is_timed = arguments.print_time or arguments.save_timing or arguments.json or arguments.repeat > 1
     with Runner(package, arguments.device, **_runner_options(arguments)) as runner:
-        inputs = arguments.inputs
-        if inputs is None or arguments.fill_mode:
-            # Beside photos, the other inputs get zeros and a warning.
-            photos, mode = runner.photos(inputs), arguments.fill_mode or "random"
-            inputs = runner.filled(mode, read_arrays(inputs) if inputs else {}) if photos is None else photos
-        batch = runner.batch(inputs)
-        first = next(iter(batch))
-        outputs, top = _run(runner, batch, arguments)
+        batch = _batch(runner, arguments)
+        first, results = next(iter(batch)), _run(runner, batch, arguments)
+        runner.checks = False
         for _ in range(arguments.repeat if is_timed else 0):
             runner.step(first)
             times_ms.append(1000 * runner.seconds)
     if arguments.save_timing:
-        write_text(arguments.save_timing, timing.timing_record(package, times_ms))
+        destinations.write({arguments.save_timing: timing.timing_record(package, times_ms)})
     if arguments.outputs:
-        by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
-        write_arrays(arguments.outputs, by_index if arguments.output_keys == "index" else outputs)
+        by_index = {f"output_{at}": results.outputs[port.name] for at, port in enumerate(package.outputs)}
+        destinations.write(
+            {arguments.outputs: npz_of(by_index if arguments.output_keys == "index" else results.outputs)}
+        )
+    _print_run(arguments, package, batch, results, times_ms)
+    if results.error:
+        raise results.error
+
+
+def _print_run(arguments: Namespace, package: Package, batch: Batch, results: _Results, times_ms: list[float]) -> None:
+    outputs, top = results.outputs, results.top if arguments.print_top else None
     described = [
         {"name": port.name, "shape": _shape(port, outputs[port.name], batch), "dtype": port.dtype}
         for port in package.outputs
@@ -179,7 +210,9 @@ def selftest_command(arguments: Namespace) -> int:
 def verify_command(arguments: Namespace) -> int:
     from tvm_vx.report.verdict import print_verification
 
-    _refuse_overwriting([arguments.driver_log, arguments.html], [arguments.model, arguments.package, arguments.inputs])
+    destinations = Destinations([arguments.package], arguments.force)
+    destinations.claim(arguments.html)
+    destinations.claim(arguments.driver_log)
     names = "device", "labels", "per_layer", "min_sqnr", "reset_state", "detections", "draw", "html"
     settings = _given(arguments, *names) | _runner_options(arguments)
     result = tvm_vx.verify(arguments.model, _package(arguments), arguments.inputs, **settings)
@@ -191,15 +224,18 @@ def verify_command(arguments: Namespace) -> int:
 
 
 def inspect_command(arguments: Namespace) -> None:
+    from tvm_vx.report.inspection import is_a_layer_table
     from tvm_vx.report.inspection_text import print_report
     from tvm_vx.report.page import render_page
 
-    _refuse_overwriting([arguments.csv, arguments.html], [arguments.package])
+    destinations = Destinations([arguments.package], arguments.force)
+    destinations.claim(arguments.csv, is_a_layer_table)
+    destinations.claim(arguments.html)
     report = tvm_vx.inspect(arguments.package, sort=arguments.sort)
     if arguments.csv:
-        write_text(arguments.csv, report.to_csv())
+        destinations.write({arguments.csv: report.to_csv().encode()})
     if arguments.html:
-        write_text(arguments.html, render_page(report))
+        destinations.write({arguments.html: render_page(report)})
     if arguments.json:
         print(json.dumps(report.to_json(), indent=1))
     elif not (arguments.csv or arguments.html):
@@ -217,7 +253,7 @@ def tune_command(arguments: Namespace) -> None:
 def runtime_command(arguments: Namespace) -> None:
     from tvm_vx.export.light_runtime import write_wheel
 
-    print(tables.printable(f"Wrote {write_wheel(arguments.output)}"))
+    print(tables.printable(f"Wrote {write_wheel(arguments.output, arguments.force)}"))
 
 
 def sdk_command(arguments: Namespace) -> None:

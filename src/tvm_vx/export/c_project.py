@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from tvm_vx.codegen import templates
@@ -80,7 +79,7 @@ def _board_files(board_api: str) -> dict[str, bytes]:
     return projects.shipped("c_project", "vx_board_viplite.c") | for_the_simulator
 
 
-def write(package: Package, program: Program, board_api: str, name: str, folder: Path) -> None:
+def files_of(package: Package, program: Program, board_api: str, name: str) -> dict[str, bytes]:
     entries = package.manifest["regions"]
     regions = [_region(package, entry, name) for entry in entries]
     nbgs = [nbg for region in regions for nbg in (region["nbg"], region["stand_in"]) if nbg]
@@ -104,4 +103,4 @@ def write(package: Package, program: Program, board_api: str, name: str, folder:
     for triple in _TOOLCHAINS:
         files[f"toolchains/{triple}.cmake"] = templates.render("c_project/toolchain.cmake", triple=triple).encode()
     kernels = [f"kernel_{number}" for number in range(len(program.functions))]
-    projects.write(package, name, files, [*_PRIVATE, *kernels], folder)
+    return projects.completed(package, name, files, [*_PRIVATE, *kernels])

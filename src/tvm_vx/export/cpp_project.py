@@ -1,14 +1,13 @@
 """A package as a CMake project that builds its graphs with TIM-VX, behind a C API."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from tvm_vx.codegen import templates
 from tvm_vx.export import projects
 from tvm_vx.runtime.package import Package
 
 
-def write(package: Package, host_objects: Mapping[str, bytes], name: str, folder: Path) -> None:
+def files_of(package: Package, host_objects: Mapping[str, bytes], name: str) -> dict[str, bytes]:
     manifest = package.manifest
     regions = {
         entry["name"]: entry
@@ -33,4 +32,4 @@ def write(package: Package, host_objects: Mapping[str, bytes], name: str, folder
     for file in ("CMakeLists.txt", "vx_model.cc"):
         files[file] = templates.render(f"project/{file}", **values).encode()
     private = ["host_address", *(f"{region.removeprefix('vx_')}_create" for region in regions)]
-    projects.write(package, name, files, private, folder)
+    return projects.completed(package, name, files, private)

@@ -1,27 +1,30 @@
 """The code of a compiled model, as text to read."""
 
-from collections.abc import Sequence
-
 from tvm_vx.codegen.partition import as_module
 from tvm_vx.compiler import Lowered
+from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.export.packaging import Packager
-from tvm_vx.files import PathLike, write_bytes, write_text
+from tvm_vx.files import PathLike
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.target import Target
 
-KINDS = ("relax", "cpp", "ll")
+_COMMENTS = {"relax": "#", "cpp": "//", "ll": ";"}
+KINDS = tuple(_COMMENTS)
 
 
-def write(packager: Packager, lowered: Lowered, target: Target, output: PathLike, kinds: Sequence[str]) -> None:
-    """Each dump goes beside the output, as `<output>.<kind>`."""
-    if "relax" in kinds:
-        partitioned = lowered.partitioned
-        module = as_module(partitioned, target.chip) if target.chip else module_of(partitioned.main)
-        write_text(f"{output}.relax", module.script())
-    if "cpp" in kinds:
-        write_bytes(
-            f"{output}.cpp", b"\n".join(text for name, text in packager.sources.items() if name.endswith(".cc"))
-        )
-    if "ll" in kinds:
-        modules = packager.executables["twin"].mod.imports
-        write_text(f"{output}.ll", "\n".join(each.inspect_source("ll") for each in modules if each.kind == "llvm"))
+def beside(output: PathLike, kind: str) -> str:
+    return f"{output}.{kind}"
+
+
+def _code(kind: str, packager: Packager, lowered: Lowered, target: Target) -> str:
+    if kind == "relax":
+        module = as_module(lowered.partitioned, target.chip) if target.chip else module_of(lowered.partitioned.main)
+        return str(module.script())
+    if kind == "cpp":
+        return "\n".join(text.decode() for name, text in packager.sources.items() if name.endswith(".cc"))
+    modules = packager.executables["twin"].mod.imports
+    return "\n".join(each.inspect_source("ll") for each in modules if each.kind == "llvm")
+
+
+def content(kind: str, packager: Packager, lowered: Lowered, target: Target) -> bytes:
+    return sealed(f"{_code(kind, packager, lowered, target)}\n{_COMMENTS[kind]} {SEAL}\n".encode())

@@ -7,11 +7,12 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from tvm_vx.files import PathLike, write_bytes
+from tvm_vx.destinations import ZIP_COMMENT, Destinations
+from tvm_vx.files import PathLike
 
 _ROOT = Path(__file__).parents[1]
 MODULES = (
-    *("__init__", "__main__", "errors", "files", "formats", "limits", "moved", "options"),
+    *("__init__", "__main__", "destinations", "errors", "files", "formats", "limits", "moved", "options"),
     *("cli/*", "runtime/*", "report/__init__", "report/tables", "report/timing"),
 )
 _METADATA = """\
@@ -30,7 +31,7 @@ def _record_line(name: str, content: bytes) -> str:
     return f"{name},sha256={checksum},{len(content)}\n"
 
 
-def write_wheel(folder: PathLike) -> Path:
+def write_wheel(folder: PathLike, force: bool = False) -> Path:
     version = metadata.version("tvm-vx")
     name = f"tvm_vx_runtime-{version}"
     paths = sorted(path for pattern in MODULES for path in _ROOT.glob(f"{pattern}.py"))
@@ -44,7 +45,9 @@ def write_wheel(folder: PathLike) -> Path:
     record = f"{name}.dist-info/RECORD"
     files[record] = "".join([*(_record_line(*each) for each in files.items()), f"{record},,\n"]).encode()
     with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        archive.comment = ZIP_COMMENT
         for file, content in files.items():
             archive.writestr(zipfile.ZipInfo(file), content, zipfile.ZIP_DEFLATED)
-    write_bytes(path := Path(folder) / f"{name}-py3-none-any.whl", stream.getvalue())
+    path = Path(folder) / f"{name}-py3-none-any.whl"
+    Destinations(force=force).write({path: stream.getvalue()})
     return path

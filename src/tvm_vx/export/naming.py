@@ -1,13 +1,11 @@
 """The prefix of an exported project's symbols, header and CMake targets."""
 
 import re
-from collections.abc import Iterator
 
 from tvm_vx.errors import InputError
 from tvm_vx.files import digest
+from tvm_vx.frontend.checksum import graph_checksum
 from tvm_vx.frontend.model import Model
-from tvm_vx.ir import ops
-from tvm_vx.ir.choices import describe
 
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
 _LONGEST_STEM = 32
@@ -25,20 +23,8 @@ def check_name(name: str) -> None:
         )
 
 
-def _content(model: Model) -> Iterator[str | bytes]:
-    graph = model.graph
-    yield repr(sorted(model.state.items()))
-    yield repr([graph.position(node) for node in graph.outputs])
-    for node in graph.nodes:
-        yield f"{node.name} {node.shape} {node.dtype} {node.format} {[*map(graph.position, node.args)]}"
-        if node.is_const:
-            yield node.value.tobytes()
-        elif not node.is_a(ops.Several):
-            yield describe(node)
-
-
 def default_name(model: Model) -> str:
     """The file's name and a checksum of its graph and weights, since many models are called model.onnx."""
     stem = "_".join(re.findall("[a-z0-9]+", model.path.stem.lower()))[:_LONGEST_STEM].rstrip("_") or "model"
     start = stem if stem[0].isalpha() and not _is_reserved(stem) else f"model_{stem}"
-    return f"{start}_{digest(*_content(model))[:8]}"
+    return f"{start}_{digest(repr(sorted(model.state.items())), graph_checksum(model))[:8]}"

@@ -1,14 +1,15 @@
 """A package as a network binary graph, with a JSON description of its inputs and outputs beside it."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tvm_vx.errors import InputError
-from tvm_vx.files import replacing, write_bytes, write_text
+from tvm_vx.files import PathLike
 from tvm_vx.runtime import exports, precompiled
-from tvm_vx.runtime.nbg import Header
+from tvm_vx.runtime.nbg import MAGIC, Header
 from tvm_vx.runtime.package import Package
 from tvm_vx.runtime.ports import Port
 
@@ -47,14 +48,12 @@ class OneGraph:
         return OneGraph(region, inputs, outputs)
 
 
-def described(package: Package) -> tuple[bytes, dict[str, Any]]:
-    """The NBG of a precompiled package, and its description."""
+def _for_users(package: Package, nbg_version: str) -> dict[str, Any]:
     graph = OneGraph.of(package)
-    binary = package.files[precompiled.member(graph.region["name"])]
     description = {
         "format_version": DESCRIPTION_VERSION,
         **{key: package.manifest[key] for key in ("target", "simulator_id", "state")},
-        "nbg_version": f"0x{Header.of(binary).version:X}",
+        "nbg_version": nbg_version,
     }
     for key, ports in (("inputs", graph.inputs), ("outputs", graph.outputs)):
         description[key] = [
@@ -67,17 +66,35 @@ def described(package: Package) -> tuple[bytes, dict[str, Any]]:
             }
             for port, tensor in zip(ports, graph.region[key])
         ]
+    return description
+
+
+def described(package: Package) -> tuple[bytes, dict[str, Any]]:
+    """The NBG of a precompiled package, and its description."""
+    binary = package.files[precompiled.member(OneGraph.of(package).region["name"])]
+    description = _for_users(package, f"0x{Header.of(binary).version:X}")
     return binary, description | {exports.KEY: exports.entry_for(package, binary)}
 
 
-def write_stand_in(package: Package, output: Path) -> None:
-    if stand_in := exports.stand_in_of(package):
-        write_bytes(exports.stand_in_beside(output), stand_in)
+def is_an_untouched_description(path: Path) -> bool:
+    """What users read in it follows from its self-test, so an edit shows."""
+    description = dict(json.loads(path.read_bytes()))
+    manifest = description.pop(exports.KEY)["manifest"] | {"fallbacks": []}
+    return description == _for_users(Package(manifest, {}), description["nbg_version"])
 
 
-def write(package: Package, output: Path) -> None:
+def is_described(output: Path, path: Path) -> bool:
+    """Whether the export at `output` lists this NBG's checksum."""
+    export = exports.beside(output) if output.read_bytes().startswith(MAGIC) else output
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode() in export.read_bytes()
+
+
+def stand_in_files(package: Package, output: Path) -> dict[PathLike, bytes]:
+    stand_in = exports.stand_in_of(package)
+    return {exports.stand_in_beside(output): stand_in} if stand_in else {}
+
+
+def files_of(package: Package, output: Path) -> dict[PathLike, bytes]:
     binary, description = described(package)
-    with replacing(output) as draft:
-        draft.write_bytes(binary)
-        write_text(exports.beside(output), json.dumps(description, indent=1) + "\n")
-        write_stand_in(package, output)
+    text = json.dumps(description, indent=1) + "\n"
+    return {output: binary, exports.beside(output): text.encode(), **stand_in_files(package, output)}

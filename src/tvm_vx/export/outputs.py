@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tvm_vx.codegen.avoidance import Avoided
 from tvm_vx.compiler import Compilation, Lowered
+from tvm_vx.destinations import Destinations
 from tvm_vx.errors import DriverError, InputError, SdkError, UnsupportedError, choices_hint, first_line
-from tvm_vx.export import c_project, cpp_project, dumps, nbg, projects, tflite_file
+from tvm_vx.export import c_project, cpp_project, dumps, folders, nbg, tflite_file
 from tvm_vx.export.acceptance import Accepted, Wanted, accepted
 from tvm_vx.export.naming import check_name, default_name
 from tvm_vx.export.nbg_versions import parse_version
 from tvm_vx.export.packaging import Packager
 from tvm_vx.export.self_tests import with_self_test
 from tvm_vx.files import PathLike
-from tvm_vx.runtime import precompiled, sdk
+from tvm_vx.runtime import exports, precompiled, sdk
 from tvm_vx.runtime.package import Package
 from tvm_vx.target import Chip, Target
 
 OUTPUT_FORMATS = ("tar", "c", "cpp", "nbg", "tflite")
 NPU_ONLY = ("nbg", "tflite")
+_PROJECTS = ("c", "cpp")
 _FOR_EITHER_API = ("c", "nbg")
 _PRECOMPILED = ("c", *NPU_ONLY)
 _LARGEST_SAFE_NBG_MB = 118
@@ -53,18 +56,27 @@ class Request:
         ):
             if unknown := [name for name in given if name not in known]:
                 raise InputError(f"{flag} '{unknown[0]}' is unknown. {choices_hint(unknown[0], known)}")
-        if self.output is None:
-            if dump_code or self.output_format != "tar":
-                raise InputError("Code dumps and every format but tar are written to files. Give an output path.")
-        elif self.output_format in ("c", "cpp"):
-            projects.check_destination(Path(self.output))
-        elif Path(self.output).is_dir():
-            raise InputError(f"-o '{self.output}' is a folder. Name a file.")
+        if self.output is None and (dump_code or self.output_format != "tar"):
+            raise InputError("Code dumps and every format but tar are written to files. Give an output path.")
         if self.name is not None:
-            if self.output_format not in ("c", "cpp"):
+            if self.output_format not in _PROJECTS:
                 raise InputError("--name goes with --output-format c or cpp.")
             check_name(self.name)
         self._check_board_flags(target)
+
+    def claim(self, destinations: Destinations, chip: Chip | None) -> None:
+        if self.output is None:
+            return
+        path = Path(self.output)
+        if self.output_format in _PROJECTS:
+            folders.check_folder(path, destinations.force)
+            return
+        is_ours = partial(nbg.is_described, path)
+        destinations.claim(path, is_ours)
+        if self.output_format == "nbg":
+            destinations.claim(exports.beside(path), nbg.is_an_untouched_description)
+        if self.output_format in NPU_ONLY and chip and not chip.simulates_its_nbgs:
+            destinations.claim(exports.stand_in_beside(path), is_ours)
 
     def _check_board_flags(self, target: Target) -> None:
         if self.nbg_version is not None:
@@ -122,9 +134,11 @@ class Request:
                 f"An NBG has {largest_mb:.0f} MB, and this chip is reported to fail somewhere past "
                 f"{_LARGEST_SAFE_NBG_MB}. Run the self-test on the board, and if it fails, lower --min-sqnr."
             )
-        return with_self_test(package, taken.lowered.npu_graphs if taken.nbgs else None, compilation.note)
+        return with_self_test(package, taken.lowered.npu_graphs if taken.nbgs else None)
 
-    def fulfil(self, package: Package, compilation: Compilation, taken: Accepted, packager: Packager) -> Package:
+    def fulfil(
+        self, package: Package, compilation: Compilation, taken: Accepted, packager: Packager, to: Destinations
+    ) -> Package:
         """The package with its NBGs and its self-test, after writing whatever was asked for."""
         # A format's refusals come before the time on the simulator.
         if self.output_format == "c":
@@ -138,11 +152,13 @@ class Request:
             return package
         path = Path(self.output)
         if self.output_format == "tar" or chip is None:
-            package.save(self.output)
+            to.write({path: package.to_bytes()})
         elif self.output_format == "c":
-            c_project.write(package, program, self._board_api(chip), self._name(compilation), path)
+            files = c_project.files_of(package, program, self._board_api(chip), self._name(compilation))
+            folders.write_folder(path, files, to)
         elif self.output_format == "cpp":
-            cpp_project.write(package, packager.host_objects(), self._name(compilation), path)
+            files = cpp_project.files_of(package, packager.host_objects(), self._name(compilation))
+            folders.write_folder(path, files, to)
         else:
-            (nbg if self.output_format == "nbg" else tflite_file).write(package, path)
+            to.write((nbg if self.output_format == "nbg" else tflite_file).files_of(package, path))
         return package

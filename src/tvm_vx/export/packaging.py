@@ -24,12 +24,13 @@ from tvm_vx.codegen.placement import working_nodes
 from tvm_vx.codegen.pricing import cpu_elements
 from tvm_vx.compiler import Compilation, Lowered
 from tvm_vx.errors import InputError, SdkError
+from tvm_vx.export.range_graph import calibrated_limits, has_ranges, range_graph
 from tvm_vx.formats import precision_name
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import Plan, names
 from tvm_vx.options import Options
-from tvm_vx.runtime.package import FORMAT_VERSION, Package
+from tvm_vx.runtime.package import FORMAT_VERSION, RANGE_GRAPH, Package, limits_of
 from tvm_vx.runtime.regions import library_sources
 from tvm_vx.runtime.sdk import Sdk
 from tvm_vx.runtime.toolchain import default_compiler, link_library
@@ -151,6 +152,7 @@ def _calibration(outcome: Outcome, min_sqnr: float) -> dict[str, Any]:
         "set_aside": figure.set_aside,
         "doubt": figure.doubt,
         "detections": outcome.detections and asdict(outcome.detections),
+        "task_score": outcome.task_score,
     }
 
 
@@ -215,16 +217,29 @@ class Packager:
             files |= self._build(folder, machine, compiler, flags)
         return entries[::-1], files
 
+    def _input_limits(self, plan: Plan) -> dict[str, list[Any]]:
+        """The CPU alone treats a NaN as the source does, and so does a model that looks for it."""
+        compilation, graph = self._compilation, self._compilation.real_graph
+        looks_for_nan = any(node.name == "relax.isnan" for node in graph.nodes)
+        checked = [port for port in self._lowered.inputs if port.stored or not looks_for_nan]
+        if compilation.target.chip is None and not has_ranges(plan):
+            return {}
+        return limits_of(checked, calibrated_limits(graph, plan, set(compilation.model.feeds)))
+
     def package(self, plan: Plan) -> Package:
         compilation, lowered = self._compilation, self._lowered
         chip, options, outcome = compilation.target.chip, compilation.options, compilation.outcome
-        builds, files = self._builds()
+        files = {}
+        if has_ranges(plan) or (chip and options.precision == "fp16"):
+            files[RANGE_GRAPH] = range_graph(lowered.graph, compilation.real_graph, plan, self._weights)
+        builds, built = self._builds()
+        files |= built
         files |= {f"regions/{name}": content for name, content in self.sources.items()}
         files |= {
             f"regions/{name}.json": json.dumps(graph.to_json()).encode() for name, graph in lowered.npu_graphs.items()
         }
         if compilation.is_planned:
-            files[PLAN_FILE] = plan_text(plan).encode()
+            files[PLAN_FILE] = plan_text(compilation.stamped(plan)).encode()
         runs = Counter(node.name for node in lowered.partitioned.main.nodes if node.is_a(ops.RegionCall))
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -254,6 +269,7 @@ class Packager:
             "fallbacks": fallbacks_of(lowered),
             "calibration": outcome and _calibration(outcome, options.min_sqnr),
             "input_ranges": _input_ranges(compilation.real_graph, plan) if compilation.is_planned else {},
+            "input_limits": self._input_limits(plan),
             "preprocessing": compilation.preprocessing and compilation.preprocessing.to_json(),
             "signature": compilation.model.signature,
             "cut_after": list(compilation.model.cut_after),

@@ -1,9 +1,7 @@
-"""What the C and the C++ project share: the C API, its demo, the self-test, and how a folder is written."""
+"""What the C and the C++ project share: the C API, its demo and the self-test."""
 
 import math
-import shutil
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,12 @@ from tvm_vx.codegen import templates
 from tvm_vx.codegen.c.printer import real_literal
 from tvm_vx.codegen.printer import c_string
 from tvm_vx.errors import InputError
-from tvm_vx.files import digest, replacing
+from tvm_vx.files import digest
 from tvm_vx.formats import Format
 from tvm_vx.runtime import board, self_test
 from tvm_vx.runtime.package import SELF_TEST, Package
 from tvm_vx.runtime.ports import Port
 
-_MARKER = "vx_model.h"
 _SHARED = (
     "main.c",
     "self_test.c",
@@ -32,17 +29,11 @@ _SHARED = (
 # Symbols, less their prefix.
 _API = ("input_count", "output_count", "input", "output", "create", "destroy", "run", "reset", "error")
 _PRIVATE = (
-    *("size_of", "are_alike", "convert", "to_half", "from_half"),
+    *("size_of", "are_alike", "convert", "fitness_of", "to_half", "from_half"),
     *("driver_open", "driver_close", "driver_start", "driver_stop", "model_open_driver", "model_region_output"),
-    *("fail", "check_device_node", "check_chip", "is_simulated"),
+    *("fail", "take_turn", "end_turn", "check_input", "check_device_node", "check_chip", "is_simulated"),
 )
 _NO_TEST = {"made_by": "twin", "steps": 1, "inputs": {}, "checks": []}
-
-
-def check_destination(folder: Path) -> None:
-    """Files of ours would overwrite those of another project."""
-    if folder.exists() and not (folder.is_dir() and ((folder / _MARKER).exists() or not any(folder.iterdir()))):
-        raise InputError(f"-o '{folder}' exists and is not an exported project. Name a new or empty folder.")
 
 
 def encoding(dtype: str, number_format: Format | None) -> str:
@@ -58,7 +49,7 @@ def byte_count(shape: Any, dtype: str) -> int:
     return int(math.prod(shape)) * np.dtype(dtype).itemsize
 
 
-def _port(port: Port) -> dict[str, Any]:
+def _port(port: Port, limits: Sequence[float] = ()) -> dict[str, Any]:
     return {
         "name": c_string(port.name),
         "shape": port.shape,
@@ -68,6 +59,7 @@ def _port(port: Port) -> dict[str, Any]:
         "outside": encoding(port.dtype, port.format),
         "inside": encoding(port.stored.dtype, port.stored) if port.stored else encoding(port.dtype, port.format),
         "initial": [f"{value:.9e}f" for value in port.initial],
+        "limits": [*map(real_literal, np.array(limits, np.float32))],
     }
 
 
@@ -80,7 +72,7 @@ def state_positions(package: Package) -> list[tuple[int, int]]:
 def template_values(package: Package, name: str) -> dict[str, Any]:
     return {
         "name": name,
-        "inputs": [_port(port) for port in package.all_inputs],
+        "inputs": [_port(port, package.input_limits.get(port.name, ())) for port in package.all_inputs],
         "outputs": [_port(port) for port in package.all_outputs],
         "visible": (len(package.inputs), len(package.outputs) + sum(bool(port.length) for port in package.outputs)),
         "target": c_string(package.target),
@@ -129,14 +121,7 @@ def _headers(name: str, files: Mapping[str, bytes], private: Sequence[str]) -> d
     return {file: templates.render(f"project/{source}", **values).encode() for file, source in templated.items()}
 
 
-def write(package: Package, name: str, files: Mapping[str, bytes], private: Sequence[str], folder: Path) -> None:
+def completed(package: Package, name: str, files: Mapping[str, bytes], private: Sequence[str]) -> dict[str, bytes]:
     """With the files that every project has. `private` are the further symbols of `files`, less their prefix."""
     everything = {**files, **shipped("project", *_SHARED), **_headers(name, files, private)}
-    everything["self_test_data.c"] = _self_test_data(package).encode()
-    with replacing(folder) as draft:
-        if folder.is_dir():
-            # What the user added to an earlier export, such as a build folder, stays.
-            shutil.copytree(folder, draft, symlinks=True, ignore=shutil.ignore_patterns("vx_region_*"))
-        for file, content in everything.items():
-            (draft / file).parent.mkdir(parents=True, exist_ok=True)
-            (draft / file).write_bytes(content)
+    return everything | {"self_test_data.c": _self_test_data(package).encode()}

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.codegen.npu_graph import NpuGraph
-from tvm_vx.errors import VxError, first_line
+from tvm_vx.errors import DriverError, VxError, first_line
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.formats import Array
 from tvm_vx.progress import waiting
@@ -35,7 +35,6 @@ _LEAST_SHARE, _MOST_SHARE = 0.1, 0.5
 _NEGLIGIBLE = 1e-3
 
 Check = dict[str, Any]
-Note = Callable[[str], None]
 
 
 def _short(values: Array) -> list[float]:
@@ -83,7 +82,8 @@ def _simulated(
     seconds = steps * sum(entry["runs"] * simulator_seconds(graphs[entry["name"]]) for entry in manifest["regions"])
 
     def fill(folder: Path) -> None:
-        with waiting("The simulator is running the self-test", seconds), Runner(package, "sim") as simulator:
+        running = waiting("The simulator is running the self-test", seconds)
+        with running, Runner(package, "sim", checks=False) as simulator:
             np.savez(folder / "results.npz", *_results(simulator, patterns, steps, checks))
 
     described = json.dumps([patterns, steps, checks, *(manifest[key] for key in ("inputs", "outputs", "state"))])
@@ -115,7 +115,7 @@ def _leaves_the_twin(simulated: Array, twin: Array, step: float, jitter: float) 
     return distance(twin, simulated) > max(_MOST_SHARE * _spread(twin), 2 * jitter, 3 * step, _NEGLIGIBLE)
 
 
-def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None, note: Note) -> dict[str, Any]:
+def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> dict[str, Any]:
     device = "sim" if precompiled else "cpu"
     random, state = np.random.default_rng(0), package.manifest["state"]
     fed = {port.name: _patterns(port, package, random) for port in package.inputs if port.name not in state.values()}
@@ -131,7 +131,7 @@ def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None, note: 
     # Rounding differs between the twin and an NPU. What a nudge does to the twin shows how much that may matter.
     jitters, expected = [0.0] * len(checks), None
     try:
-        with Runner(package) as twin:
+        with Runner(package, checks=False) as twin:
             expected, *others = (_results(twin, each, steps, checks) for each in (patterns, *nudged))
         jitters = [3 * max(distance(values, each[at]) for each in others) for at, values in enumerate(expected)]
     except VxError:
@@ -148,9 +148,10 @@ def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None, note: 
         # A self-test only shows that a board equals the simulator, so the simulator has to be right.
         for port, ours, twins, jitter in zip(ports.values(), simulated, expected or (), jitters):
             if not port.length and _leaves_the_twin(ours, twins, _step(port), jitter):
-                note(
-                    f"On the self-test's input, the simulator's '{port.name}' is far from the twin's. The driver may "
-                    "compute a layer wrongly. Before you ship this, run: vxc verify --device sim --per-layer"
+                raise DriverError(
+                    f"On the self-test's input, the simulator's '{port.name}' is far from the twin's, so the driver "
+                    "computes a layer wrongly. To find it, compile a package with --no-precompile, and run: vxc verify "
+                    "--device sim --per-layer. Another --precision or -O level may get round it."
                 )
         expected = simulated
     assert expected is not None
@@ -165,10 +166,10 @@ def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None, note: 
     return {"format_version": FORMAT_VERSION, "made_by": made_by, "steps": steps, "inputs": patterns, "checks": kept}
 
 
-def with_self_test(package: Package, precompiled: Mapping[str, NpuGraph] | None, note: Note) -> Package:
+def with_self_test(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> Package:
     """The twin gives the expected result, or the simulator if the regions are `precompiled`, which proves they load."""
     try:
-        record = _record(package, precompiled, note)
+        record = _record(package, precompiled)
     except (VxError, RuntimeError) as error:
         if precompiled:
             raise

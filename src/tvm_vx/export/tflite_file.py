@@ -11,7 +11,7 @@ import tflite
 
 from tvm_vx.errors import InputError
 from tvm_vx.export import nbg
-from tvm_vx.files import write_bytes
+from tvm_vx.files import PathLike
 from tvm_vx.formats import Format, Shape
 from tvm_vx.runtime import exports
 from tvm_vx.runtime.package import Package
@@ -183,7 +183,7 @@ def _ints(values: Any) -> Any:
     return np.array(list(values), np.int32)
 
 
-def write(package: Package, output: Path) -> None:
+def files_of(package: Package, output: Path) -> dict[PathLike, bytes]:
     (binary, description), graph = nbg.described(package), _Graph(package)
     writer = _Writer(exports.tflite_metadata(description))
     table, used = writer.table, list(dict.fromkeys(builtin for builtin, _, _ in graph.operators))
@@ -220,5 +220,4 @@ def write(package: Package, output: Path) -> None:
         SignatureDefs=[table("SignatureDef", SignatureKey="serving_default", Inputs=inputs, Outputs=outputs)],
     )
     writer.builder.Finish(model, file_identifier=b"TFL3")
-    write_bytes(output, bytes(writer.builder.Output()))
-    nbg.write_stand_in(package, output)
+    return {output: bytes(writer.builder.Output()), **nbg.stand_in_files(package, output)}

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tvm_vx import limits
 from tvm_vx.errors import InputError, UnreadableFileError, VxError, choices_hint
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.frontend.model import InputOptions, Model
@@ -31,8 +30,6 @@ def _importer_of(path: Path, content: bytes, model_format: str | None) -> tuple[
 
 
 def _import(path: Path, model_format: str | None, options: InputOptions) -> Model:
-    if path.is_file() and path.stat().st_size > limits.FILE_BYTES:
-        raise InputError(f"it is larger than the limit of {limits.FILE_BYTES >> 30} GiB")
     if not (content := read_bytes(path, "model")):
         raise InputError("the file is empty. Export or download it again")
     is_pytorch = model_format == "pytorch" or (model_format is None and path.suffix.lower() == ".pt2")
@@ -84,4 +81,5 @@ def load(
     except InputError as error:
         what = "the exported program" if is_program else f"'{path}'"
         raise type(error)(f"Cannot import {what}: {str(error).rstrip('.')}.") from error
-    return replace(model, cut_after=cut_after).with_state(state or {})
+    files = [] if is_program else [Path(path), *model.files]
+    return replace(model, cut_after=cut_after, files=files).with_state(state or {})

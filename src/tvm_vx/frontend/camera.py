@@ -49,7 +49,7 @@ def _from_nv12(build: Builder, frame: Node, wants_gray: bool, pixels: Format) ->
     return _mixed(build, build.concat(planes, 1), matrix, offsets, pixels)
 
 
-def _first_real(graph: Graph, given: Node) -> Node:
+def first_real(graph: Graph, given: Node) -> Node:
     """The end of the conversions of the source model's input."""
     while graph.used_once(given) and graph.users[given] and not is_integer(given.format):
         (user,) = graph.users[given]
@@ -75,7 +75,7 @@ def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
     at = [port.name for port in model.inputs].index(preprocessing.port.name)
     port = Port(preprocessing.port.name, cameras.frame_shape(camera, *preprocessing.size[::-1]), "uint8")
     frame, build = parameter(port.name, port.shape, port.dtype), Builder(Origin(f"{camera} camera", CAMERA))
-    first, (gain, offset) = _first_real(graph, graph.inputs[at]), preprocessing.line()
+    first, (gain, offset) = first_real(graph, graph.inputs[at]), preprocessing.line()
     if (coded := preprocessing.port.format) and not any(x.is_a(ops.Dequantize) for x in in_order([first])):
         gain, offset = gain / coded.scale, offset / coded.scale + coded.zero_point  # The model reads the bare codes.
     wanted = first.format if is_integer(first.format) else None

@@ -47,6 +47,8 @@ class Model:
     """The function that the importer wrote, with its graph, which spares reading it back."""
     cut_after: Sequence[str] = ()
     signature: str | None = None
+    files: Sequence[Path] = ()
+    """All that it was read from."""
 
     @staticmethod
     def of(
@@ -66,9 +68,13 @@ class Model:
         return Model(path, model_format, module, *ports, state or {}, frozen or {}, (module["main"], graph))
 
     @property
+    def is_as_imported(self) -> bool:
+        """A user's passes may have replaced its module."""
+        return bool(self.written and self.module["main"].same_as(self.written[0]))
+
+    @property
     def graph(self) -> Graph:
-        function = self.module["main"]
-        return self.written[1] if self.written and function.same_as(self.written[0]) else read_function(function)
+        return self.written[1] if self.written and self.is_as_imported else read_function(self.module["main"])
 
     @property
     def feeds(self) -> dict[str, int]:

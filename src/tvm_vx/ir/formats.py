@@ -1,11 +1,15 @@
 """The formats of a layer's operands. `Format` itself is in `tvm_vx.formats`, since a board needs it too."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builder import const
-from tvm_vx.ir.graph import Node
+from tvm_vx.ir.corrections import correction_for, packed_correction
+from tvm_vx.ir.graph import Node, weights_key
 from tvm_vx.ir.nudges import nudged
 from tvm_vx.ir.plan import WIDE_LEVELS, LayerPlan
 from tvm_vx.ir.shaped_rounding import shaped_rounding
@@ -54,10 +58,18 @@ def rounded_weights(layer: Node, x: Format | None, plan: LayerPlan) -> tuple[Nod
         rounded = const(stored.round(stored.decode(learned)), stored)
     elif layer.is_a(ops.Conv2d) and any(plan.correlation):
         rounded = const(shaped_rounding(weights.value, stored, plan.correlation), stored)
-    if len(plan.input_means) == layer.args[0].shape[1]:
-        offsets = offsets - response(rounded.value - weights.value, np.array(plan.input_means), layer)
+    offsets -= correction_for(rounded.value, plan.corrections)
     step = x.scale * stored.scale
     return rounded, const(np.rint(offsets / step) * step)
+
+
+def corrected(plan: LayerPlan, steps: Sequence[Node], means: Sequence[float]) -> LayerPlan:
+    """`plan` with the corrections of a layer's bias, for these means of its input channels."""
+    corrections = []
+    for layer in {weights_key(step)[0]: step for step in steps}.values():
+        rounded = rounded_weights(layer, plan.input.format, plan)[0].value
+        corrections.append(packed_correction(rounded, response(rounded - layer.args[1].value, np.array(means), layer)))
+    return replace(plan, corrections=tuple(corrections))
 
 
 def keeps_its_numbers(layer: Node) -> bool:

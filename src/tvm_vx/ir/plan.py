@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from tvm_vx.formats import FP16, Format
 from tvm_vx.ir.graph import Graph, Node
@@ -35,8 +36,8 @@ class LayerPlan:
 
     int16 weights heed only `WIDE_LEVELS`.
     """
-    input_means: tuple[float, ...] = ()
-    """For each input channel; with them the bias makes up for the weights' rounding."""
+    corrections: tuple[bytes, ...] = ()
+    """With them the bias makes up for the weights' rounding."""
     correlation: tuple[float, float] = (0.0, 0.0)
     """Of neighbouring inputs, down and across; with it the taps of a kernel make up for each other's rounding."""
     nudges: bytes = b""
@@ -54,6 +55,26 @@ class Arrangement:
     """In version 2, LayerNorm and GELU are one node each, and heads and attention have a layout of their own."""
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """What a plan was made for."""
+
+    model: str
+    checksums: tuple[str, ...]
+    """A model that has any of these is the same."""
+    inputs: dict[str, list[int]]
+    state: dict[str, str]
+    preprocessing: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Retired:
+    """What earlier versions of the file held. It is never written, and tuning records know such a plan by it."""
+
+    input_means: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    unreached_clips: tuple[str, ...] = ()
+
+
 @dataclass
 class Plan:
     tensors: dict[str, TensorPlan] = field(default_factory=dict)
@@ -61,8 +82,12 @@ class Plan:
     per_channel: dict[str, str] = field(default_factory=dict)
     """For layers of a quantized model that have a scale for each channel, how they reach the NN engine."""
     arrangement: Arrangement = field(default_factory=Arrangement)
-    unreached_clips: tuple[str, ...] = ()
-    """Clips of a cell state that calibration never saw act."""
+    input_levels: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The root mean square of each real input, in the quietest calibration sample and in the loudest."""
+    detector: str | None = field(default=None, compare=False)
+    """The kind of detector, if the plan was chosen by what that finds."""
+    made_for: Provenance | None = field(default=None, compare=False)
+    retired: Retired = field(default_factory=Retired, compare=False)
 
 
 def names(graph: Graph) -> dict[Node, str]:

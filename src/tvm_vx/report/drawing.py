@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 from tvm_vx.accuracy.detections import CONFIDENT, partners
 from tvm_vx.accuracy.detectors import Found
+from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.formats import Array
 
 SOURCE_COLOUR, OUR_COLOUR, WRONG_COLOUR = "#00d040", "#2080ff", "#ff2020"
@@ -71,5 +72,5 @@ def jpeg(picture: Image.Image, small: bool = False) -> bytes:
     picture, stream = picture.copy(), io.BytesIO()
     if small:
         picture.thumbnail(_THUMBNAIL)
-    picture.save(stream, "JPEG", quality=88)
-    return stream.getvalue()
+    picture.save(stream, "JPEG", quality=88, comment=SEAL)
+    return sealed(stream.getvalue())

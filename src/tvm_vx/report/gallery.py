@@ -1,9 +1,9 @@
 """The pictures of `verify --draw`, and the worst of them for its HTML page."""
 
 import base64
+import itertools
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from PIL import Image
 
 from tvm_vx.accuracy.detections import DetectionCount
 from tvm_vx.accuracy.detectors import Found
+from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
-from tvm_vx.files import PathLike, write_bytes
+from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.report import drawing
 from tvm_vx.runtime.photos import Photos, read_photo
@@ -31,16 +32,28 @@ class Picture:
     base64_jpeg: str
 
 
+def _file_names(names: Sequence[str]) -> Iterator[str]:
+    used = set[str]()
+    for stem in (Path(name).stem for name in names):
+        numbered = (f"{stem} ({repeat})" for repeat in itertools.count(2))
+        free = next(each for each in itertools.chain([stem], numbered) if each.lower() not in used)
+        used.add(free.lower())
+        yield f"{free}.jpg"
+
+
 class Gallery:
-    def __init__(self, batch: Batch, preprocessing: Preprocessing, folder: PathLike | None) -> None:
+    def __init__(self, batch: Batch, preprocessing: Preprocessing, folder: PathLike | None, to: Destinations) -> None:
         self._paths = batch.paths if isinstance(batch, Photos) else None
-        self._preprocessing, self._folder = preprocessing, None if folder is None else Path(folder)
-        self._used: Counter[str] = Counter()
+        self._preprocessing, self._destinations = preprocessing, to
+        self._names = [path.name for path in self._paths or ()] or [f"sample_{at}" for at in range(batch.count)]
         self.worst: list[Picture] = []
         if folder is not None and os.path.realpath(folder) in {os.path.realpath(x.parent) for x in self._paths or ()}:
             raise InputError(
                 f"--draw '{folder}' holds the photos themselves, which would be lost. Name another folder."
             )
+        self._files = [] if folder is None else [Path(folder, name) for name in _file_names(self._names)]
+        for path in self._files:
+            to.claim(path)
 
     def _picture(self, at: int, sample: Sample, found: Sequence[Found], masks: Sequence[Array]) -> Image.Image:
         preprocessing = self._preprocessing
@@ -56,7 +69,7 @@ class Gallery:
 
     def add(self, at: int, sample: Sample, firsts: Sequence[Array], found: Sequence[Found], sqnr_db: float) -> None:
         """`firsts` is the first output, and `found` any detections, of the source and of the package."""
-        name = self._paths[at].name if self._paths else f"sample_{at}"
+        name = self._names[at]
         masks = [] if found else [planes for each in firsts if (planes := drawing.class_planes(each)) is not None]
         if found:
             count = DetectionCount.of("", [(found[0], found[1])])
@@ -64,13 +77,11 @@ class Gallery:
         else:
             rank, caption = (0, -sqnr_db), f"{sqnr_db:.1f} dB"
         is_bad = len(self.worst) < _WORST or rank > self.worst[-1].rank
-        if not is_bad and self._folder is None:
+        if not is_bad and not self._files:
             return
         picture = self._picture(at, sample, found, masks)
-        if self._folder is not None:
-            self._used[(stem := Path(name).stem).lower()] += 1
-            repeat = self._used[stem.lower()]
-            write_bytes(self._folder / f"{stem}{f' ({repeat})' * (repeat > 1)}.jpg", drawing.jpeg(picture))
+        if self._files:
+            self._destinations.write({self._files[at]: drawing.jpeg(picture)})
         if is_bad:
             shown = Picture(name, caption, rank, base64.b64encode(drawing.jpeg(picture, small=True)).decode())
             self.worst = sorted([*self.worst, shown], key=lambda each: each.rank, reverse=True)[:_WORST]

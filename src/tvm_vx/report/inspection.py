@@ -5,6 +5,7 @@ import io
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tvm_vx.codegen.cycles import CycleModel
@@ -49,6 +50,12 @@ class Report:
         stream = io.StringIO()
         csv.writer(stream).writerows([COLUMNS, *([cell(row[key]) for key in COLUMNS] for row in self.layers)])
         return stream.getvalue()
+
+
+def is_a_layer_table(path: Path) -> bool:
+    """A CSV file has no room for a seal."""
+    with path.open("rb") as stream:
+        return stream.readline(1000) == ",".join(COLUMNS).encode() + b"\r\n"
 
 
 def npu_graphs(package: Package) -> dict[str, NpuGraph]:

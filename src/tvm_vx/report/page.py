@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.report import timing
 from tvm_vx.report.inspection import OVERHEADS, Report
 from tvm_vx.report.verdict import summary
@@ -35,16 +36,21 @@ def _environment() -> jinja2.Environment:
     return jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
 
 
-def render_verification(name: str, result: Verification, pictures: Sequence[object]) -> str:
+def _as_a_file(page: str) -> bytes:
+    return sealed(f"{page}\n<!-- {SEAL} -->\n".encode())
+
+
+def render_verification(name: str, result: Verification, pictures: Sequence[object]) -> bytes:
     page = _environment().get_template("verification.html.j2")
-    return page.render(name=name, result=result, lines=summary(result), pictures=pictures)
+    return _as_a_file(page.render(name=name, result=result, lines=summary(result), pictures=pictures))
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Report) -> bytes:
     environment = _environment()
     environment.filters["count"] = lambda value: "-" if value is None else f"{value:,}"
     most = max((layer["ms"] or 0 for layer in report.layers), default=0)
     graph = _graph(sorted(report.layers, key=lambda layer: layer["index"]))
-    return environment.get_template("page.html.j2").render(
+    page = environment.get_template("page.html.j2").render(
         report.content, graph=graph, most=most or 1, timing=timing, overheads=OVERHEADS, report=report.content
     )
+    return _as_a_file(page)

@@ -43,6 +43,7 @@ class Rebuilt:
             **(photos.settings if photos else {}),
         )
         plan = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
+        self.detector = plan.detector if plan else None
         self.compilation = Compilation(model, manifest["simulator_id"] or "llvm", options, plan)
         self.compilation.may_use_the_cpu = False  # The recorded choices say where a head runs.
         self._choices = {(knob, layer): value for knob, layer, value in manifest["choices"]}

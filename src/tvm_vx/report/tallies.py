@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tvm_vx.accuracy.detections import CONFIDENT, FAINT, DetectionCount
-from tvm_vx.accuracy.detectors import Detector, Found
+from tvm_vx.accuracy.average_precision import FLOOR, LABEL_SCORE, LEAST_SCORE, SUPPRESSION, average_precision
+from tvm_vx.accuracy.detections import CONFIDENT, FAINT, DetectionCount, partners
+from tvm_vx.accuracy.detectors import Detector, Found, Listing
+from tvm_vx.accuracy.extras import Extras
 from tvm_vx.accuracy.measure import Measure, PartAccuracy
 from tvm_vx.formats import Array, decibels, sqnr_db
+from tvm_vx.report.verification import DetectionVerdict
 from tvm_vx.runtime.ports import Port
 
 _TOP = 5
@@ -95,19 +98,65 @@ class Classes:
 
 
 class Detections:
-    def __init__(self, detector: Detector, is_listing: bool) -> None:
-        """A listing has no other check, so where the source is sure of nothing, its best rows stand in."""
-        self._detector, self._least = detector, _LEAST_CONFIDENT / 2 if is_listing else FAINT
-        self._is_listing, self._found = is_listing, list[list[Found]]()
+    def __init__(self, detector: Detector) -> None:
+        self._detector, self._is_listing = detector, isinstance(detector, Listing)
+        self._shown: list[list[Found]] = []
+        self._scored: list[list[Found]] = []
+        self._extras: list[list[tuple[Array, Array]]] = []
+
+    def _paired_extras(self, sides: Sequence[Sequence[Array]], found: Sequence[Found]) -> list[tuple[Array, Array]]:
+        """The source's and each other side's. Before suppression, they are those of the same candidates."""
+        pairs = []
+        for outputs, own in zip(sides[1:], found[1:]):
+            theirs = ours = found[0].rows
+            if self._is_listing:
+                matched = [(a, b) for a, b, _ in partners(found[0], own, self._least) if b is not None]
+                theirs, ours = found[0].rows[[a for a, _ in matched]], own.rows[[b for _, b in matched]]
+            pairs.append((self._detector.extras(sides[0], theirs), self._detector.extras(outputs, ours)))
+        return pairs
+
+    @property
+    def _least(self) -> float:
+        return _LEAST_CONFIDENT / 2 if self._is_listing else FAINT
 
     def add(self, sides: Sequence[Sequence[Array]]) -> list[Found]:
         """The real outputs of the source, the package, and then any other kernel sets of the source."""
-        self._found.append([self._detector.detections(each, self._least) for each in sides])
-        return self._found[-1][:2]
+        self._shown.append([self._detector.detections(each, self._least) for each in sides])
+        self._scored.append([self._detector.detections(x, min(self._least, LEAST_SCORE), SUPPRESSION) for x in sides])
+        self._extras.append(self._paired_extras(sides, self._shown[-1]))
+        return self._shown[-1][:2]
 
-    def counts(self) -> list[DetectionCount]:
-        """For the package, and for each other kernel set."""
-        best = max(float(each[0].scores.max(initial=0)) for each in self._found)
-        confident = max(best * 0.8, _LEAST_CONFIDENT) if self._is_listing and best < CONFIDENT else CONFIDENT
-        theirs, *others = zip(*self._found)
-        return [DetectionCount.of(self._detector.kind, list(zip(theirs, each)), confident) for each in others]
+    @property
+    def _best(self) -> float:
+        return max(float(each[0].scores.max(initial=0)) for each in self._shown)
+
+    @property
+    def has_labels(self) -> bool:
+        return self._best >= LABEL_SCORE
+
+    def verdict(self) -> DetectionVerdict:
+        """A listing has no other check, so where the source is sure of nothing, its best rows stand in."""
+        is_unsure = self._is_listing and self._best < CONFIDENT
+        confident = max(self._best * 0.8, _LEAST_CONFIDENT) if is_unsure else CONFIDENT
+        (theirs, *others), (labels, *scored) = zip(*self._shown), zip(*self._scored)
+        ours, *own = (DetectionCount.of(self._detector.kind, list(zip(theirs, each)), confident) for each in others)
+        score, *own_scores = (average_precision(list(zip(labels, x)), min(confident, LABEL_SCORE)) for x in scored)
+        misses = max((each.lost + each.invented for each in own), default=None)
+        return DetectionVerdict(
+            **vars(ours),
+            score=score,
+            passed=score >= FLOOR,
+            source_misses=misses,
+            source_score=min(own_scores, default=None),
+        )
+
+    def extras(self) -> list[list[tuple[str, float]]]:
+        """The parts of key points and mask coefficients, for the package and for each other kernel set."""
+        sides = []
+        for pairs in zip(*self._extras):
+            judge = Extras([theirs for theirs, _ in pairs])
+            noises = np.concatenate([judge.row_noises(at, ours) for at, (_, ours) in enumerate(pairs)])
+            # Suppression may keep a neighbouring candidate, which is as good and has other coefficients.
+            typical = np.median(noises, 0) * len(noises) if self._is_listing and noises.size else noises.sum(0)
+            sides.append([(name, decibels(*each)) for name, *each in zip(judge.names, judge.signals, typical)])
+        return sides

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.errors import InputError
 from tvm_vx.formats import PLENTY_DB
 from tvm_vx.report.tables import printable
@@ -53,7 +54,9 @@ def compile_summary(package: Package) -> str | None:
     estimate, calibration = package.manifest.get("estimate"), package.manifest["calibration"]
     accuracy = calibration and f"{_decibels(calibration['sqnr_db'])} on calibration samples"
     if calibration and (found := calibration.get("detections")):
-        accuracy = f"{found['kept']} of {found['source']} detections kept and {found['invented']} invented, {accuracy}"
+        accuracy = (
+            f"AP50-95 of {calibration['task_score']:.3f} on {found['source']} detections in the calibration samples"
+        )
     elif calibration and not calibration.get("reached", True):
         accuracy += f" (BELOW THE TARGET of {calibration['min_sqnr']:g} dB, at {printable(calibration['worst_part'])})"
     elif calibration and calibration.get("doubt"):
@@ -85,7 +88,8 @@ def check_recordable(package: Package, device: str) -> None:
         raise InputError("--save-timing needs a package that holds an estimate. Compile the model again, for a chip.")
 
 
-def timing_record(package: Package, times_ms: Sequence[float]) -> str:
+def timing_record(package: Package, times_ms: Sequence[float]) -> bytes:
     """All that `scripts/fit_prices.py` needs. It has no weights or layer names, so it can be shared."""
     named = {key: package.manifest[key] for key in ("format_version", "producer", "model", "target")}
-    return json.dumps({**named, "times_ms": list(times_ms), **package.manifest["estimate"]}, indent=1) + "\n"
+    record = {**named, "times_ms": list(times_ms), **package.manifest["estimate"], "seal": SEAL}
+    return sealed(f"{json.dumps(record, indent=1)}\n".encode())

@@ -1,6 +1,6 @@
 """What `verify` found, as text for a terminal."""
 
-from tvm_vx.accuracy.detections import ALLOWED_SHARE
+from tvm_vx.accuracy.average_precision import FLOOR, METRIC
 from tvm_vx.report.tables import print_table, printable
 from tvm_vx.report.verification import Verification
 
@@ -24,13 +24,15 @@ def _verdict(result: Verification) -> str:
     check, target = result.layer_check, f"{result.min_sqnr:g} dB"
     if result.passed and check:
         return (
-            f"PASS: what is below {target} is about as close as {result.runtime}'s kernel sets are to each other, "
+            f"PASS: what is below its floor is about as close as {result.runtime}'s kernel sets are to each other, "
             f"and all {check.checked} layers are right"
         )
     if result.passed and result.detections:
-        return f"PASS: at most {ALLOWED_SHARE:.0%} of the detections are lost, and at most as many invented"
+        return (
+            f"PASS: {METRIC} against the source's detections is {result.detections.score:.3f}, and the floor is {FLOOR}"
+        )
     if result.detections and not result.detections.passed:
-        found = f"FAIL: {result.detections}, and {ALLOWED_SHARE:.0%} may be lost or invented"
+        found = f"FAIL: {METRIC} against the source's detections is {result.detections.score:.3f}, below {FLOOR}"
         return (
             f"{found}; {check.complaint}."
             if check
@@ -58,6 +60,11 @@ def _findings(result: Verification) -> list[str]:
             found.source_misses is not None
         )
         lines.append(f"Detections ({found.kind}, scoring {found.confident:.2g} or more): {found}{drift}{own}")
+        if found.source_score is not None:
+            lines.append(
+                f"{METRIC}: {found.score:.3f}, and {found.source_score:.3f} for {result.runtime} against itself"
+            )
+    lines += [result.saturation] if result.saturation else []
     return lines
 
 
@@ -69,7 +76,7 @@ def print_verification(result: Verification) -> None:
     print(f"{result.samples} sample(s) on {result.device} against {result.runtime}")
     _print_parts(result)
     for line in _findings(result):
-        print(line)
+        print(printable(line))
     if result.layers:
         print()
         print_table(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from tvm_vx.accuracy.average_precision import FLOOR, METRIC
 from tvm_vx.accuracy.detections import DetectionCount
 
 
@@ -59,7 +60,11 @@ class Departure:
 
 @dataclass(frozen=True)
 class DetectionVerdict(DetectionCount):
+    score: float = 1.0
+    """AP50-95, with the source's detections as the labels."""
     passed: bool = True
+    source_score: float | None = None
+    """For a quantized model, the least that its own runtime's other kernel sets score."""
     source_misses: int | None = None
     """For a quantized model, how many its own runtime's other kernel sets lose and invent."""
 
@@ -81,6 +86,15 @@ class Verification:
     detections: DetectionVerdict | None = None
     agreement: dict[str, int] | None = None
     """For a classifier, how often the source's best class is the package's best ("top1") or among its five ("top5")."""
+    saturation: str | None = None
+    """Where it fails: what `run` says of a sample that leaves the calibrated ranges."""
+
+    @property
+    def task(self) -> dict[str, Any]:
+        if self.detections:
+            return {"name": "detect", "metric": METRIC, "score": self.detections.score, "floor": FLOOR}
+        worst = min(output.sqnr_db for output in self.outputs)
+        return {"name": "values", "metric": "SQNR dB", "score": worst, "floor": self.min_sqnr}
 
     @property
     def sqnr_db(self) -> float:
@@ -93,4 +107,4 @@ class Verification:
         return finds and all(part.passed for output in self.outputs for part in output.parts)
 
     def to_json(self) -> dict[str, Any]:
-        return {"passed": self.passed, "sqnr_db": self.sqnr_db, **asdict(self)}
+        return {"passed": self.passed, "sqnr_db": self.sqnr_db, "task": self.task, **asdict(self)}

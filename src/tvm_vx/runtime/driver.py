@@ -49,7 +49,9 @@ class GraphHandle:
 _NO_GRAPH = GraphHandle(-1, "")
 
 
-def _stop(process: subprocess.Popen[bytes], descriptors: Sequence[int], scratch: Path) -> None:
+def _stop(process: subprocess.Popen[bytes], descriptors: Sequence[int], scratch: Path, owner: int) -> None:
+    if os.getpid() != owner:  # A forked copy leaves its parent's driver alone.
+        return
     process.kill()
     process.wait()
     for descriptor in descriptors:
@@ -118,7 +120,8 @@ class Driver:
             )
         for descriptor in theirs:
             os.close(descriptor)
-        self.stop = weakref.finalize(self, _stop, self._process, (self._requests, self._replies), self._scratch)
+        ours = self._requests, self._replies
+        self.stop = weakref.finalize(self, _stop, self._process, ours, self._scratch, os.getpid())
 
     def __enter__(self) -> Driver:
         return self

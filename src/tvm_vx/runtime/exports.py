@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tvm_vx.destinations import TFLITE_OPENING
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes, read_text
 from tvm_vx.runtime import nbg, precompiled
@@ -20,7 +21,6 @@ KEY = "self_test"
 _KEPT = ("producer", "model", "target", "simulator_id", "inputs", "outputs", "state", "regions", "program", "estimate")
 _SIMULATORS = "simulator_nbg_sha256"
 _TFLITE_MAGIC = b"TFL3"
-_TFLITE_OPENING = b'{"tvm_vx": '
 
 
 def beside(path: Path) -> Path:
@@ -56,12 +56,12 @@ def entry_for(package: Package, binary: bytes) -> dict[str, Any]:
 
 def tflite_metadata(description: dict[str, Any]) -> bytes:
     """Its opening lets a board find it with no FlatBuffers library."""
-    return _TFLITE_OPENING + json.dumps(description).encode() + b"}"
+    return TFLITE_OPENING + json.dumps(description).encode() + b"}"
 
 
 def _in_tflite(content: bytes) -> tuple[dict[str, Any], bytes]:
     # A FlatBuffers vector follows its length.
-    start = content.index(_TFLITE_OPENING)
+    start = content.index(TFLITE_OPENING)
     entry = json.loads(content[start : start + int.from_bytes(content[start - 4 : start], "little")])["tvm_vx"][KEY]
     size = entry["nbg"]["bytes"]
     start = content.index(size.to_bytes(4, "little") + nbg.MAGIC) + 4

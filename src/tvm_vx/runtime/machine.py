@@ -62,6 +62,10 @@ _TRIAL_RUNS = 2
 
 
 def _resize_pool(count: int) -> None:
+    if getattr(_pool, "process", os.getpid()) != os.getpid():
+        count = 1  # A fork takes the pool along and leaves its workers behind.
+    else:
+        _pool.process = os.getpid()
     if getattr(_pool, "size", None) != count:
         import tvm
 

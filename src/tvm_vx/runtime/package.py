@@ -9,20 +9,24 @@ import json
 import re
 import tarfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from tvm_vx import limits
+from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError, first_line
-from tvm_vx.files import PathLike, read_bytes, write_bytes
+from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.preprocessing import Preprocessing
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SELF_TEST = "self_test.json"
+RANGE_GRAPH = "cpu/ranges.json.gz"
 _CHECKSUMS = "checksums.json"
 _LARGEST_PLAIN_BYTES = 4 << 20
 _MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
@@ -66,6 +70,26 @@ def _members(content: bytes) -> dict[str, bytes]:
     return files
 
 
+def limits_of(ports: Iterable[Port], calibrated: Mapping[str, Sequence[float]]) -> dict[str, list[Any]]:
+    """For each real input of an NPU: the range in `calibrated`, or else that of its format. Infinity is text."""
+    found = {}
+    for port in ports:
+        if "float" in port.dtype and not port.internal and 0 not in port.shape:
+            is_cut = port.stored is not None and port.stored.dtype != "float32" and port.stored.dtype != port.dtype
+            usual = port.stored.holds if port.stored and is_cut else ("-inf", "inf")
+            found[port.name] = list(calibrated.get(port.name, usual))
+    return found
+
+
+def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
+    """From version 1."""
+    checked = map(Port.from_json, manifest["inputs"]) if manifest["target"] != "llvm" else ()
+    ranges = {name: np.multiply(ends, 2).tolist() for name, ends in manifest.get("input_ranges", {}).items()}
+    if (photos := manifest.get("preprocessing")) and photos["std"] is None and "float" in photos["input"]["dtype"]:
+        photos["std"] = 1  # Its ranges were found on undivided pixels.
+    return manifest | OF_VERSION_1 | {"input_limits": limits_of(checked, ranges)}
+
+
 @dataclass(frozen=True)
 class Package:
     manifest: dict[str, Any]
@@ -95,6 +119,12 @@ class Package:
             return Preprocessing.from_json(recorded)
         return Preprocessing.of([port for port in self.inputs if port.name not in self.manifest["state"].values()])
 
+    @cached_property
+    def input_limits(self) -> dict[str, tuple[float, float]]:
+        """For each input that is checked as it is run, the range that the compiled code holds."""
+        stated = self.manifest.get("input_limits", {})
+        return {name: (float(low), float(high)) for name, (low, high) in stated.items()}
+
     @property
     def target(self) -> str:
         return str(self.manifest["target"])
@@ -119,8 +149,8 @@ class Package:
         is_worth_it = self.manifest.get("calibration") and stream.tell() > _LARGEST_PLAIN_BYTES
         return gzip.compress(stream.getbuffer(), 6, mtime=0) if is_worth_it else stream.getvalue()
 
-    def save(self, path: PathLike) -> None:
-        write_bytes(path, self.to_bytes())
+    def save(self, path: PathLike, force: bool = False) -> None:
+        Destinations(force=force).write({path: self.to_bytes()})
 
     @staticmethod
     def from_bytes(content: bytes) -> Package:
@@ -136,7 +166,7 @@ class Package:
             raise InputError(f"it is damaged: '{damaged[0]}' is missing or does not match its checksum")
         del files[MANIFEST]
         if version == 1:
-            manifest |= OF_VERSION_1
+            manifest = _upgraded(manifest)
         if wrong := [key for key, kind in _REQUIRED.items() if not isinstance(manifest[key], kind)]:
             raise InputError(f"it is damaged: '{wrong[0]}' in its manifest has the wrong type")
         package = Package(manifest, files)

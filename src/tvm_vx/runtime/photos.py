@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tvm_vx.destinations import is_sealed
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import read_text
 from tvm_vx.formats import Array
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.preprocessing import Preprocessing
-from tvm_vx.runtime.samples import Batch, Sample, array_files, batch_of, in_natural_order
+from tvm_vx.runtime.samples import Batch, Sample, array_files, batch_of, visible_files
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -48,12 +49,11 @@ def _is_a_photo(path: Path) -> bool:
 
 
 def _in_folder(folder: Path) -> tuple[list[Path], int]:
-    """Its photos, or else those of the folders inside it, and how many other files lie among them."""
-    for pattern in ("*", "**/*"):
-        files = [path for path in folder.glob(pattern) if not path.is_dir()]
-        if found := [path for path in files if _is_a_photo(path) and not path.name.startswith(".")]:
-            return in_natural_order(found), len(files) - len(found)
-    return [], 0
+    """Its photos, without those that `verify --draw` put in a folder inside it, and how many other files it has."""
+    files = visible_files(folder)
+    photos = [path for path in files if _is_a_photo(path)]
+    found = [path for path in photos if path.parent == folder or not (path.is_file() and is_sealed(path))]
+    return found, len(files) - len(found)
 
 
 def _listed(path: Path) -> list[Path]:
@@ -70,9 +70,11 @@ def _listed(path: Path) -> list[Path]:
     return found
 
 
-def _holds_arrays(folder: Path, *model: Any) -> bool:
+def _holds_more_arrays(folder: Path, photos: int, *model: Any) -> bool:
+    """A few pictures among arrays are previews, and a few arrays among photos are labels or results."""
+    files = array_files(folder)
     try:
-        return any(batch_of(path, *model) for path in array_files(folder)[:1])
+        return bool(files) and len(files) * batch_of(files[0], *model).count >= photos
     except InputError:
         return False
 
@@ -86,25 +88,52 @@ def photo_paths(data: object, *model: Any) -> list[Path] | None:
     if not (path := Path(data)).is_dir():
         return [path] if _is_a_photo(path) else _listed(path) if path.suffix.lower() in _LIST_SUFFIXES else None
     found, others = _in_folder(path)
-    if not found or _holds_arrays(path, *model):
+    if not found or _holds_more_arrays(path, len(found), *model):
         return None
     if others:
         log.info("Skipped %d file(s) in '%s' that are not photos.", others, path)
     return found
 
 
+def files_in(data: object) -> list[Path]:
+    """Every file that samples given as `data` may be read from."""
+    parts = data if isinstance(data, (list, tuple)) else [data]
+    found = []
+    for path in (Path(each) for each in parts if isinstance(each, (str, Path))):
+        if path.is_dir():
+            found += [*_in_folder(path)[0], *array_files(path)]
+        else:
+            found += [path, *(_listed(path) if path.suffix.lower() in _LIST_SUFFIXES else ())]
+    return found
+
+
+def _in_8_bits(photo: Image, file_format: str | None) -> Image:
+    """Pillow would cut deeper pixels off at 255."""
+    from PIL import Image
+
+    if photo.mode == "F" or (photo.mode == "I" and file_format != "PPM"):
+        kind = "floating-point numbers" if photo.mode == "F" else "signed or 32-bit integers"
+        raise ValueError(f"its pixels are {kind}, which do not say what white is; only 8 and 16 bits are read")
+    if not photo.mode.startswith("I"):
+        return photo
+    pixels = np.asarray(photo)
+    if 0 < pixels.max() < 1 << 12:
+        raise ValueError("it has 16 bits and uses at most 12, so it would be black; scale its pixels to 16 bits or 8")
+    return Image.fromarray((pixels >> 8).astype(np.uint8))
+
+
 def read_photo(path: Path) -> Image:
-    """Upright, in RGB."""
+    """Upright, in RGB, and on white where it is transparent."""
     try:
         from PIL import Image, ImageOps
     except ImportError as error:
         raise InputError("Reading photos needs Pillow. Run: pip install pillow") from error
     try:
         with Image.open(path) as opened:
-            photo = ImageOps.exif_transpose(opened)
-        if photo.mode.startswith("I;16"):  # Pillow would cut it off at 255.
-            photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
-        return (photo.convert("RGBA") if photo.mode == "P" else photo).convert("RGB")
+            photo = _in_8_bits(ImageOps.exif_transpose(opened), opened.format)
+        if photo.mode in ("RGBA", "LA", "PA") or "transparency" in photo.info:
+            photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
+        return photo.convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"Cannot read the photo '{path}': {cause.rstrip('.')}. Replace or remove it.") from error
@@ -142,6 +171,9 @@ class Photos(Batch):
             log.warning(
                 "Photos leave %s without data, so zeros are used. --state or --freeze gives them values.", listed
             )
+
+    def name_of(self, at: int) -> str:
+        return f"The photo '{self.paths[at]}'"
 
     def __iter__(self) -> Iterator[Sample]:
         for path in self.paths:

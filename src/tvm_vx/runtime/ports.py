@@ -11,6 +11,7 @@ import numpy as np
 from tvm_vx import limits
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, Format, Shape
+from tvm_vx.runtime.input_limits import is_ruined_by_cutting
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,13 @@ class Port:
         if self.format and array.dtype.kind == "f":
             if np.isnan(array).any():
                 raise InputError(f"The input '{self.name}' holds NaN, which {self.dtype} cannot. Clean the data.")
+            if self.format.axis is None and array.size and is_ruined_by_cutting(array, *self.format.holds):
+                low, high = self.format.limits
+                raise InputError(
+                    f"The input '{self.name}' is {self.dtype} for real numbers from {low:.4g} to {high:.4g}, and those "
+                    f"given reach from {array.min():.4g} to {array.max():.4g}. If they are codes or pixels, save them "
+                    f"as {self.dtype}."
+                )
             log.warning("The input '%s' is %s, so the real numbers given for it are quantized.", self.name, self.dtype)
             return self.format.encode(array)
         with np.errstate(invalid="ignore", over="ignore"):

@@ -18,6 +18,17 @@ CHANNEL_ORDERS = ("rgb", "bgr", "gray")
 FITS = ("stretch", "letterbox", "crop")
 PAD_VALUE = 114
 _SMALLEST_SIDE = 4
+_IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+# A --std below this is a factor such as 1/255, as the vendor's tool takes it.
+_LARGEST_FACTOR = 0.04
+
+
+def scaling_flags(mean: Any, std: Any) -> str:
+    def listed(values: Any) -> str:
+        texts = [f"{value:.6g}" for value in np.ravel(values)]
+        return ",".join(texts if len(set(texts)) > 1 else texts[:1])
+
+    return f"--mean {listed(mean)} " * bool(np.any(mean)) + f"--std {listed(std)}"
 
 
 def layout_of(port: Port) -> str | None:
@@ -105,15 +116,26 @@ class Preprocessing:
         """Whether the pixels are the input's integers as they are."""
         return "int" in self.port.dtype and self.mean is None and self.std is None
 
-    @property
-    def assumption(self) -> str | None:
-        if self.std is not None or "int" in self.port.dtype:
-            return None
-        return (
-            f"With no --std, '{self.port.name}' gets {self.channel_order.upper()} pixels from 0 to 255"
-            f"{', less --mean' * (self.mean is not None)}, undivided. If the model was trained on 0 to 1, compile it "
-            "with --std 255; on -1 to 1, with --mean 127.5 --std 127.5."
-        )
+    def check_scaling(self) -> None:
+        """Nothing can tell later that the pixels are wrong, since `verify` gives both sides the same."""
+        if self.takes_codes and (self.port.format is None or "int8" in self.port.dtype):
+            return
+        if self.std is None:
+            raise InputError(
+                f"Photos need --std, because the model does not say what pixels '{self.port.name}' was trained on. "
+                "Compile it with --std 255 for 0 to 1, --mean 127.5 --std 127.5 for -1 to 1, --std 1 for 0 to 255, or "
+                f"{scaling_flags(*_IMAGENET)} for torchvision's ImageNet models."
+            )
+        mean, std = np.array(self.mean or [0.0]), np.array(self.std)
+        is_a_share = bool(mean.any() and np.abs(mean).max() <= 1)
+        if is_a_share or np.abs(std).min() < 1:
+            is_a_factor = np.abs(std).max() < _LARGEST_FACTOR
+            meant = 1 / std if is_a_factor else std * 255 if np.abs(std).max() <= 1 else std
+            offsets = mean * (meant if (mean == 1).all() else 255) if is_a_share else mean
+            raise InputError(
+                f"{scaling_flags(mean, std)} cannot be meant: the input is (pixel - mean) / std, with pixels from 0 to "
+                f"255. You probably mean {scaling_flags(offsets, meant)}"
+            )
 
     def line(self) -> tuple[Array, Array]:
         """For each channel, the gain and the offset from a pixel to the input's real value."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.errors import DriverError, SdkError
 from tvm_vx.files import PathLike, cache_root, cached_folder, digest, write_bytes
 from tvm_vx.formats import Array
@@ -177,4 +178,5 @@ class Regions:
     def close(self) -> None:
         self._driver.stop()
         if self._driver_log is not None:
-            write_bytes(self._driver_log, "".join(self._log).encode(errors="surrogateescape"))
+            log_text = "".join([*self._log, f"\n{SEAL}\n"])
+            write_bytes(self._driver_log, sealed(log_text.encode(errors="surrogateescape")))

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import logging
+import importlib
+import os
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.destinations import Destinations
+from tvm_vx.errors import AccuracyError, InputError, choices_hint
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
-from tvm_vx.runtime import rpc
+from tvm_vx.runtime import input_limits, rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.photos import Photos, photo_paths
+from tvm_vx.runtime.package import RANGE_GRAPH, Package
+from tvm_vx.runtime.photos import Photos, files_in, photo_paths
 from tvm_vx.runtime.ports import Port
 from tvm_vx.runtime.regions import Regions
 from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
-from tvm_vx.runtime.saturation import SaturationWatch
-
-log = logging.getLogger(__name__)
 
 FILL_MODES = ("zeros", "ones", "random")
 
@@ -31,6 +32,8 @@ class Runner:
     """Builds a package's graphs once and runs samples through them. Close it, or use it in a `with`.
 
     A state input that is left out of a call takes the value that the last call gave it, starting from zero.
+    Calls from several threads take turns. A result that is known to be wrong raises `AccuracyError`, unless
+    `checks` is off.
     """
 
     def __init__(
@@ -42,10 +45,15 @@ class Runner:
         driver_log: PathLike | None = None,
         rpc_tracker: str | None = None,
         rpc_key: str | None = None,
+        force: bool = False,
+        checks: bool = True,
     ) -> None:
         if device not in DEVICES:
             raise InputError(f"--device '{device}' is unknown. {choices_hint(device, DEVICES)}")
-        self.package = Package.open(package)
+        Destinations([package], force).claim(driver_log)
+        self.package, self.checks = Package.open(package), checks
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._survives_a_fork = device == "cpu" and rpc_tracker is None
         self._inputs, self._outputs = self.package.all_inputs, self.package.all_outputs
         inputs = {port.name: port for port in self._inputs}
         state = self.package.manifest["state"]
@@ -59,7 +67,8 @@ class Runner:
         ]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
         self._needed = self._exact.keys() - set(state.values())
-        self._saturation = SaturationWatch(self.package)
+        self._watches_ranges = device != "npu" and RANGE_GRAPH in self.package.files and bool(find_spec("tvm"))
+        self._watch: Any = None
         self.seconds = 0.0
         """What the latest sample took, where it ran. On the simulator this says nothing about a real NPU."""
         self.results: list[Array] = []
@@ -87,12 +96,27 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _turn(self) -> Any:
+        """The lock that each call holds."""
+        if os.getpid() != self._process:
+            if not self._survives_a_fork:
+                raise InputError(
+                    "This Runner was opened before a fork, and its driver is the parent's. Open a new one."
+                )
+            self._lock, self._process = threading.RLock(), os.getpid()
+        return self._lock
+
     def close(self) -> None:
-        self._backend.close()
+        if os.getpid() == self._process:
+            with self._lock:
+                self._backend.close()
 
     def reset(self) -> None:
         """Return all state to its first value."""
-        self._state = {given.name: given.to_stored(given.start()) for _, _, given in self._feeds}
+        with self._turn():
+            self._state = {given.name: given.to_stored(given.start()) for _, _, given in self._feeds}
+            if self._watch:
+                self._watch.reset()
 
     @property
     def _model(self) -> tuple[Any, list[str], list[str]]:
@@ -111,8 +135,8 @@ class Runner:
         package, model = self.package, self._model
         if (paths := photo_paths(inputs, *model)) is None:
             return None
-        if assumed := package.preprocessing.assumption:
-            log.info("%s", assumed)
+        if not package.manifest.get("preprocessing"):
+            package.preprocessing.check_scaling()
         is_one = isinstance(inputs, (str, Path)) and paths == [Path(inputs)]
         return Photos(paths, package.preprocessing, *model[:2], stacked=not is_one)
 
@@ -127,17 +151,35 @@ class Runner:
                 return np.full(port.shape, mode == "ones", port.dtype)
             if port.format:
                 return random.integers(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max, port.shape, port.dtype)
-            return np.asarray(
-                random.uniform(-1, 1, port.shape) if "float" in port.dtype else random.integers(0, 2, port.shape),
-                port.dtype,
-            )
+            if "float" not in port.dtype:
+                return np.asarray(random.integers(0, 2, port.shape), port.dtype)
+            low, high = np.clip(self.package.input_limits.get(port.name, (-1, 1)), -1, 1)
+            return np.asarray(random.uniform(low, high, port.shape), port.dtype)
 
         made = {port.name: fill(port) for port in self.package.inputs if port.name in self._needed}
         return dict(given) if given and UNNAMED in given else made | dict(given or {})
 
+    def _complaint(self, sample: Sample) -> str | None:
+        if self._watches_ranges and self._watch is None:
+            # By name, because it needs the compiler's kernels, and a board has neither those nor a twin.
+            self._watch = importlib.import_module("tvm_vx.calibrate.range_watch").RangeWatch(self.package)
+        of_inputs = input_limits.complaint(sample, self.package.input_limits)
+        is_followed = self._watch and not input_limits.with_nan(sample, self.package.input_limits)
+        of_layers = self._watch.complaint(sample) if is_followed else None
+        return of_inputs or of_layers
+
     def step(self, sample: Sample) -> Sample:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
-        self._saturation.check(sample)
+        with self._turn():
+            state = dict(self._state)
+            outputs = self._computed(sample)
+            if self.checks and (complaint := self._complaint(sample)):
+                if input_limits.with_nan(sample, self.package.input_limits):
+                    self._state = state  # It would spoil every later result.
+                raise AccuracyError(complaint, outputs)
+            return outputs
+
+    def _computed(self, sample: Sample) -> Sample:
         started, state = time.perf_counter(), self._state
         stored = [
             port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs
@@ -168,21 +210,41 @@ class Runner:
         if not reset_state and isinstance(inputs, dict) and self._is_exact(inputs):
             return self.step(inputs)
         batch = self.batch(inputs)
-        if not batch.stacked:
+        with self._turn():
+            if batch.stacked:
+                return self._stacked(batch, reset_state)
             if reset_state:
                 self.reset()
             return {name: np.array(array) for name, array in self.step(next(iter(batch))).items()}
+
+    def each(self, batch: Batch, reset_state: bool = False) -> Iterator[Sample]:
+        """The outputs of every sample. If any is wrong, `AccuracyError` follows the last."""
+        first, wrong = "", 0
+        for at, sample in enumerate(batch):
+            if reset_state:
+                self.reset()
+            try:
+                yield self.step(sample)
+            except AccuracyError as error:
+                first, wrong = first or f"{batch.name_of(at)}: {error}", wrong + 1
+                yield error.outputs
+        if wrong:
+            raise AccuracyError(first + f" {wrong} of the {batch.count} samples are wrong." * (batch.count > 1))
+
+    def _stacked(self, batch: Batch, reset_state: bool) -> Sample:
         stacks = {
             port.name: np.empty(batch.count, object)
             if port.length
             else np.empty((batch.count, *port.shape), port.dtype)
             for _, port in self._visible
         }
-        for at, sample in enumerate(batch):
-            if reset_state:
-                self.reset()
-            for name, array in self.step(sample).items():
-                stacks[name][at] = array
+        try:
+            for at, outputs in enumerate(self.each(batch, reset_state)):
+                for name, array in outputs.items():
+                    stacks[name][at] = array
+        except AccuracyError as error:
+            error.outputs = stacks
+            raise
         return stacks
 
 
@@ -197,9 +259,11 @@ def run(
     driver_log: PathLike | None = None,
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
+    force: bool = False,
 ) -> Sample:
-    """Run a package once. With no inputs, `fill_mode` makes some. The last four keywords are `Runner`'s."""
-    with Runner(
-        package, device, threads=threads, driver_log=driver_log, rpc_tracker=rpc_tracker, rpc_key=rpc_key
-    ) as runner:
+    """Run a package once. With no inputs, `fill_mode` makes some. The last five keywords are `Runner`'s."""
+    Destinations(files_in(inputs), force).claim(driver_log)
+    remote: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key}
+    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, **remote) as runner:
+        runner.checks = inputs is not None
         return runner.run(runner.filled(fill_mode) if inputs is None else inputs, reset_state=reset_state)

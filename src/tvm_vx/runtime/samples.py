@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import itertools
+import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,8 +15,9 @@ from typing import Any, Union
 import numpy as np
 
 from tvm_vx import limits
+from tvm_vx.destinations import ZIP_COMMENT
 from tvm_vx.errors import InputError, choices_hint, first_line
-from tvm_vx.files import PathLike, replacing
+from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.runtime.ports import Port
 
@@ -56,15 +59,17 @@ def read_arrays(path: PathLike) -> Sample:
     raise _unreadable(path, f"it unpacks to more than {limits.DATA_BYTES >> 30} GiB; use a folder of files")
 
 
-def write_arrays(path: PathLike, arrays: Mapping[str, Array]) -> None:
+def npz_of(arrays: Mapping[str, Array]) -> bytes:
     """As `np.savez`, which cannot take every name as a keyword. Samples of unlike lengths become NAME/0, NAME/1..."""
     ragged = {name: array for name, array in arrays.items() if np.asarray(array).dtype == object}
     arrays = {name: array for name, array in arrays.items() if name not in ragged}
     arrays.update({f"{name}/{at}": each for name, array in ragged.items() for at, each in enumerate(array)})
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.comment = ZIP_COMMENT
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
                 np.lib.format.write_array(stream, np.asarray(array), allow_pickle=False)
+    return content.getvalue()
 
 
 def _has_sample_axis(port: Port, array: Array) -> bool:
@@ -119,6 +124,9 @@ class Batch:
         if not self.count:
             raise InputError("The data is empty: it holds no samples. Give at least one.")
 
+    def name_of(self, at: int) -> str:
+        return f"Sample {at}"
+
     def __iter__(self) -> Iterator[Sample]:
         for at in range(self.count):
             yield {name: np.asarray(array[at % len(array)]) for name, array in self._arrays.items()}
@@ -146,8 +154,25 @@ def stream(data: Data, *model: Any) -> Iterator[Sample]:
     return itertools.chain.from_iterable(batch_of(part, *model) for part in parts)
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """In it and in the folders inside it, without what systems and editors leave there."""
+    found, entered = list[Path](), set[str]()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (place := os.path.realpath(parent)) in entered:
+            folders.clear()
+            continue
+        entered.add(place)
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        found += [Path(parent, name) for name in names if not _is_hidden(name)]
+    return in_natural_order(found)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+
 def array_files(folder: Path) -> list[Path]:
-    return in_natural_order(path for path in folder.iterdir() if path.suffix.lower() in (".npy", ".npz"))
+    return [path for path in visible_files(folder) if path.suffix.lower() in (".npy", ".npz")]
 
 
 def in_natural_order(paths: Iterable[Path]) -> list[Path]:

@@ -97,7 +97,7 @@ def _describe_driver(package: Package, device: str, lines: dict[str, str]) -> No
 
 def _run(package: Package, record: Mapping[str, Any], device: str, test: SelfTest) -> None:
     sample = sample_of(package, record["inputs"])
-    with Runner(package, device) as runner:
+    with Runner(package, device, checks=False) as runner:
 
         def step() -> None:
             runner.step(sample)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -77,6 +78,15 @@ def _table(entry: Mapping[str, Any], files: Mapping[str, bytes]) -> Array:
     reading, shape = Format.from_json(entry["reading"]), entry["shape"]
     codes = np.frombuffer(files[entry["file"]], reading.dtype, int(np.prod(shape)), entry["offset"]).reshape(shape)
     return Unpacking(reading, entry["dtype"], entry["packing"] and Packing(**entry["packing"])).apply(codes)
+
+
+def constant_at(files: Mapping[str, bytes], place: Mapping[str, Any]) -> Array:
+    reading, shape = "reading" in place and Format.from_json(place["reading"]), place["shape"]
+    content = files[place["file"]] if "file" in place else base64.b64decode(place["base64"])
+    stored = np.frombuffer(
+        content, reading.dtype if reading else place["dtype"], int(np.prod(shape)), place.get("offset", 0)
+    )
+    return reading.decode(stored.reshape(shape)) if reading else stored.reshape(shape)
 
 
 def stored_arguments(files: Mapping[str, bytes], folder: str) -> list[Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_vx.calibrate.plan_file import parse_plan
+from tvm_vx.calibrate.plan_upgrade import upgraded
 from tvm_vx.compiler import Compilation
 from tvm_vx.ir.choices import STRUCTURAL, Decision
 from tvm_vx.ir.plan import Plan
@@ -76,7 +77,7 @@ def applied(records: Records, compilation: Compilation) -> tuple[Compilation, Pl
         compilation = compilation.restructured(tuned.structure)
     plan = compilation.plan
     if tuned.plan and tuned.plan.arrangement == plan.arrangement and tuned.graph in (None, graph_key(compilation)):
-        plan = tuned.plan
+        plan = upgraded(tuned.plan, compilation.real_graph)
     elif tuned.plan:
         compilation.note("The tuned precisions were made for another form of this model, and are left out. Tune again.")
     if tuned.plan or tuned.choices:

@@ -42,14 +42,17 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     yield "\n[per_channel]"
     yield from (f'{_quoted(name)} = "{form}"' for name, form in plan.per_channel.items())
     yield "\n[input_means]"
+    means = plan.retired.input_means
     for name, layer in plan.layers.items():
-        if layer.input_means:
-            yield f"{_quoted(name)} = {list(layer.input_means)}"
+        if name in means:
+            yield f"{_quoted(name)} = {list(means[name])}"
+        else:
+            yield from (f"correction {_quoted(name)} {each.hex()}" for each in layer.corrections)
     # A plan of the first version has none of these, and keeps its key.
     yield from (f"nudges {_quoted(name)} {layer.nudges.hex()}" for name, layer in plan.layers.items() if layer.nudges)
     yield from (f"factors {_quoted(name)} {list(each)}" for name, each in plan.arrangement.factors.items())
     yield from (f"groups {_quoted(name)} {list(each)}" for name, each in plan.arrangement.groups.items())
-    yield from (f"unreached {_quoted(name)}" for name in plan.unreached_clips)
+    yield from (f"unreached {_quoted(name)}" for name in plan.retired.unreached_clips)
 
 
 def _plan_text(plan: Plan) -> str:

@@ -229,7 +229,7 @@ class NpuTuner:
     def _agreement(self, candidate: Candidate) -> float:
         """How close the simulator comes to the twin, on one sample."""
         package, planner = self._trial(candidate).package(), self._compilation.planner
-        with Runner(package) as twin, Runner(package, "sim") as simulator:
+        with Runner(package, checks=False) as twin, Runner(package, "sim", checks=False) as simulator:
             sample = planner.samples[0] if planner else twin.filled("random")
             expected, got = twin.step(sample), simulator.step(sample)
         return min(sqnr_db(port.real(expected[port.name]), port.real(got[port.name])) for port in package.outputs)
@@ -259,7 +259,11 @@ class NpuTuner:
         winner, cost = next(checked, default)
         self._winner = winner
         if [winner.named()] != recorded[-1:]:
-            details = {"plan": winner.plan and plan_text(winner.plan), "graph": winner.graph, "basis": cost.basis}
+            details = {
+                "plan": winner.plan and plan_text(self._compilation.stamped(winner.plan)),
+                "graph": winner.graph,
+                "basis": cost.basis,
+            }
             self._record("model", self._subject, winner, cost, **details)
             for decision, option in winner.choices.items():
                 if decision[0] in OF_A_LAYER:

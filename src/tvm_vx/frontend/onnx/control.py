@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
@@ -38,25 +39,31 @@ def _if(site: Site) -> list[Node]:
     return [site.build.op(ops.Where(), site.build.reshape(site[0], ()), yes, no) for no, yes in pairs]
 
 
+def _never_stops(body: Any, going: Node) -> bool:
+    """Whether the body hands on a true condition, as that of an exported `for` does."""
+    copies = {node.output[0]: node.input[0] for node in body.node if node.op_type == "Identity"}
+    made = body.output[0].name
+    return going.is_const and bool(going.value.item()) and copies.get(made, made) == body.input[1].name
+
+
 @converts("Loop")
 def _loop(site: Site) -> list[Node]:
     body, carried, rows = site.attr("body"), [site[at] for at in range(2, len(site.inputs))], []
     counted, conditional = site.optional(0) is not None, site.optional(1) is not None
     trips = int(site.value(0, "trip count").item()) if counted else limits.UNROLLED_STEPS + 1
-    if counted and not conditional:
-        limits.check_steps(trips)
     going = site[1] if conditional else const(True)
-    for position in range(trips):
-        if conditional and not going.is_const:
-            raise UnsupportedError("its condition is known only at run time; the NPU needs a constant trip count")
-        if conditional and not going.value.item():
-            break
-        limits.check_steps(position + 1)
-        going, *results = site.run_body(
-            body, [const(position, dtype="int64"), going, *carried], _step(site, position).origin
-        )
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
+    with limits.unrolling(trips if counted and (not conditional or _never_stops(body, going)) else 1) as count_step:
+        for position in range(trips):
+            if conditional and not going.is_const:
+                raise UnsupportedError("its condition is known only at run time; the NPU needs a constant trip count")
+            if conditional and not going.value.item():
+                break
+            count_step()
+            going, *results = site.run_body(
+                body, [const(position, dtype="int64"), going, *carried], _step(site, position).origin
+            )
+            carried, row = results[: len(carried)], results[len(carried) :]
+            rows.append(row)
     zeros = [0] * (len(site.output_names) - len(carried))
     return [*carried, *(_stacked(site, rows, zeros, zeros) if zeros else ())]
 
@@ -71,17 +78,18 @@ def _scan(site: Site) -> list[Node]:
     in_time = [site.build.move_axis(each, axis, 0) for each, axis in zip(sequences, axes, strict=True)]
     if len(lengths := {each.shape[0] for each in in_time}) > 1:
         raise InputError(f"its sequences have the lengths {sorted(lengths)}")
-    limits.check_steps(steps := lengths.pop())
-    rows = []
-    for position in range(steps):
-        step = _step(site, position)
-        now = [
-            step.role(f"step input {at}").take(each, const(-1 - position if reverse else position), 0)
-            for at, (each, reverse) in enumerate(zip(in_time, backward, strict=True))
-        ]
-        results = site.run_body(body, [*carried, *now], step.origin)
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
+    steps, rows = lengths.pop(), []
+    with limits.unrolling(steps) as count_step:
+        for position in range(steps):
+            count_step()
+            step = _step(site, position)
+            now = [
+                step.role(f"step input {at}").take(each, const(-1 - position if reverse else position), 0)
+                for at, (each, reverse) in enumerate(zip(in_time, backward, strict=True))
+            ]
+            results = site.run_body(body, [*carried, *now], step.origin)
+            carried, row = results[: len(carried)], results[len(carried) :]
+            rows.append(row)
     zeros = [0] * (len(body.output) - len(carried))
     layout = [site.attr(f"scan_output_{name}", zeros) for name in ("axes", "directions")]
     return [*carried, *_stacked(site, rows, *layout)]

@@ -57,7 +57,7 @@ def _is_computed(value: Node | None) -> bool:
 class _Importer:
     def __init__(self, model: onnx.ModelProto, folder: Path, planned: Collection[str]) -> None:
         self.refusals = Refusals()
-        self._folder, self._planned, self.lengths = folder, planned, Lengths()
+        self.external, self._planned, self.lengths = reading.ExternalData(folder), planned, Lengths()
         self._is_a_detector = any(node.op_type == "NonMaxSuppression" for node in model.graph.node)
         self._opsets = {_short(entry.domain): entry.version for entry in model.opset_import}
         self._names: Counter[str] = Counter()
@@ -75,7 +75,7 @@ class _Importer:
         own = scope.maps[0] if isinstance(scope, ChainMap) else scope
         for tensor in graph.initializer:
             if tensor.name not in own:
-                scope[tensor.name] = reading.constant(tensor, self._folder)
+                scope[tensor.name] = reading.constant(tensor, self.external)
         return self._nodes(graph.node, [output.name for output in graph.output], scope, within)
 
     def _nodes(
@@ -110,7 +110,7 @@ class _Importer:
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return reading.constant(value, self._folder)
+            return reading.constant(value, self.external)
         if isinstance(value, list):
             return [each.decode() if isinstance(each, bytes) else each for each in value]
         return value.decode() if isinstance(value, bytes) else value
@@ -277,4 +277,5 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     for at, length in lengths.items():
         output_ports.append(Port(f"length of {output_ports[at].name}", (), "int32", internal=True))
         output_ports[at] = replace(output_ports[at], length=(length.axis, output_ports[-1].name))
-    return Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)
+    imported = Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)
+    return replace(imported, files=sorted(importer.external.files))

@@ -1,7 +1,7 @@
 """Parsing an ONNX file, with its external data and local functions."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +57,15 @@ def working_array(array: Array) -> Array:
         return array.astype(name, copy=False)
 
 
-def _external_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
+@dataclass
+class ExternalData:
+    folder: Path
+    files: set[Path] = field(default_factory=set)
+    """Those that have been read."""
+
+
+def _external_bytes(tensor: onnx.TensorProto, external: ExternalData) -> bytes:
+    folder = external.folder
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     path = (folder / location).resolve()
@@ -69,16 +77,17 @@ def _external_bytes(tensor: onnx.TensorProto, folder: Path) -> bytes:
     length = int(entries.get("length", size - offset))
     if min(offset, length) < 0 or offset + length > size or length > limits.FILE_BYTES:
         raise InputError(f"the external data file '{location}' does not hold '{tensor.name}'. Copy it again")
+    external.files.add(path)
     with path.open("rb") as stream:
         stream.seek(offset)
         return stream.read(length)
 
 
-def constant(tensor: onnx.TensorProto, folder: Path) -> Node:
+def constant(tensor: onnx.TensorProto, external: ExternalData) -> Node:
     """Integers of fewer than 8 bits are widened, and marked as narrow."""
     limits.check_shape(tensor.dims, f"the constant '{tensor.name}'")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        content = _external_bytes(tensor, folder)
+        content = _external_bytes(tensor, external)
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
     try:
         array = onnx.numpy_helper.to_array(tensor)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import sys
+import tempfile
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from tvm_vx.ir.graph import Graph
 
 
 def read_program(source: Any) -> Any:
-    """From a path, or as it is. PyTorch may unpickle parts of an archive, which can run code."""
+    """From a path, or as it is."""
     if not isinstance(source, str | Path):
         return source
     if find_spec("torch") is None:
@@ -22,9 +23,14 @@ def read_program(source: Any) -> Any:
         )
     import torch
 
+    from tvm_vx.frontend.pytorch.archive import copy_without_code
+
     try:
-        with Path(source).open("rb") as stream:
-            return torch.export.load(stream)
+        with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+            copy_without_code(Path(source), copy := Path(scratch, "model.pt2"))
+            return torch.export.load(copy)
+    except InputError:
+        raise
     except Exception as error:  # PyTorch's errors share no narrower base.
         raise InputError(
             f"PyTorch {torch.__version__} cannot load it ({first_line(error)}). Write it with torch.export.save"

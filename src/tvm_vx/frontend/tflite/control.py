@@ -31,19 +31,20 @@ def _joined_once(build: Builder, x: Node) -> Node:
 @converts("WHILE")
 def _while(site: Site) -> list[Node]:
     carried, origin = site.operands, site.build.origin
-    for position in itertools.count():
-        # A loop inside a loop keeps the outer one's step.
-        step = replace(origin, step=position if origin.step is None else origin.step)
-        (going,) = site.run_body(site.option("CondSubgraphIndex"), carried, step)
-        if not going.is_const:
-            raise UnsupportedError(
-                "its condition is known only at run time, and the NPU needs a fixed number of steps. "
-                "Give the sequence a fixed length, or use --freeze"
-            )
-        if not going.value.item():
-            break
-        limits.check_steps(position + 1)
-        carried = site.run_body(site.option("BodySubgraphIndex"), carried, step)
+    with limits.unrolling() as count_step:
+        for position in itertools.count():
+            # A loop inside a loop keeps the outer one's step.
+            step = replace(origin, step=position if origin.step is None else origin.step)
+            (going,) = site.run_body(site.option("CondSubgraphIndex"), carried, step)
+            if not going.is_const:
+                raise UnsupportedError(
+                    "its condition is known only at run time, and the NPU needs a fixed number of steps. "
+                    "Give the sequence a fixed length, or use --freeze"
+                )
+            if not going.value.item():
+                break
+            count_step()
+            carried = site.run_body(site.option("BodySubgraphIndex"), carried, step)
     return [_joined_once(site.build.role(f"{origin.role} steps {at}".strip()), x) for at, x in enumerate(carried)]
 
 
