@@ -1,7 +1,6 @@
 """What calibration remembers of one tensor's values, and the range that follows from it."""
 
 import math
-import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +12,7 @@ _COUNTED_PER_SAMPLE = 8192
 _KEPT_SHARE = 0.9999
 _ROUNDING = 12 * 255**2
 """uint8's noise is the square of its range over this."""
-_MOST_TAILS = float(os.environ.get("X_TAILS", 2))
+_MOST_TAILS = 2.0
 # Before a few samples have shown it, a tail is taken to be this share of the range.
 _USUAL_TAIL, _SAMPLES_FOR_A_TAIL = 0.1, 4
 # A sample that was set aside and goes this far past the others' peak is no longer ignored.
@@ -25,6 +24,8 @@ class _End:
     """The largest value of each sample. For the lower end, the values are negated."""
 
     peak: float = -math.inf
+    typical: float = 0.0
+    """The peak without the copies at other levels, which have their own room."""
     hits: int = 0
     """How many samples reached exactly the peak."""
     count: int = 0
@@ -37,6 +38,7 @@ class _End:
         self.hits = 1 if value > self.peak else self.hits + (value == self.peak)
         self.peak = float(np.maximum(self.peak, value))
         if is_typical:
+            self.typical = max(self.typical, value)
             self.count, self.total, self.squares = self.count + 1, self.total + value, self.squares + value * value
 
     def headroom(self, width: float, size: int) -> float:
@@ -48,7 +50,7 @@ class _End:
             return 0.0
         spread = math.sqrt(max(self.squares / self.count - (self.total / self.count) ** 2, 0))
         tail = max(spread * math.sqrt(6) / math.pi, _USUAL_TAIL * width * (self.count < _SAMPLES_FOR_A_TAIL))
-        worth = _ROUNDING * tail / width / (self.count * size ** float(os.environ.get("X_P", 1)))
+        worth = _ROUNDING * tail / width / (self.count * size)
         return tail * min(math.log(max(worth, 1)), _MOST_TAILS)
 
 
@@ -104,7 +106,7 @@ class Distribution:
 
     def fix_ends(self, ends: Array) -> None:
         """For an input whose values can reach these and go no further."""
-        self._lower, self._upper = _End(-float(ends.min())), _End(float(ends.max()))
+        self._lower, self._upper = (_End(end, max(end, 0)) for end in (-float(ends.min()), float(ends.max())))
 
     def _cut(self, method: str, low: float, high: float) -> tuple[float, float]:
         filled = np.flatnonzero(self.counts)
@@ -122,6 +124,11 @@ class Distribution:
         rounding = (high * shrink.T - low * shrink) ** 2 / _ROUNDING * rounded
         row, column = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
         return low * float(shrink[row, 0]), high * float(shrink[column, 0])
+
+    def times(self, factor: float) -> tuple[float, float]:
+        """A range for 16 bits, which have room for this many times what the samples reach."""
+        low, high = (max(factor * end.typical, end.peak) for end in (self._lower, self._upper))
+        return -low, high
 
     def range(self, method: str, wanted: tuple[float, float], roomy: bool = False) -> tuple[float, float]:
         """The range for uint8, where values outside `wanted` are as good as its ends. `roomy` adds headroom."""

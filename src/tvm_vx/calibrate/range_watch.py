@@ -19,6 +19,7 @@ from tvm_vx.accuracy.measure import PartAccuracy
 from tvm_vx.accuracy.readings import Ranking, readings
 from tvm_vx.accuracy.values import Values
 from tvm_vx.calibrate.interpreter import Interpreter, Kernels, Step
+from tvm_vx.calibrate.watched import logits_of
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.formats import FLOOR_DB, Array, decibels
 from tvm_vx.ir import ops
@@ -32,6 +33,8 @@ from tvm_vx.runtime.weights import constant_at
 
 FORMAT_VERSION = 1
 _UNLIKE_CALIBRATION = 2.0
+# Near a tie, a softmax magnifies a small change of its logits. If those are right, its scores may fall to this.
+_LEAST_AT_A_TIE_DB = 10.0
 _EVERYTHING = (-math.inf, math.inf)
 
 
@@ -40,6 +43,10 @@ def _judged(output: Node) -> Node:
     if ranking := Ranking.of(output):
         return ranking.values
     return output.args[0] if output.is_a(ops.Quantize) else output
+
+
+def _least(parts: Sequence[PartAccuracy]) -> float:
+    return min((part.sqnr_db for part in parts), default=math.inf)
 
 
 def _cutting(source: Array, result: Array, low: float, high: float) -> list[Step]:
@@ -65,6 +72,11 @@ class RangeWatch:
         read = [(port.name, _judged(node)) for port, node in pairs if not port.internal and node not in after]
         self._chosen_from = range(len(read), len(read) + len(chosen := candidates(whole, after)))
         read += [(node.origin.source, node) for node in chosen]
+        self._judged = len(read)
+        logits = {at: found for at, (_, node) in enumerate(read) if (found := logits_of(node))}
+        self._logits = {at: len(read) + number for number, at in enumerate(logits)}
+        """For each of a classifier's outputs, the position of its logits."""
+        read += [("logits", node) for node in logits.values()]
         self._ports = [Port(name, node.shape, "float32") for name, node in read]
         state = package.manifest["state"]
         self._carried = {state[port.name]: node for port, node in pairs if port.name in state}
@@ -118,6 +130,15 @@ class RangeWatch:
         self._signals[key] = total + signal, count + 1
         return max(signal, total / count) if self._carried and count else signal
 
+    def _parts(self, at: int, expected: Array, got: Array) -> list[PartAccuracy]:
+        if not np.isfinite(expected).any():
+            return []
+        values = Values(expected[None], self._readings[at], alone=True)
+        return [
+            PartAccuracy(self._ports[at].name, name, decibels(self._usual((at, name), signal), noise))
+            for name, signal, noise in zip(values.names, values.signals, values.noise(0, got))
+        ]
+
     def _worst(self, expected: Sequence[Array], got: Sequence[Array]) -> PartAccuracy | None:
         if not self._carried and all(np.array_equal(a, b, equal_nan=True) for a, b in zip(expected, got)):
             return None
@@ -125,11 +146,11 @@ class RangeWatch:
         if head := self._head(expected):
             drift = DetectionNoise(head, self._ports, [expected])
             parts += drift.figures(drift.noise(0, got)[None])
-        for at, port in enumerate(self._ports):
-            if expected[at].size and not (head and at in head.outputs) and np.isfinite(expected[at]).any():
-                values = Values(expected[at][None], self._readings[at], alone=True)
-                for name, signal, noise in zip(values.names, values.signals, values.noise(0, got[at])):
-                    parts.append(PartAccuracy(port.name, name, decibels(self._usual((at, name), signal), noise)))
+        for at in range(self._judged):
+            own = [] if head and at in head.outputs else self._parts(at, expected[at], got[at])
+            if (logits := self._logits.get(at)) and _least(own) >= _LEAST_AT_A_TIE_DB:
+                own = own if _least(self._parts(logits, expected[logits], got[logits])) < FLOOR_DB else []
+            parts += own
         return min(parts, key=lambda part: part.sqnr_db, default=None)
 
     def _saturated(self, sample: Sample) -> str | None:

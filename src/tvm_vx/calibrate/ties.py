@@ -162,7 +162,7 @@ class Ties:
         limits = max(saturated[0], bounds[0]), min(saturated[1], bounds[1])
         # Cutting an input off is an error when the model runs.
         narrow = seen.range("minmax" if nodes[0].is_a(ops.Input) else method, limits, self._roomy)
-        roomy = np.multiply([min(seen.low, 0), max(seen.high, 0)], HEADROOM)
+        roomy = seen.times(HEADROOM)
         low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
         full = (float(low), float(high))
         offset = _peak((seen.low, seen.high)) > _PACKED_RATIO * (seen.high - seen.low) > 0

@@ -17,7 +17,7 @@ from tvm_vx.runtime.ports import Port
 _CLASSES = 32
 
 
-def _logits(output: Node) -> Node | None:
+def logits_of(output: Node) -> Node | None:
     """A confident classifier hides any noise behind its softmax or sigmoid."""
     while output.is_a(ops.Convert, ops.Quantize, ops.Rearrangement):
         output = output.args[0]
@@ -35,7 +35,7 @@ class Watched:
         self.chosen_from = range(len(graph.outputs), len(self.counted.outputs))
         self._skipped = [at for at, node in enumerate(graph.outputs) if node in self.exact]
         self._rankings = {at: found for at, node in enumerate(graph.outputs) if (found := Ranking.of(node))}
-        more = [*(each.values for each in self._rankings.values()), *filter(None, map(_logits, graph.outputs))]
+        more = [*(each.values for each in self._rankings.values()), *filter(None, map(logits_of, graph.outputs))]
         self.graph = Graph(graph.inputs, (*self.counted.outputs, *more))
         self.outputs = len(self.counted.outputs)
         self.ports = [*ports, *(Port(node.origin.source, node.shape, "float32") for node in chosen_from.outputs)]
