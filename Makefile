@@ -44,6 +44,7 @@ fuzz: sdk
 	$(BIN)/python scripts/differential.py --graphs 2000 --large 10 --jobs 2
 	$(BIN)/python scripts/differential.py --graphs 700 --large 3 --simulator --jobs 2
 	$(BIN)/python scripts/differential.py --graphs 70 --large 3 --exported --jobs 2
+	$(BIN)/python scripts/survey_neighbours.py
 	$(BIN)/python scripts/mutations.py --inputs 10000
 
 # For example: make survey SURVEY="--chips a733 flat-pool"

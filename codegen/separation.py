@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tvm_vx.codegen.npu_graph import Operation, Tensor
 from tvm_vx.target import Chip
 from tvm_vx.target.costs.graph import is_view
 
+_CODES = ("uint8", "int16")
 _SUMS = ("Add", "Sub")
 _AFFINE = (*_SUMS, "Div", "Multiply")
 _MAY_BECOME_CONVOLUTIONS = (*CONVOLUTIONS, *_SUMS, "Pool2d")
@@ -86,6 +88,24 @@ class _Neighbours:
         is_convolved = x in self._makers and self._makers[x].call in (*CONVOLUTIONS, "Matmul", "Pool2d")
         return is_convolved and x.dtype != "float32" and x.shape != call.inputs[at].shape
 
+    def follows_a_mixed_convolution(self, call: Operation, at: int, reads: str, writes: str) -> bool:
+        """Whether this operand is the result of a convolution between these two types."""
+        maker = self._makers.get(self._source(call.inputs[at], "Reshape", "Relu", "DataConvert"))
+        if maker is None or maker.call not in CONVOLUTIONS:
+            return False
+        return (maker.inputs[0].dtype, call.inputs[at].dtype) == (reads, writes)
+
+    def would_swap_operands(self, call: Operation, at: int) -> bool:
+        """Whether the call subtracts this operand, and may be fused with the convolution that makes it."""
+        maker = self._makers.get(self._source(call.inputs[at], "Reshape", "Relu"))
+        is_convolved = maker is not None and maker.call in (*CONVOLUTIONS, "Matmul", "Pool2d")
+        return call.call == "Sub" and at == 1 and is_convolved and call.inputs[0].data is None
+
+    def rectifies_a_reshaped_sum(self, call: Operation) -> bool:
+        total = self._source(call.inputs[0], "Reshape")
+        is_a_sum = total in self._makers and self._makers[total].call == "Add"
+        return call.call == "Relu" and is_a_sum and total.dtype != "float32" and total.shape != call.inputs[0].shape
+
     def would_fuse_across_tiles(self, call: Operation, at: int) -> bool:
         """Whether the call adds the result of a convolution that is too long for one tile."""
         x = self._source(call.inputs[at], "Reshape")
@@ -127,6 +147,21 @@ def _copy_on_the_shader(x: Tensor, source: str) -> Operation:
     return Operation("Maximum", [x, lowest], [x.like(x.shape)], {}, source)
 
 
+def _needs_a_copy(neighbours: _Neighbours, call: Operation, at: int, chip: Chip) -> bool:
+    widens, narrows = (neighbours.follows_a_mixed_convolution(call, at, *types) for types in permutations(_CODES))
+    return (
+        (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at))
+        or (chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at))
+        or (chip.has_fault("reshaped-fused-product") and neighbours.would_fuse_across_a_reshape(call, at))
+        or (chip.has_fault("concat-meets-summand") and neighbours.meets_a_summand(call, at))
+        or (chip.has_fault("reshaped-concat-part") and neighbours.is_a_reshaped_concat_part(call, at))
+        or (chip.has_fault("widening-relu") and widens and call.call == "Relu")
+        or (chip.has_fault("narrowing-fused-sum") and narrows and call.call in _SUMS)
+        or (chip.has_fault("swapped-fused-difference") and neighbours.would_swap_operands(call, at))
+        or (chip.has_fault("reshaped-fused-relu") and neighbours.rectifies_a_reshaped_sum(call))
+    )
+
+
 def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
     neighbours, result = _Neighbours(operations), []
     for call in operations:
@@ -136,13 +171,7 @@ def separated(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
                 chip.has_fault("long-fused-sum") and neighbours.would_fuse_across_tiles(call, at)
             ):
                 result.append(_copy_on_the_shader(tensor, call.source))
-            elif (
-                (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at))
-                or (chip.has_fault("folded-constant") and neighbours.would_absorb_wrongly(call, at))
-                or (chip.has_fault("reshaped-fused-product") and neighbours.would_fuse_across_a_reshape(call, at))
-                or (chip.has_fault("concat-meets-summand") and neighbours.meets_a_summand(call, at))
-                or (chip.has_fault("reshaped-concat-part") and neighbours.is_a_reshaped_concat_part(call, at))
-            ):
+            elif _needs_a_copy(neighbours, call, at, chip):
                 result.append(_copy(tensor, call.source))
             else:
                 continue

@@ -16,12 +16,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from fuzzing.modes import MODES
+from fuzzing.outcomes import Outcome, Verdict
 from fuzzing.recipe import Recipe, shrink
-from fuzzing.verdict import Outcome, Verdict, verdict
+from fuzzing.uses import MODES as USES
+from fuzzing.uses import Use
+from fuzzing.verdict import verdict
 from trial import stop_drivers
 
 from tvm_vx.target import chips
 
+_ALL_MODES = [*MODES, *dict.fromkeys(USES)]
 Finding = tuple[Recipe, Verdict]
 
 
@@ -31,6 +35,11 @@ def recipes(seeds: Sequence[int], chip_names: Sequence[str], large_every: int = 
         Recipe.random(seed, bool(large_every) and seed % large_every == 0, chip_names[seed % len(chip_names)])
         for seed in seeds
     ]
+
+
+def with_uses(drawn: Sequence[Recipe]) -> list[Recipe]:
+    """Two in five of the small graphs become such as users have, and are judged as they would."""
+    return [Use.drawn(each.seed, each.chip) if each.seed % 5 > 2 and not each.large else each for each in drawn]
 
 
 def _tried(recipe: Recipe, arguments: argparse.Namespace) -> Finding:
@@ -53,7 +62,7 @@ def _report(batch: Sequence[Recipe], arguments: argparse.Namespace) -> list[Verd
         if found.outcome == Outcome.WRONG:
             net, outputs = recipe.net()
             arguments.keep.mkdir(parents=True, exist_ok=True)
-            net.save(outputs, arguments.keep / f"{recipe.seed}.onnx")
+            net.save([*dict.fromkeys([*outputs, *net.state])], arguments.keep / f"{recipe.seed}.onnx")
         if found.outcome == Outcome.WRONG or (arguments.verbose and found.reason):
             print(f"{found.outcome}: {recipe}: {found.reason}", flush=True)
     stop_drivers()
@@ -75,7 +84,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--graphs", type=int, default=200, help="over all chips")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--chips", nargs="+", choices=[*chips()], default=[*chips()], metavar="CHIP")
-    parser.add_argument("--modes", nargs="+", choices=[*MODES], default=[*MODES], help="skip the graphs of the others")
+    parser.add_argument(
+        "--modes", nargs="+", choices=_ALL_MODES, default=_ALL_MODES, help="skip the graphs of the others"
+    )
     parser.add_argument("--simulator", action="store_true", help="instead of the twin")
     parser.add_argument("--exported", action="store_true", help="the simulator, on the NBG that a board would get")
     parser.add_argument(
@@ -91,7 +102,8 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = _arguments()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.graphs)
-    chosen = [each for each in recipes(seeds, arguments.chips, arguments.large) if each.mode in arguments.modes]
+    drawn = recipes(seeds, arguments.chips, arguments.large)
+    chosen = [each for each in (drawn if arguments.exported else with_uses(drawn)) if each.mode in arguments.modes]
     verdicts = _verdicts(chosen, arguments)
     counts = Counter(each.outcome for each in verdicts)
     print(

@@ -248,6 +248,25 @@ def _uint8_to_int16(net: Net, sizes: Shape, kernel: Shape, **window: Any) -> Any
     return _int16(net, net.Conv(x, _codes(net, net.weights(2, 1, *kernel, scale=0.5)), **window))
 
 
+def _widened_and_rectified(net: Net) -> Any:
+    x = _uint8(net, net.input(1, 16, 8, 8), 1 / 32)
+    return _int16(net, net.Relu(_int16(net, net.Conv(x, _codes(net, net.weights(16, 16, 1, 1))))))
+
+
+def _narrowed_and_summed(net: Net) -> Any:
+    y = net.Conv(_int16(net, net.input(1, 16, 8, 8)), _int16(net, net.Identity(net.weights(16, 16, 1, 1)), 2.0**-14))
+    return _uint8(net, net.Add(_uint8(net, y, 1 / 24), _uint8(net, net.input(1, 16, 8, 8), 1 / 24)), 1 / 16)
+
+
+def _less_a_convolution(net: Net) -> Any:
+    return net.Sub(net.input(1, 16, 8, 8), net.Conv(net.input(1, 16, 8, 8), net.weights(16, 16, 1, 1)))
+
+
+def _rectified_sum(net: Net) -> Any:
+    first, second, third = (net.input(1, 16, 8, 8) for _ in range(3))
+    return net.Relu(net.Add(net.Max(first, second), third))
+
+
 CASES: dict[str, list[Case]] = {
     "software-pipelining": [SettingCase(_layer_on_each_row, _without_flag("-swPipeline"))],
     "fc-on-tp": [
@@ -337,6 +356,10 @@ CASES: dict[str, list[Case]] = {
     "reshaped-concat-part": [ModelCase(_stacked_caches, "fp16")],
     "extreme-rescale": [ModelCase(_sum_of_dead_branches)],
     "reshaped-fused-product": [ModelCase(_gated_flat_image), ModelCase(_gated_flat_image, "int16")],
+    "widening-relu": [ModelCase(_widened_and_rectified, "fp32")],
+    "narrowing-fused-sum": [ModelCase(_narrowed_and_summed, "fp32")],
+    "swapped-fused-difference": [ModelCase(_less_a_convolution)],
+    "reshaped-fused-relu": [ModelCase(_rectified_sum, "fp16")],
     "rows-padded-average": [ModelCase(_average_of_padded_rows, "fp16")],
     "unlike-int16-sum": [ModelCase(_large_plus_small, "int16")],
     "repeated-operand": [ModelCase(_three_times_a_square), ModelCase(_three_times_a_square, "int16")],

@@ -19,6 +19,8 @@ class Net:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.inputs: dict[str, tuple[tuple[Any, ...], str]] = {}
+        self.state: dict[str, str] = {}
+        """As `--state` pairs outputs with inputs."""
 
     def input(self, *shape: Any, dtype: str = "float32", name: str | None = None) -> str:
         self.inputs[name := name or f"x{len(self.inputs) or ''}"] = shape, dtype

@@ -1,7 +1,7 @@
 """One model through onnxruntime, the twin's kernels and the simulator, with no C++ compile in between."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,12 +51,27 @@ def stop_drivers() -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
+
+
+class _Machine:
+    """A runtime's backend."""
+
+    def __init__(self, main: Graph, offloaded: bool, close: Callable[[], None] = lambda: None) -> None:
+        self._main = tvm.relax.VirtualMachine(build(main, machine_for(Host()), offloaded=offloaded), tvm.cpu())["main"]
+        self._close = close
+
+    def close(self) -> None:
+        self._close()
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return [each.numpy() for each in self._main(*(tvm.runtime.tensor(np.asarray(x, order="C")) for x in inputs))]
 
 
 @dataclass
@@ -73,7 +88,7 @@ class Trial:
     """Stands in for a plan file that a user wrote for the prepared graph."""
 
     def __post_init__(self) -> None:
-        with _quiet():
+        with quiet():
             self.compilation = Compilation(self.path, self.target, Options(**self.options), self.planned_by and Plan())
             if self.planned_by:
                 self.compilation.plan = self.compilation.made_safe(self.planned_by(self.compilation.real_graph))
@@ -98,21 +113,18 @@ class Trial:
             if not port.internal
         ]
 
-    def _run(self, offloaded: bool) -> list[Array]:
+    def _run(self, backend: _Machine) -> list[Array]:
         lowered, feeds = self.lowered, self.compilation.model.feeds
-        main = tvm.relax.VirtualMachine(
-            build(lowered.partitioned.main, machine_for(Host()), offloaded=offloaded), tvm.cpu()
-        )["main"]
         state, rows = {port.name: port.start() for port in lowered.inputs if port.name in feeds}, []
         for sample in self.each_sample():
             stored = [port.to_stored((state | sample)[port.name]) for port in lowered.inputs]
-            made = main(*(tvm.runtime.tensor(np.asarray(each, order="C")) for each in stored))
-            rows.append([port.from_stored(each.numpy()) for port, each in zip(lowered.outputs, made)])
+            rows.append([port.from_stored(each) for port, each in zip(lowered.outputs, backend.run(stored))])
             state = {name: rows[-1][at] for name, at in feeds.items()}
+        backend.close()
         return [port.real(np.stack(column)) for port, column in zip(lowered.outputs, zip(*rows)) if not port.internal]
 
     def twin(self) -> list[Array]:
-        return self._run(offloaded=False)
+        return self._run(self.backend(simulator=False))
 
     def _driver(self) -> Driver:
         assert self.compilation.target.chip is not None
@@ -137,6 +149,11 @@ class Trial:
         return handle
 
     def simulated(self, exported: bool = False) -> list[Array]:
+        return self._run(self.backend(simulator=True, exported=exported))
+
+    def backend(self, simulator: bool, exported: bool = False) -> _Machine:
+        if not simulator:
+            return _Machine(self.lowered.partitioned.main, offloaded=False)
         driver, handles, self.blocks = self._driver(), [], []
         for name, graph in self.lowered.npu_graphs.items():
             handles.append(handle := (self._exported if exported else self._built)(graph, name))
@@ -149,10 +166,12 @@ class Trial:
                     view[...] = result
 
             tvm.register_global_func(name, call, override=True)
-        results = self._run(offloaded=True)
-        for handle in handles:
-            driver.close(handle)
-        return results
+
+        def close() -> None:
+            for handle in handles:
+                driver.close(handle)
+
+        return _Machine(self.lowered.partitioned.main, True, close)
 
     def departures(self) -> list[Departure]:
         """The nodes at which the simulator leaves the twin, on the first sample."""

@@ -103,7 +103,8 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
         result = result if result.is_float else float_for([result])
     else:
         (x,), result = lowering.mixed([x], result)
-    fuses = call == "Relu" and node.args[0].is_a(ops.Weighted)
+    follows_a_sum = node.args[0].is_a(ops.Add) and lowering.chip.has_fault("reshaped-fused-relu")
+    fuses = call == "Relu" and (node.args[0].is_a(ops.Weighted) or (follows_a_sum and max(x.shape) <= LONGEST_TILE))
     x = x if fuses else lowering.as_matrix(x)
     return lowering.finish(lowering.emit(call, [x], tensor_in(result, x.shape), **parameters), node)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from onnx_graphs import Net
@@ -45,6 +46,7 @@ class Recipe:
     """Of the inputs."""
     unit: float = 1
     """The size of biases and other added constants."""
+    maker: ClassVar[type[Maker]] = Maker
 
     @staticmethod
     def random(seed: int, large: bool = False, chip: str = "imx8mp") -> "Recipe":
@@ -67,7 +69,7 @@ class Recipe:
             random = np.random.default_rng(seed)
             x = values[-1] if random.random() < 0.7 else values[random.integers(len(values))]
             nodes, constants = len(net.nodes), len(net.constants)
-            made = getattr(Maker(net, values, random, self.unit), kind)(*x)
+            made = getattr(self.maker(net, values, random, self.unit), kind)(*x)
             fits = made and min(made[1]) > 0 and math.prod(made[1]) <= largest
             if fits and _products(net, nodes, constants, (x[1], tuple(made[1]))) <= _MOST_PRODUCTS:
                 values.append((made[0], tuple(made[1])))

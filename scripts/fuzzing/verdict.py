@@ -3,8 +3,7 @@
 import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,10 @@ from trial import Trial
 from fuzzing.bound import Allowances, Bound
 from fuzzing.intervals import Interval
 from fuzzing.modes import MODES, random_plan
+from fuzzing.outcomes import Outcome, Verdict
 from fuzzing.recipe import Recipe
+from fuzzing.use_verdict import use_verdict
+from fuzzing.uses import Use
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.formats import FP16_PEAKS, Array, decibels
@@ -22,25 +24,6 @@ _USEFUL_DB = 20
 # A bound of more than this share of an output's size would let gross errors through.
 _LOOSE = 0.25
 _LARGEST_STEADY_ANGLE = 2.0**13
-
-
-class Outcome(StrEnum):
-    PASSED = "passed"
-    WARNED = "warned"
-    """Within the bound, and the compiler said that it misses the accuracy target."""
-    REFUSED = "refused"
-    """With a clear error, or by leaving a part to the CPU; then the result is within the bound too. So is a graph
-    with no finite result to compare with."""
-    WRONG = "wrong"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    outcome: Outcome
-    reason: str = ""
-    loose: bool = False
-    """Whether the bound of some output says little."""
-    crashed: bool = False
 
 
 def _rms(values: Array) -> float:
@@ -145,6 +128,8 @@ def verdict(recipe: Recipe, simulator: bool, exported: bool = False) -> Verdict:
     """A crash, the driver's or ours, counts as wrong."""
     with tempfile.TemporaryDirectory(prefix="vxc-fuzz-") as folder:
         try:
+            if isinstance(recipe, Use):
+                return use_verdict(recipe, simulator, Path(folder))
             return _judged(recipe, simulator, exported, Path(folder))
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1].name
