@@ -194,12 +194,12 @@ def test_weights_are_narrowed_only_where_it_buys_time_and_never_for_scores(net, 
 
 
 @pytest.mark.parametrize("precision", ["uint8", "int16"])
-@pytest.mark.parametrize(("gain", "warns"), [(1, False), (2, True)])
-def test_inputs_that_saturate_are_named(net, caplog, precision, gain, warns):
+def test_inputs_that_saturate_are_named(net, precision):
     path = saved(net, net.MatMul(net.input(8, 32, name="sensor"), net.weights(32, 4)))
     package = tvm_vx.compile(path, "imx8mp", calibration=net.samples(32), precision=precision)
-    tvm_vx.run(package, {"sensor": net.samples(4)["sensor"] * gain})
-    assert ("'sensor' reaches" in caplog.text) == warns
+    tvm_vx.run(package, net.samples(4))
+    with pytest.raises(tvm_vx.AccuracyError, match="'sensor' reaches"):
+        tvm_vx.run(package, {"sensor": net.samples(4)["sensor"] * 6})
 
 
 def chaotic_model(corrupted=None):

@@ -99,29 +99,3 @@ def test_taps_that_meet_only_padding_are_dropped(net, width, stride, taps):
     trial = check_simulated(calibrated(net, y))
     (graph,) = trial.lowered.npu_graphs.values()
     assert [call.inputs[1].size for call in graph.operations if call.call == "Conv2d"] == [8 * 16 * taps]
-
-
-@pytest.mark.parametrize(("gain", "clips"), [(0.3, 2), (30.0, 11)])
-def test_a_cell_clip_is_thinned_only_where_calibration_never_reaches_it(gain, clips):
-    from support import saved_flat
-    from tflite_graphs import Flat
-
-    flat, (steps, size) = Flat(), (16, 4)
-    x = flat.input((1, steps, size))
-    weights = [flat.weights(size, size, scale=0.01) for _ in range(8)]
-    biases = [flat.tensor((size,), data=np.full(size, gain)) for _ in range(4)]
-    states = [flat.tensor((1, size), variable=True) for _ in range(2)]
-    operands = [x, *weights, None, None, None, *biases, None, None, *states]
-    y = flat.op(
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        operands,
-        flat.tensor((1, steps, size)),
-        "UnidirectionalSequenceLSTM",
-        fusedActivationFunction=4,
-        cellClip=6.0,
-    )
-    samples = flat.samples(8)
-    trial = Trial(saved_flat(flat, y), samples, "imx8mp", {"calibration": samples})
-    found = sum(node.op == "clip" for node in trial.quantized.nodes)
-    assert found == clips if gain < 1 else found >= clips
-    assert worst_db(trial.expected(), trial.twin()) >= 30

@@ -160,9 +160,9 @@ def test_booleans_cross_the_ports_of_a_version_that_lacks_them(net, needs, tmp_p
         np.testing.assert_array_equal(*outputs.values(), samples["mask"] & (samples["x"] > 0))
 
 
-def test_an_export_warns_if_the_simulator_is_far_from_the_twin(model, monkeypatch, caplog):
+def test_an_export_fails_if_the_simulator_is_far_from_the_twin(model, monkeypatch):
     compiled(model, "imx8mp", precompile=True)
-    assert "far from the twin's" not in caplog.text
     simulated = self_tests._simulated
     monkeypatch.setattr(self_tests, "_simulated", lambda *given: [each[::-1] for each in simulated(*given)])
-    assert "far from the twin's" in compiled(model, "imx8mp", precompile=True).manifest["notes"][-1]
+    with pytest.raises(tvm_vx.SdkError, match="far from the twin's"):
+        compiled(model, "imx8mp", precompile=True)

@@ -234,9 +234,11 @@ def test_ordinary_arrays_just_work(vxc, digits_package, save):
 def test_float_data_for_a_quantized_input_is_quantized_with_a_note(vxc, net):
     y = net.Neg(net.DequantizeLinear(net.input(3, dtype="int8"), np.float32(0.5), np.int8(4)))
     vxc("compile", saved(net, y), "--target", "imx8mp", "-o", "q.tar")
-    np.save("in.npy", [1.0, -2.4, 500])
+    np.save("in.npy", [1.0, -2.4, 62])
     assert "quantized" in vxc("run", "q.tar", "-i", "in.npy", "-o", "out.npz")[2]
     assert np.load("out.npz")[y].tolist() == [-1, 2.5, -61.5]
+    np.save("in.npy", [1.0, 128, 255])
+    refused(vxc("run", "q.tar", "-i", "in.npy"), "save them as int8")
 
 
 HOSTILE = '=x"); system("touch owned"); /* \\\n<script>alert(1)</script>$(touch owned) ../é\x1b[2J'

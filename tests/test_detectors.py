@@ -11,6 +11,7 @@ from support import saved, saved_flat
 from tflite_graphs import Flat
 
 import tvm_vx
+from tvm_vx.accuracy.average_precision import average_precision
 from tvm_vx.accuracy.detections import DetectionCount
 from tvm_vx.accuracy.detectors import Found, recognise
 from tvm_vx.report.reference import source_runtime
@@ -126,14 +127,16 @@ def test_a_tflite_model_is_cut_before_an_unknown_operator():
     assert tvm_vx.verify(path, package, samples).passed
 
 
-def test_kept_lost_and_invented_follow_the_rule():
-    def found(*rows):
-        return Found(np.array([[x, 0, x + 10, 10] for x, _, _ in rows], float), *np.array(rows).T[1:])
+def found(*rows):
+    boxes = np.array([[x, 0, x + 10, 10] for x, _, _ in rows], float)
+    return Found(boxes, *np.array(rows).T[1:], np.arange(len(rows)))
 
+
+def test_kept_lost_and_invented_follow_the_rule():
     source = found((0, 1, 0.9), (20, 1, 0.41), (40, 1, 0.5), (60, 1, 0.5), (80, 1, 0.3), (100, 1, 0.39))
     ours = found((2, 1, 0.8), (20, 1, 0.26), (40, 2, 0.5), (64, 1, 0.2), (80, 1, 0.6))
     count = DetectionCount.of("yolox", [(source, ours)])
-    assert (count.source, count.kept, count.lost, count.ours, count.invented, count.holds) == (4, 2, 2, 3, 1, False)
+    assert (count.source, count.kept, count.lost, count.ours, count.invented) == (4, 2, 2, 3, 1)
     assert (count.score_drift, count.mean_iou) == pytest.approx((0.125, (8 / 12 + 1) / 2))
 
 
@@ -148,7 +151,7 @@ def test_heads_are_recognised_and_decoded(kind):
     head = recognise("auto", [outputs], (64, 32))
     assert head.kind == kind
     np.testing.assert_allclose(
-        np.hstack([np.ravel(x) for x in head.detections(outputs, 0.25)]), [12, 8, 28, 16, 2, 0.72], 1e-5
+        np.hstack([np.ravel(x) for x in head.detections(outputs, 0.25)]), [12, 8, 28, 16, 2, 0.72, 10], 1e-5
     )
 
 
@@ -177,7 +180,7 @@ def test_a_detector_from_photos_to_drawn_boxes(net, vxc, tmp_path):
     write_blob_photos(tmp_path / "photos", net.random)
     model, compiling = saved(net, blob_detector(net)), ("--target", "imx8mp", "--calibration", "photos", "--std", "255")
     code, printed, _ = vxc("compile", model, *compiling)
-    assert (code, "detections kept" in printed) == (0, True)
+    assert (code, "AP50-95 of" in printed) == (0, True)
     code, printed, _ = vxc("verify", model, "module.tar", "-i", "photos", "--json", "--draw", "drawn")
     found = json.loads(printed)["detections"]
     assert (code, found["kind"], found["source"] > 20, found["lost"]) == (0, "yolov8", True, 0)
@@ -187,3 +190,56 @@ def test_a_detector_from_photos_to_drawn_boxes(net, vxc, tmp_path):
     code, printed, _ = vxc("verify", model, "module.tar", "-i", "photos", "--detections", "yolov8")
     assert (code, "FAIL" in printed and "lost" in printed) == (1, True)
     assert vxc("verify", model, "module.tar", "-i", "photos", "--detections", "ssd")[0] == 2
+
+
+def test_average_precision_follows_its_formula():
+    """One box has an IoU of 9/11, a false one comes second, and the third label is missed."""
+    source = found((0, 1, 0.9), (20, 1, 0.6), (40, 1, 0.3), (60, 1, 0.2))
+    ours = found((1, 1, 0.9), (80, 1, 0.8), (20, 1, 0.7), (40, 2, 0.1))
+    loose, tight = (1 + 2 / 3) / 3, (1 / 3) / 3
+    assert average_precision([(source, ours)]) == pytest.approx(0.7 * loose + 0.3 * tight)
+
+
+def test_boxes_that_are_all_kept_but_coarse_fail(net, vxc, tmp_path):
+    write_blob_photos(tmp_path / "photos", net.random)
+    model, moved = saved(net, net.Add(blob_detector(net), 0.0)), Net()
+    offsets = np.float32([1, 1, 0, 0, 0, 0, 0])[:, None]
+    tvm_vx.compile(saved(moved, moved.Add(blob_detector(moved), offsets)), "llvm", tmp_path / "m.tar", std=255)
+    code, printed, _ = vxc("verify", model, "m.tar", "-i", "photos", "--json")
+    result = json.loads(printed)
+    assert result["detections"]["kept"] > 0.9 * result["detections"]["source"]
+    assert (code, result["task"]["name"], result["task"]["floor"]) == (
+        1,
+        "detect",
+        0.85,
+    )
+    assert result["task"]["score"] == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_detectors_other_output_gets_the_target(net, tmp_path):
+    write_blob_photos(tmp_path / "photos", net.random)
+    head, weights = blob_detector(net), net.weights(8, 3, 1, 1)
+    depth = net.Sub(*(net.Tanh(net.Conv("x", each)) for each in (weights, weights + net.weights(8, 3, 1, 1) / 50)))
+    package = tvm_vx.compile(model := saved(net, [head, depth]), "imx8mp", calibration=tmp_path / "photos", std=255)
+    result = tvm_vx.verify(model, package, tmp_path / "photos")
+    assert (result.detections.score > 0.9, result.outputs[1].sqnr_db > 25) == (True, True)
+
+
+@pytest.mark.parametrize("suppressed", [False, True])
+def test_key_points_are_judged(suppressed, tmp_path):
+    def posing(gain):
+        net = Net()
+        if not suppressed:
+            head = blob_detector(net)
+            return net, net.Concat(head, net.Mul(net.Slice(head, [0], [2], [1]), gain), axis=1)
+        picks, rows = with_nms(net)
+        points = net.Mul(net.Squeeze(net.input(1, 40, 6), [0]), gain)
+        return net, [rows, net.Gather(points, net.Gather(picks, 2, axis=1))]
+
+    net, outputs = posing(2.0)
+    write_blob_photos(tmp_path / "photos", net.random)
+    inputs, pixels = (net.samples(4), {}) if suppressed else (tmp_path / "photos", {"std": 255})
+    for gain, passes in ((2.0, True), (2.6, False)):
+        package = tvm_vx.compile(saved(*posing(gain)), "llvm", **pixels)
+        result = tvm_vx.verify(saved(net, outputs), package, inputs, detections="auto" if suppressed else "yolov8")
+        assert (result.detections.passed, result.passed) == (True, passes)

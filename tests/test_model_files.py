@@ -140,3 +140,20 @@ def test_a_constant_with_surplus_data_is_called_damaged(net):
     onnx.save(model, path)
     with pytest.raises(tvm_vx.InputError, match="truncated or damaged"):
         tvm_vx.load(path)
+
+
+@pytest.mark.parametrize("condition", [None, np.array(True)])
+def test_nested_loops_are_refused_by_their_product(net, condition):
+    def loop(depth, source):
+        names = [f"{name}{depth}" for name in ("count", "going", "value", "goes_on", "result")]
+        work = loop(depth - 1, names[2]) if depth else onnx.helper.make_node("Sin", names[2:3], ["x"])
+        work.output[0] = names[4]
+        ports = [onnx.ValueInfoProto(name=name) for name in names]
+        nodes = [onnx.helper.make_node("Identity", names[1:2], names[3:4]), work]
+        body = onnx.helper.make_graph(nodes, "body", ports[:3], ports[3:])
+        return onnx.helper.make_node("Loop", [trips, going, source], ["y"], body=body)
+
+    trips, going = net.Identity(np.array(2000)), "" if condition is None else net.Identity(condition)
+    net.nodes.append(loop(1, net.input(1, 4)))
+    with pytest.raises(tvm_vx.InputError, match="4,000,000 steps"):
+        tvm_vx.load(saved(net, "y"))

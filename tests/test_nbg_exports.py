@@ -82,9 +82,9 @@ def test_every_chip_has_a_version_that_can_be_written():
 
 
 def test_a_graph_that_a_version_cannot_hold_is_refused_at_compile_time(layers, tmp_path):
-    path, samples = layers
+    path, options = layers[0], {"calibration": layers[1], "precision": "uint8"}
     with pytest.raises(tvm_vx.UnsupportedError, match=r"(?s)The layer '\w+'.*0x10014 cannot hold work for the.*--nbg"):
-        tvm_vx.compile(path, "a733", tmp_path / "x.nb", output_format="nbg", nbg_version="10014", calibration=samples)
+        tvm_vx.compile(path, "a733", tmp_path / "x.nb", output_format="nbg", nbg_version="10014", **options)
     assert not list(tmp_path.iterdir())
 
 

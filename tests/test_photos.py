@@ -56,9 +56,9 @@ def test_integer_inputs_take_the_pixels(net, photos, dtype, shift):
 def test_letterbox_and_crop_are_centred(photos):
     from onnx_graphs import Net
 
-    boxed = echoed(echo(Net(), 1, 16, 16, 3, fit="letterbox", pad_value=7), photos / "0.png")[0]
+    boxed = echoed(echo(Net(), 1, 16, 16, 3, std=1, fit="letterbox", pad_value=7), photos / "0.png")[0]
     np.testing.assert_array_equal(boxed, np.pad(smooth_pixels(0), [(2, 2), (0, 0), (0, 0)], constant_values=7))
-    cropped = echoed(echo(Net(), 1, 12, 12, 3, fit="crop"), photos / "0.png")[0]
+    cropped = echoed(echo(Net(), 1, 12, 12, 3, std=1, fit="crop"), photos / "0.png")[0]
     np.testing.assert_array_equal(cropped, smooth_pixels(0)[:, 2:14])
 
 
@@ -75,9 +75,8 @@ def test_an_ordinary_folder(net, tmp_path, caplog):
     for stray in ("Thumbs.db", "._1.jpg", "notes.txt"):
         (tmp_path / stray).write_text("x")
     with caplog.at_level("INFO"):
-        values = echoed(echo(net, 1, 12, 16, 3), tmp_path)[:, 0]
-    assert "Skipped 3 file(s)" in caplog.text
-    assert "With no --std" in caplog.text
+        values = echoed(echo(net, 1, 12, 16, 3, std=1), tmp_path)[:, 0]
+    assert "Skipped 2 file(s)" in caplog.text
     assert np.abs(values[:5] - smooth_pixels(0)).mean((1, 2, 3)).max() < 4
     np.testing.assert_array_equal(
         values[5:], np.broadcast_to(np.asarray(photo.convert("L"))[..., None], (2, 12, 16, 3))
@@ -88,12 +87,14 @@ def test_a_list_saved_on_windows(net, photos):
     (listed := photos.parent / "set.TXT").write_bytes(
         '\r\n.\\photos\\2.png\r\n\r\n"photos/0.png" 17 \r\n'.encode("utf-8-sig")
     )
-    np.testing.assert_array_equal(echoed(echo(net, 1, 12, 16, 3), listed)[:, 0], [smooth_pixels(2), smooth_pixels(0)])
+    np.testing.assert_array_equal(
+        echoed(echo(net, 1, 12, 16, 3, std=1), listed)[:, 0], [smooth_pixels(2), smooth_pixels(0)]
+    )
 
 
 def test_bad_photos_and_flags_are_named(net, photos, vxc):
     model = saved(net, net.Relu(net.input(1, 3, 12, 16)))
-    compiling = ("compile", model, "--target", "imx8mp", "--calibration")
+    compiling = ("compile", model, "--target", "imx8mp", "--std", "255", "--calibration")
     (photos / "7.png").write_bytes((photos / "7.png").read_bytes()[:90])
     (listed := photos / "list.txt").write_text("0.png\ngone.png\n")
     for arguments, complaint in (
@@ -185,3 +186,69 @@ def test_a_classifier_reports_agreement_and_a_segmenter_its_masks(net, photos, v
     assert (tmp_path / "v.html").read_text().count("<img") == 8
     assert "[16, 1, 10, 24, 32]" in vxc("run", "m.tar", "-i", photos, "--fill-mode", "zeros")[1]
     assert vxc("verify", model, "m.tar", "-i", photos, "--draw", photos)[0] == 2
+
+
+GREY = np.arange(256, dtype=np.uint16).reshape(16, 16)
+INK = np.dstack([0 * GREY] * 3 + [255 - GREY]).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "refusal"),
+    [
+        ("deep.pgm", GREY * 257, None),
+        ("deep.png", GREY * 257, None),
+        ("ink.png", INK, None),
+        ("real.tiff", (GREY / 255).astype(np.float32), "floating-point"),
+        ("wide.tiff", GREY.astype(np.int32) * 257, "32-bit"),
+        ("sensor.png", GREY * 16, "at most 12"),
+    ],
+)
+def test_a_deep_or_transparent_photo_is_read_as_it_looks_or_refused(net, tmp_path, name, pixels, refusal):
+    Image.fromarray(pixels).save(tmp_path / name)
+    package = echo(net, 1, 1, 16, 16, std=1)
+    if refusal:
+        with pytest.raises(tvm_vx.InputError, match=refusal):
+            echoed(package, tmp_path / name)
+    else:
+        np.testing.assert_allclose(echoed(package, tmp_path / name)[0, 0], GREY, atol=1)
+
+
+def test_a_folder_gives_all_its_visible_samples(net, photos, tmp_path):
+    for name in ("preview.png", "photos/.ipynb_checkpoints/0.png", "__MACOSX/photos/0.png", "photos/._0.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(smooth_pixels(0)).save(tmp_path / name)
+    (photos / "loop").symlink_to(tmp_path)
+    np.save(tmp_path / "stray.npy", np.zeros((1, 3, 12, 16)))
+    model = saved(net, net.Relu(net.input(1, 3, 12, 16)))
+    assert len(echoed(tvm_vx.compile(model, "llvm", std=1), tmp_path)) == 17
+    (arrays := tmp_path / "arrays").mkdir()
+    np.save(arrays / "s0.npy", net.samples(4)["x"])
+    (arrays / "._s0.npy").write_bytes(bytes(64))
+    assert tvm_vx.compile(model, "imx8mp", calibration=arrays).manifest["calibration"]["set_aside"] == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"fit": "crop"}, "--std 255 for 0 to 1"),
+        ({"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}, "--mean 123.675,116.28,103.53 --std 58.395,"),
+        ({"mean": 0.5, "std": 0.5}, "mean --mean 127.5 --std 127.5"),
+        ({"mean": 0.5, "std": 255}, "mean --mean 127.5 --std 255"),
+        ({"mean": 128, "std": 1 / 128}, "mean --mean 128 --std 128"),
+    ],
+)
+def test_pixels_are_never_guessed(net, given, meant):
+    with pytest.raises(tvm_vx.InputError, match=meant):
+        echo(net, 1, 3, 12, 16, **given)
+
+
+def test_photos_need_a_package_that_was_told_their_scale(net, photos):
+    with pytest.raises(tvm_vx.InputError, match="need --std"):
+        echoed(echo(net, 1, 3, 12, 16), photos)
+
+
+def test_a_model_that_quantizes_its_input_shows_a_wrong_scale(net):
+    grid = np.float32(1 / 127.5), np.int8(0)
+    model = saved(net, net.Relu(net.DequantizeLinear(net.QuantizeLinear(net.input(1, 3, 12, 16), *grid), *grid)))
+    with pytest.raises(tvm_vx.InputError, match=r"probably mean --mean 128 --std 127\.5"):
+        tvm_vx.compile(model, "llvm", std=1)

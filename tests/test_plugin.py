@@ -281,7 +281,7 @@ def module_of_several():
 
 def several_db():
     module, samples = module_of_several()
-    pipeline = tvm_vx.relax_pipeline(calibration={"main": {"x": samples}, "other": {"z": samples}})
+    pipeline = tvm_vx.relax_pipeline(calibration={"main": {"x": samples}, "other": {"z": samples}}, precision="uint8")
     ours, theirs = (
         relax.VirtualMachine(tvm.compile(module, "llvm", relax_pipeline=each), tvm.cpu())
         for each in (pipeline, "default")
@@ -328,6 +328,7 @@ def test_a_module_is_tuned_and_its_records_apply(tmp_path):
     weights = relax.const(random.normal(0, 0.1, (8, 16, 3, 3)), "float32")
     module = relax_module(lambda x: relax.op.nn.conv2d(x, weights, strides=2), (1, 16, 31, 31))
     options = {"calibration": {"x0": np.float32(random.normal(0, 1, (4, 1, 16, 31, 31)))}, "opt_level": 1}
+    options["precision"] = "uint8"
     assert tvm_vx.tune(module, "imx8mp", tmp_path / "records", trials=3, **options).npu["changes"]
     plain, tuned = (
         str(partition_for_vx(module, tuning_records=each, run_codegen=False, **options))

@@ -154,11 +154,8 @@ def test_a_normalization_survives_a_silent_input(net):
 
 
 def test_a_constant_tensor_gives_no_zero_scale(net):
-    y, zeros = (
-        net.Add(net.MatMul(net.input(1, 4), net.weights(4, 3)), np.float32([1, 2, 3])),
-        {"x": np.zeros((3, 1, 4), np.float32)},
-    )
-    trial = calibrated(net, y, zeros)
+    dead = net.Relu(net.Sub(net.Tanh(net.input(1, 4)), 2.0))
+    trial = calibrated(net, net.Add(net.MatMul(dead, net.weights(4, 3)), np.float32([1, 2, 3])))
     assert min(node.format.scale for node in trial.lowered.partitioned.whole.nodes if node.format) > 0
     assert worst_db(trial.expected(), trial.twin()) > 35
 

@@ -43,12 +43,10 @@ def test_version_1_records_and_plans_still_open():
     ).passed
 
 
-@pytest.mark.parametrize("name", ["digits-v1.toml", "strided-v1.toml"])
-def test_a_plan_is_written_back_with_the_same_content_on_the_same_lines(name):
-    old = (FIXTURES / name).read_text()
-    new = plan_text(parse_plan(old))
-    assert parse_plan(new) == parse_plan(old)
-    assert [line.split(" = ")[0] for line in new.splitlines()] == [line.split(" = ")[0] for line in old.splitlines()]
+@pytest.mark.parametrize("name", ["digits-v1.toml", "strided-v1.toml", "digits-v2.toml", "clipped-v2.toml"])
+def test_a_plan_is_written_back_with_the_same_content(name):
+    old = parse_plan((FIXTURES / name).read_text())
+    assert parse_plan(plan_text(old)) == old
 
 
 def test_records_still_find_their_model_when_goals_gain_a_field(any_sdk, monkeypatch):

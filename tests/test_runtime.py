@@ -163,11 +163,12 @@ def test_a_driver_crash_under_the_virtual_machine_is_still_an_sdk_error(net):
             runner.run(samples)
 
 
-@pytest.mark.parametrize(("gain", "warnings"), [(1, 0), (255, 1), (np.nan, 1)])
-def test_input_far_outside_the_calibrated_range_is_reported(digits_package, caplog, gain, warnings):
-    with np.errstate(invalid="ignore"):
-        tvm_vx.run(digits_package, np.load(DIGITS_TEST)["image"] * np.float32(gain))
-    assert caplog.text.count("Calibrate on data like this") == warnings
+@pytest.mark.parametrize(("gain", "cause"), [(255, "saturates the range"), (np.nan, "holds NaN")])
+def test_input_far_outside_the_calibrated_range_is_an_error(digits_package, gain, cause):
+    images = np.load(DIGITS_TEST)["image"]
+    tvm_vx.run(digits_package, images)
+    with pytest.raises(tvm_vx.AccuracyError, match=f"Sample 0: .*{cause}.*200 of the 200"):
+        tvm_vx.run(digits_package, images * np.float32(gain))
 
 
 def test_a_package_refuses_a_cpu_that_lacks_its_features(digits_package, monkeypatch):
@@ -186,9 +187,8 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
         "Cannot write"
         in subprocess.run([sys.executable, "-B", "-c", script, path], capture_output=True, text=True).stderr
     )
-    with pytest.raises(KeyboardInterrupt), files.replacing(path) as draft:
-        draft.write_bytes(b"half")
-        raise KeyboardInterrupt
+    with pytest.raises(tvm_vx.InputError, match="Cannot write"):
+        files.write_together({path: b"new", path / "inside": b"new"})
     assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [("out.tar", b"old")]
 
 

@@ -20,6 +20,7 @@ from tvm_vx.codegen.cpu import schedules
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.cycles import CycleModel
 from tvm_vx.compiler import Compilation
+from tvm_vx.ir.plan import Retired
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.report.reference import source_runtime
 from tvm_vx.runtime import sdk
@@ -262,7 +263,7 @@ def test_a_tuned_plan_is_applied_only_to_its_own_graph(monkeypatch):
         records.add(Record("model", compilation.target.chip.simulator_id, model_key(compilation), {}, 1, details), {})
         assert [each.levels for each in applied(records, compilation)[1].layers.values()] == [levels]
     nudged = replace(usual, layers={name: replace(each, nudges=b"1") for name, each in usual.layers.items()})
-    assert len({plan_key(each) for each in (usual, nudged, replace(usual, unreached_clips=("x",)))}) == 3
+    assert len({plan_key(each) for each in (usual, nudged, replace(usual, retired=Retired({}, ("x",))))}) == 3
 
 
 def test_a_gain_that_a_price_list_calls_a_loss_is_not_safe():

@@ -13,6 +13,7 @@ from tvm_vx.runtime.weights import LIST_SUFFIX, Stored, Unpacking, list_text
 _OWN_BLOCK = "cpu/codes.weights"
 # An entry in the list takes as much room as this many numbers.
 _FEWEST = 64
+_LONGEST_IN_PLACE = 8192
 
 
 def exact_codes(constant: Node) -> Array | None:
@@ -54,10 +55,8 @@ class WeightStore:
         """Where `constant_at` finds any constant."""
         codes = exact_codes(constant) if constant.is_real else None
         content = (constant.value if codes is None else codes).tobytes()
-        if constant.size < _FEWEST:
-            found: dict[str, Any] = {"base64": base64.b64encode(content).decode()}
-        else:
-            found = dict(zip(("file", "offset"), self._place(content, may_add=True) or ()))
+        where = self._place(content, may_add=len(content) > _LONGEST_IN_PLACE) if constant.size >= _FEWEST else None
+        found = dict(zip(("file", "offset"), where)) if where else {"base64": base64.b64encode(content).decode()}
         reading = {"reading": constant.format.to_json()} if constant.format and codes is not None else {}
         return {**found, **reading, "shape": [int(extent) for extent in constant.shape], "dtype": constant.dtype}
 

@@ -72,14 +72,14 @@ def compile(
     """
     request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name)
     request.check(parse_target(target), dump_code)
-    reads = [*(model.files if isinstance(model, Model) else [model]), options.get("quantization")]
+    records = Records(tuning_records)
+    compilation = Compilation(model, target, Options(**options))
+    reads = [*compilation.source.files, options.get("quantization")]
     destinations = Destinations([*reads, *files_in(options.get("calibration"))], force)
-    request.claim(destinations, parse_target(target).chip)
+    request.claim(destinations, compilation.target.chip)
     dump_paths = {kind: dumps.beside(output, kind) for kind in dump_code if output is not None}
     for path in (save_quantization, *dump_paths.values()):
         destinations.claim(path)
-    records = Records(tuning_records)
-    compilation = Compilation(model, target, Options(**options))
     compilation.may_use_the_cpu = output_format not in outputs.NPU_ONLY
     # The VX delegate declines an operator that gives int16, and runs each conversion as a graph of its own.
     compilation.widens_ports = output_format == "tflite"

@@ -12,7 +12,8 @@ _COUNTED_PER_SAMPLE = 8192
 _KEPT_SHARE = 0.9999
 _ROUNDING = 12 * 255**2
 """uint8's noise is the square of its range over this."""
-_MOST_TAILS = 2.0
+# The headroom is at most this many tails, over the root of the number of samples.
+_MOST_TAILS = 16.0
 # Before a few samples have shown it, a tail is taken to be this share of the range.
 _USUAL_TAIL, _SAMPLES_FOR_A_TAIL = 0.1, 4
 # A sample that was set aside and goes this far past the others' peak is no longer ignored.
@@ -51,7 +52,7 @@ class _End:
         spread = math.sqrt(max(self.squares / self.count - (self.total / self.count) ** 2, 0))
         tail = max(spread * math.sqrt(6) / math.pi, _USUAL_TAIL * width * (self.count < _SAMPLES_FOR_A_TAIL))
         worth = _ROUNDING * tail / width / (self.count * size)
-        return tail * min(math.log(max(worth, 1)), _MOST_TAILS)
+        return tail * min(math.log(max(worth, 1)), _MOST_TAILS / math.sqrt(self.count))
 
 
 @dataclass
@@ -137,5 +138,5 @@ class Distribution:
         low, high = self._cut(method, *seen)
         if roomy and (width := seen[1] - seen[0]):
             under, over = (end.headroom(width, self._size) for end in (self._lower, self._upper))
-            low, high = seen[0] - under if under else low, seen[1] + over if over else high
+            low, high = low - under, high + over
         return max(low, limits[0]), min(high, limits[1])

@@ -12,8 +12,10 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tvm_vx.accuracy.average_precision import LEAST_SCORE, SUPPRESSION, average_precision
 from tvm_vx.accuracy.detections import DetectionNoise
 from tvm_vx.accuracy.detectors import Candidates, boxes_and_scores, recognise
+from tvm_vx.accuracy.extras import NAME as EXTRAS
 from tvm_vx.accuracy.levels import level_of
 from tvm_vx.accuracy.measure import PartAccuracy
 from tvm_vx.accuracy.readings import Ranking, readings
@@ -35,6 +37,8 @@ FORMAT_VERSION = 1
 _UNLIKE_CALIBRATION = 2.0
 # Near a tie, a softmax magnifies a small change of its logits. If those are right, its scores may fall to this.
 _LEAST_AT_A_TIE_DB = 10.0
+# A photo has a few objects, so its own AP50-95 scatters far round the floor that holds for many photos.
+_LEAST_ON_ONE_PHOTO = 0.6
 _EVERYTHING = (-math.inf, math.inf)
 
 
@@ -139,13 +143,19 @@ class RangeWatch:
             for name, signal, noise in zip(values.names, values.signals, values.noise(0, got))
         ]
 
+    def _detection_parts(self, head: Candidates, expected: Sequence[Array], got: Sequence[Array]) -> list[PartAccuracy]:
+        drift = DetectionNoise(head, self._ports, [expected])
+        parts = drift.figures(drift.noise(0, got)[None])
+        theirs, ours = (head.detections(side, LEAST_SCORE, SUPPRESSION) for side in (expected, got))
+        finds_enough = average_precision([(theirs, ours)]) >= _LEAST_ON_ONE_PHOTO
+        return [part for part in parts if not finds_enough or EXTRAS in part.part]
+
     def _worst(self, expected: Sequence[Array], got: Sequence[Array]) -> PartAccuracy | None:
         if not self._carried and all(np.array_equal(a, b, equal_nan=True) for a, b in zip(expected, got)):
             return None
         parts: list[PartAccuracy] = []
         if head := self._head(expected):
-            drift = DetectionNoise(head, self._ports, [expected])
-            parts += drift.figures(drift.noise(0, got)[None])
+            parts += self._detection_parts(head, expected, got)
         for at in range(self._judged):
             own = [] if head and at in head.outputs else self._parts(at, expected[at], got[at])
             if (logits := self._logits.get(at)) and _least(own) >= _LEAST_AT_A_TIE_DB:

@@ -95,7 +95,7 @@ def with_cheap_accuracy(
     def widened(units: Sequence[Unit]) -> Decisions:
         return {**best, **dict.fromkeys(units, WIDE)}
 
-    narrow = [unit for unit in best if best[unit] != WIDE and WIDE in unit.options]
+    narrow = [unit for unit in best if best[unit] in (FULL_LEVELS, REQUANTIZED) and WIDE in unit.options]
     audible = _AUDIBLE_SHARE * sum(map(noise, narrow))
     group = [unit for unit in together if unit in narrow]
     group = group if sum(map(noise, group)) > audible and is_cheap(widened(group)) else []

@@ -28,8 +28,9 @@ class Unvaried:
         judged = self._given.difference(excused)
         if judged and judged.issubset(uniform) and any(self._first[name].size > 1 for name in judged):
             name = min(judged)
+            value = self._first[name].flat[0] + 0
             raise InputError(
-                f"--calibration: every value of '{name}' is {self._first[name].flat[0] + 0:g}, which says nothing about "
+                f"--calibration: every value of '{name}' is {value:g}, which says nothing about "
                 "its range. Give real samples."
             )
         return sorted(judged.intersection([*uniform, *few]))
