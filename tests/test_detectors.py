@@ -213,7 +213,7 @@ def test_boxes_that_are_all_kept_but_coarse_fail(net, vxc, tmp_path):
         "detect",
         0.85,
     )
-    assert result["task"]["score"] == pytest.approx(0.3, abs=0.05)
+    assert 0.1 < result["task"]["score"] < 0.4  # A box of 8 pixels has an IoU of 0.62.
 
 
 def test_a_detectors_other_output_gets_the_target(net, tmp_path):

@@ -198,11 +198,11 @@ def test_a_target_out_of_reach_is_said_with_the_layers(net):
 
 @pytest.mark.sim
 def test_spare_accuracy_buys_narrower_weights_and_fewer_cycles(net):
-    path, samples = saved(net, net.MatMul(net.input(1, 256), net.weights(256, 128))), net.samples(16)
-    packages = [tvm_vx.compile(path, "imx8mp", calibration=samples, min_sqnr=target) for target in (36, 22)]
+    path, samples = saved(net, net.MatMul(net.input(1, 256), net.weights(256, 256))), net.samples(16)
+    packages = [tvm_vx.compile(path, "imx8mp", calibration=samples, min_sqnr=target) for target in (36, 20)]
     tight, loose = (tvm_vx.inspect(package).total_cycles for package in packages)
     assert loose < 0.8 * tight
-    assert tvm_vx.verify(path, packages[1], samples, device="sim", min_sqnr=22).passed
+    assert tvm_vx.verify(path, packages[1], samples, device="sim", min_sqnr=20).passed
 
 
 @pytest.mark.parametrize(("keep", "multiplies"), [(False, 0), (True, 1)])

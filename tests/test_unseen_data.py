@@ -152,3 +152,9 @@ def test_a_result_under_the_floor_is_not_written_unless_it_was_asked_for(net, vx
     code, _, said = vxc(*compiling, "-o", "wrong.tar")
     assert (code, "likely to be wrong" in said, (tmp_path / "wrong.tar").exists()) == (1, True, False)
     assert vxc(*compiling, "--min-sqnr", "-60", "-o", "lower.tar")[0] == 0
+
+
+def test_an_input_far_wider_than_its_clip_keeps_the_values_inside(net):
+    model, inside = saved(net, net.Clip(net.input(1, 8), -1.0, 1.0)), net.samples(4)["x"]
+    samples = np.sign(net.samples(16)["x"]) * 1000
+    assert worst(model, samples, inside, precision="uint8") >= 30

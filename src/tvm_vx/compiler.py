@@ -17,7 +17,7 @@ from tvm_vx.calibrate.plan_file import check_channels, check_plan, naming, read_
 from tvm_vx.calibrate.plan_upgrade import upgraded
 from tvm_vx.calibrate.planner import Goal, Outcome, Planner
 from tvm_vx.calibrate.provenance import check_model, provenance_of, with_preprocessing
-from tvm_vx.calibrate.statistics import Previewed, streamed
+from tvm_vx.calibrate.stream import Previewed, streamed
 from tvm_vx.calibrate.variations import Variations
 from tvm_vx.calibrate.without_data import fp16_risks, plan_without_data
 from tvm_vx.codegen import heads

@@ -58,8 +58,11 @@ def _peak(limits: Range) -> float:
     return max(-limits[0], limits[1], 0.0)
 
 
-def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
-    """For each node, the range outside which its users cannot tell one value from another."""
+def wanted_ranges(graph: Graph, saturating: bool, whole_ports: bool = True) -> dict[Node, Range]:
+    """For each node, the range outside which its users cannot tell one value from another.
+
+    With `whole_ports`, all of an input or output is wanted.
+    """
     wanted: dict[Node, Range] = {}
 
     def by(user: Node) -> Range:
@@ -75,7 +78,7 @@ def wanted_ranges(graph: Graph, saturating: bool) -> dict[Node, Range]:
 
     for node in reversed(graph.nodes):
         needs = [by(user) for user in graph.users[node]]
-        is_a_port = node.is_a(ops.Input) or graph.is_output(node)
+        is_a_port = whole_ports and (node.is_a(ops.Input) or graph.is_output(node))
         wanted[node] = _EVERYTHING if is_a_port or not needs else _hull(needs)
     return wanted
 
@@ -138,9 +141,12 @@ class Ties:
         for name, nodes in self._by_name.items():
             needs = [_hull([ranges[node] for node in nodes]) for ranges in (saturated, self._wanted)]
             self.own[name] = self._single(name, distributions[name], method, *needs)
+        heeded = wanted_ranges(graph, True, whole_ports=False)
         for node in self._nodes:
             self._pin(node, node in carried or node in carried.values())
             own = self.own[self.names[node]]
+            # A port keeps its whole range, of which a clip or a sigmoid after it may heed only a few steps.
+            own.pinned |= bool(np.ptp(own.narrow) > _PACKED_RATIO * np.ptp(heeded[node]))
             own.pinned, own.exact = own.pinned or node in exact or node in wide, own.exact or node in exact
         self._leaders = {name: name for name in self.own}
         self._tie_copies()

@@ -11,7 +11,7 @@ from tvm_vx.codegen.cpu.store import WeightStore
 from tvm_vx.ir import ops
 from tvm_vx.ir.activations import clip_limits
 from tvm_vx.ir.formats import is_integer
-from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.plan import Plan, names
 from tvm_vx.ir.storage import graph_to_json
 
@@ -19,17 +19,24 @@ from tvm_vx.ir.storage import graph_to_json
 _ROOM_IN_UINT8 = 1.25
 
 
+def _is_cut_at_once(graph: Graph, given: Node, plan: Plan) -> bool:
+    """Whether a layer in integers reads an input as it is."""
+    named, copies = names(graph), graph.onwards([given], lambda node: node.copies_values)
+    layers = (plan.layers.get(named[user]) for node in copies for user in graph.users[node])
+    return any(layer and is_integer(layer.input.format) for layer in layers)
+
+
 def calibrated_limits(graph: Graph, plan: Plan, carried: set[str]) -> dict[str, list[float]]:
-    """For inputs in 16 bits, which hold more than the integer tensors after them do."""
+    """For inputs in 16 bits or more, which hold more than the integer tensors after them do."""
     named, limits = names(graph), {}
     for node in graph.inputs:
         entry = plan.tensors.get(named[node])
-        if not entry or entry.precision not in ("fp16", "int16") or entry.low >= entry.high or node.name in carried:
+        if not entry or entry.precision == "uint8" or entry.low >= entry.high or node.name in carried:
             continue
         after = [named[each] for each in graph.onwards([node], lambda _: True)]
         precisions = {plan.tensors[name].precision for name in after if name in plan.tensors}
         precisions |= {plan.layers[name].input.precision for name in after if name in plan.layers}
-        if precisions & {"uint8", "int16"}:
+        if precisions & {"uint8", "int16"} and (entry.precision != "fp32" or _is_cut_at_once(graph, node, plan)):
             share = _ROOM_IN_UINT8 / HEADROOM if "uint8" in precisions else 1
             limits[node.name] = [entry.low * share, entry.high * share]
     return limits

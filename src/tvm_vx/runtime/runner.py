@@ -135,8 +135,7 @@ class Runner:
         package, model = self.package, self._model
         if (paths := photo_paths(inputs, *model)) is None:
             return None
-        if not package.manifest.get("preprocessing"):
-            package.preprocessing.check_scaling()
+        package.preprocessing.check_scaling()
         is_one = isinstance(inputs, (str, Path)) and paths == [Path(inputs)]
         return Photos(paths, package.preprocessing, *model[:2], stacked=not is_one)
 
