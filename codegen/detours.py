@@ -29,6 +29,12 @@ def _step(node: Node) -> float | None:
     return max(node.format.scales) if node.is_real and node.format and not node.format.is_float else None
 
 
+def _adds_into_finer_steps(node: Node) -> bool:
+    made, *given = (_step(each) for each in (node, *node.args))
+    is_int16 = node.format is not None and node.format.dtype == "int16"
+    return is_int16 and all(made and step and made < step for step in given)
+
+
 def _rescales_too_far(node: Node) -> bool:
     """As in the dead branches of a model that was trained with quantization, where a step can be 10⁻³⁵."""
     if (made := _step(node)) is None:
@@ -49,7 +55,9 @@ def goes_through_fp32(lowering: Lowering, node: Node) -> bool:
         formats = [npu_format(node.args[0]), npu_format(node)]
         return not is_one_call(node) or formats[0].dtype == "int16" or float_for(formats) == FP32
     if node.is_a(ops.Add, ops.Subtract) and node.format is not None:
-        return _adds_unlike_steps(node) and lowering.chip.has_fault("unlike-int16-sum")
+        return (_adds_unlike_steps(node) and lowering.chip.has_fault("unlike-int16-sum")) or (
+            _adds_into_finer_steps(node) and lowering.chip.has_fault("finer-int16-sum")
+        )
     if not node.is_a(*_THROUGH_FP16, ops.Softplus) or node.format is None:
         return False
     x, result, chip = lowering.tensor(node.args[0]), npu_format(node), lowering.chip

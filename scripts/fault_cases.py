@@ -248,6 +248,11 @@ def _uint8_to_int16(net: Net, sizes: Shape, kernel: Shape, **window: Any) -> Any
     return _int16(net, net.Conv(x, _codes(net, net.weights(2, 1, *kernel, scale=0.5)), **window))
 
 
+def _deep_depthwise(net: Net) -> Any:
+    x = _uint8(net, net.input(1, 4100, 1, 2), 1 / 32)
+    return _int16(net, net.Conv(x, _codes(net, net.weights(8200, 1, 1, 3, scale=0.5)), group=4100, pads=[0, 1, 0, 2]))
+
+
 def _widened_and_rectified(net: Net) -> Any:
     x = _uint8(net, net.input(1, 16, 8, 8), 1 / 32)
     return _int16(net, net.Relu(_int16(net, net.Conv(x, _codes(net, net.weights(16, 16, 1, 1))))))
@@ -256,6 +261,12 @@ def _widened_and_rectified(net: Net) -> Any:
 def _narrowed_and_summed(net: Net) -> Any:
     y = net.Conv(_int16(net, net.input(1, 16, 8, 8)), _int16(net, net.Identity(net.weights(16, 16, 1, 1)), 2.0**-14))
     return _uint8(net, net.Add(_uint8(net, y, 1 / 24), _uint8(net, net.input(1, 16, 8, 8), 1 / 24)), 1 / 16)
+
+
+def _finer_sum(net: Net) -> Any:
+    weights = (_int16(net, net.Identity(net.weights(16, 16, 1, 1)), 2.0**-14) for _ in range(2))
+    terms = [_int16(net, net.Conv(_int16(net, net.input(1, 16, 8, 8)), each), 2.0**-11) for each in weights]
+    return _int16(net, net.Add(*terms))
 
 
 def _less_a_convolution(net: Net) -> Any:
@@ -350,6 +361,7 @@ CASES: dict[str, list[Case]] = {
         ModelCase(lambda net: net.MatMul(net.input(1, 70_000), net.weights(70_000, 2, scale=0.01)), "fp16")
     ],
     "long-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (8200,), (3,)))],
+    "deep-mixed-depthwise": [ModelCase(_deep_depthwise)],
     "strided-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 1), strides=[1, 2]))],
     "two-tap-row": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 2)))],
     "one-axis-dilation": [ModelCase(lambda net: _uint8_to_int16(net, (256,), (7,), dilations=[12], pads=[36, 36]))],
@@ -358,6 +370,7 @@ CASES: dict[str, list[Case]] = {
     "reshaped-fused-product": [ModelCase(_gated_flat_image), ModelCase(_gated_flat_image, "int16")],
     "widening-relu": [ModelCase(_widened_and_rectified, "fp32")],
     "narrowing-fused-sum": [ModelCase(_narrowed_and_summed, "fp32")],
+    "finer-int16-sum": [ModelCase(_finer_sum, "fp32")],
     "swapped-fused-difference": [ModelCase(_less_a_convolution)],
     "reshaped-fused-relu": [ModelCase(_rectified_sum, "fp16")],
     "rows-padded-average": [ModelCase(_average_of_padded_rows, "fp16")],

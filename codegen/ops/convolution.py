@@ -86,9 +86,12 @@ def _leaves_the_engine(layer: Node, chip: Chip) -> bool:
     """Whether the driver gives the layer to the shader, which takes only one type, or else to its software."""
     (source, weights, _), (down, across) = layer.args, layer.as_(ops.Weighted).strides
     longest = layer.shape[0] if layer.is_a(ops.Dense) else max(*source.shape[2:], *layer.shape[2:])
+    is_deep_and_grouped = layer.as_(ops.Weighted).groups > 1 and layer.shape[1] > _LONGEST_NN_AXIS
     strides_one_plane = source.shape[1] == 1 and weights.size == weights.shape[0] and down != across
-    return (longest > _LONGEST_NN_AXIS and chip.has_fault("long-mixed-convolution")) or (
-        (strides_one_plane or source.size == source.shape[0]) and chip.has_fault("strided-mixed-convolution")
+    return (
+        (longest > _LONGEST_NN_AXIS and chip.has_fault("long-mixed-convolution"))
+        or (is_deep_and_grouped and chip.has_fault("deep-mixed-depthwise"))
+        or ((strides_one_plane or source.size == source.shape[0]) and chip.has_fault("strided-mixed-convolution"))
     )
 
 

@@ -191,7 +191,7 @@ class Bound:
     def _partial_sums_error(self, node: Node, operands: Sequence[Interval]) -> Array | float:
         """A kernel that is too large for the engine is summed in pieces, and each piece is rounded to 16 bits."""
         layer = self._plan.layers.get(self._names[node])
-        if self._chip is None or layer is None or layer.input.precision not in _STEPS_TO_PEAK:
+        if self._chip is None or layer is None or layer.input.precision == self._stored[node].precision == "fp32":
             return 0
         pieces = math.prod(math.ceil(taps / self._chip.kernel_limit) for taps in node.args[1].shape[2:])
         x, weights, bias = (each.magnitude for each in operands)
