@@ -28,28 +28,28 @@ test-long: sdk
 
 # For example: make zoo ZOO="yolov8n_int8 --target a311d"
 zoo: sdk
-	$(BIN)/python scripts/run_zoo.py --write $(ZOO)
+	$(BIN)/python -m scripts.zoo.run --write $(ZOO)
 
 exports: sdk
-	$(BIN)/python scripts/export_corpus.py --write
+	$(BIN)/python -m scripts.boards.export_corpus --write
 
 corpus: sdk
-	$(BIN)/python scripts/corpus_table.py
-	$(BIN)/python scripts/benchmark_npu.py
-	$(BIN)/python scripts/benchmark_cpu.py
+	$(BIN)/python -m scripts.benchmarks.corpus_table
+	$(BIN)/python -m scripts.benchmarks.npu
+	$(BIN)/python -m scripts.benchmarks.cpu
 
 fuzz: sdk
-	$(BIN)/python scripts/onnx_node_tests.py
-	$(BIN)/python scripts/seeded_bugs.py
-	$(BIN)/python scripts/differential.py --graphs 2000 --large 10 --jobs 2
-	$(BIN)/python scripts/differential.py --graphs 700 --large 3 --simulator --jobs 2
-	$(BIN)/python scripts/differential.py --graphs 70 --large 3 --exported --jobs 2
-	$(BIN)/python scripts/survey_neighbours.py
-	$(BIN)/python scripts/mutations.py --inputs 10000
+	$(BIN)/python -m scripts.fuzz.onnx_node_tests
+	$(BIN)/python -m scripts.fuzz.seeded_bugs
+	$(BIN)/python -m scripts.fuzz.differential --graphs 2000 --large 10 --jobs 2
+	$(BIN)/python -m scripts.fuzz.differential --graphs 700 --large 3 --simulator --jobs 2
+	$(BIN)/python -m scripts.fuzz.differential --graphs 70 --large 3 --exported --jobs 2
+	$(BIN)/python -m scripts.boards.survey_neighbours
+	$(BIN)/python -m scripts.fuzz.mutations --inputs 10000
 
 # For example: make survey SURVEY="--chips a733 flat-pool"
 survey: sdk
-	$(BIN)/python scripts/survey_faults.py $(SURVEY)
+	$(BIN)/python -m scripts.boards.survey_faults $(SURVEY)
 
 sdk: $(VENV)/installed
 	$(if $(HAS_SIMULATOR),$(BIN)/vxc sdk install)

@@ -4,15 +4,18 @@ Accuracy is the twin's least cosine to the source over the test samples, of the 
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
-from reporting import print_header, print_row, timed_compile
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tvm_vx
-from tvm_vx.report.reference import source_runtime
-from tvm_vx.report.timing import size
-from tvm_vx.target.costs.prices import board_of
+from scripts.common.reporting import print_header, print_row, timed_compile
+from tvm_vx.runtime.timing import size
+from tvm_vx.target.cost.prices import board_of
+from tvm_vx.verification.sources.runtimes import source_runtime
 
 
 def compiled(model: Path, package: Path, flags: list[str]) -> tuple[float, int]:
@@ -24,7 +27,7 @@ def compiled(model: Path, package: Path, flags: list[str]) -> tuple[float, int]:
 
 def accuracy(model: Path, package: tvm_vx.Package) -> tuple[float, str | None]:
     if model.suffix == ".pt2":
-        from tvm_vx.report.pytorch_runtime import PyTorch
+        from tvm_vx.verification.sources.pytorch import PyTorch
 
         source = PyTorch(model)
     else:

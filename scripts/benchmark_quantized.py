@@ -7,22 +7,25 @@ against the source runtime. Nothing here has run on silicon.
 import argparse
 import logging
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from reporting import print_header, print_row, timed_compile
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tvm_vx
-from tvm_vx.codegen.cycles import CycleModel
+from scripts.common.reporting import print_header, print_row, timed_compile
+from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
+from tvm_vx.export.stored_graphs import npu_graphs
 from tvm_vx.formats import Array, sqnr_db
-from tvm_vx.report.inspection import npu_graphs
-from tvm_vx.report.reference import source_runtime
-from tvm_vx.runtime import sdk
-from tvm_vx.runtime.package import Package
+from tvm_vx.package.archive import Package
+from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target import find_chip
-from tvm_vx.target.costs.lists import LISTS, tally_of
+from tvm_vx.target.cost.lists import LISTS, tally_of
+from tvm_vx.verification.sources.runtimes import source_runtime
 
 
 def compiled_by(checkout: Path, model: Path, target: str) -> Package:
@@ -32,7 +35,7 @@ def compiled_by(checkout: Path, model: Path, target: str) -> Package:
         return Package.open(package)
 
 
-def milliseconds(package: Package, cycle_model: CycleModel) -> list[float]:
+def milliseconds(package: Package, cycle_model: DriverCompiler) -> list[float]:
     (graph,) = npu_graphs(package).values()
     tally = tally_of(cycle_model.blocks(graph))
     return [prices.milliseconds(tally) for prices in LISTS.values()]
@@ -58,7 +61,7 @@ def main() -> None:
     arguments, gains = parser.parse_args(), []
     logging.disable(logging.WARNING)
     print_header(["Model", "Theirs, ms", "Ours, ms", *(f"Gain, {name}" for name in LISTS), "Their dB", "Our dB"])
-    with CycleModel(sdk.require(), find_chip(arguments.target).simulator_id) as cycle_model:
+    with DriverCompiler(sdk.require(), find_chip(arguments.target).simulator_id) as cycle_model:
         for model in arguments.models:
             packages = compiled_by(arguments.against, model, arguments.target), tvm_vx.compile(model, arguments.target)
             theirs, ours = (milliseconds(package, cycle_model) for package in packages)

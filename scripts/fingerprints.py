@@ -11,10 +11,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import corpus
-from reporting import corpus_parser, in_fresh_processes, peak_megabytes
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tvm_vx
+from scripts.common import corpus
+from scripts.common.reporting import corpus_parser, in_fresh_processes, peak_megabytes
 
 
 def fingerprint(job: tuple[corpus.Entry, str]) -> dict[str, Any]:

@@ -7,21 +7,25 @@ import argparse
 import json
 import math
 import statistics
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import published
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import tomlkit
-from doc_sections import PERFORMANCE, section
-from published import Timing
-from reporting import print_header, print_row
 from scipy.optimize import least_squares
 
+from scripts.benchmarks import published
+from scripts.benchmarks.published import Timing
+from scripts.common.doc_sections import PERFORMANCE, section
+from scripts.common.reporting import print_header, print_row
 from tvm_vx.formats import Array
-from tvm_vx.target.costs.prices import PRICES_FILE, REFERENCE_CHIP, SPREAD, board_of
+from tvm_vx.target.cost.prices import PRICES_FILE, REFERENCE_CHIP, SPREAD, board_of
 
 # Each price starts from a guess and moves only as far as the times demand. One that no timed model uses stays put.
 GUESSES = {

@@ -1,15 +1,15 @@
 import os
 import shutil
 
-import corpus
 import hypothesis
 import pytest
-from onnx_graphs import Net
-from support import DIGITS
 
 import tvm_vx
+from scripts.common import corpus
+from scripts.common.onnx_graphs import Net
+from tests.support import DIGITS
 from tvm_vx.cli import main
-from tvm_vx.runtime import sdk
+from tvm_vx.runtime.driver import sdk
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

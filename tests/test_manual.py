@@ -11,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from flag_reference import PAGE, tables
-from onnx_graphs import Net
-from support import DIGITS, ROOT, stateful_net
-from test_detectors import blob_detector, write_blob_photos
+
+from scripts.common.onnx_graphs import Net
+from scripts.docs.flag_reference import PAGE, tables
+from tests.support import DIGITS, ROOT, stateful_net
+from tests.tasks.test_detectors import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
 PAGES += ["deployment", "tuning"]
@@ -74,7 +75,7 @@ def test_the_detector_example(folder):
 
 
 def test_the_reference_is_that_of_the_parser():
-    assert tables() in PAGE.read_text(), "Run scripts/flag_reference.py --write."
+    assert tables() in PAGE.read_text(), "Run scripts/docs/flag_reference.py --write."
 
 
 def test_each_listed_message_is_in_the_code():

@@ -15,7 +15,7 @@ from tvm_vx.codegen.cpu.schedules import Schedule, default_schedule
 from tvm_vx.codegen.cpu.store import WeightStore
 from tvm_vx.errors import UnsupportedError, first_line
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, parameter
+from tvm_vx.ir.builders.builder import Builder, parameter
 from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax import own_ops
 from tvm_vx.ir.relax.opaque import relax_type, static_result

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from tvm_vx.codegen.cpu.loops import Buffer, Code, Expr
 from tvm_vx.formats import Array
-from tvm_vx.ir.lifetimes import Life, aligned, places
+from tvm_vx.ir.analysis.lifetimes import Life, aligned, places
 
 PRIVATE = "tvm_vx.private"
 _STATUS = tvm.ir.PrimType("int32")

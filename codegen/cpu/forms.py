@@ -3,10 +3,10 @@
 from tvm_vx.codegen.cpu.fusion import is_view, rounding_of
 from tvm_vx.codegen.cpu.store import exact_codes
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
-from tvm_vx.ir.decomposition import decomposed
+from tvm_vx.ir.builders.builder import Builder
+from tvm_vx.ir.builders.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node, substitute
-from tvm_vx.relay_passes.lower_deconv import subpixel
+from tvm_vx.relay_passes.forms.lower_deconv import subpixel
 
 _WIDEST_CONCAT = 32
 

@@ -22,12 +22,12 @@ from tvm_vx.codegen.cpu.sums import Filters, integers_of
 from tvm_vx.codegen.cpu.values import Operand
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import parameter
+from tvm_vx.ir.builders.builder import parameter
 from tvm_vx.ir.graph import Graph, Node, Origin, items, tuple_node
 from tvm_vx.ir.relax.calls import TirCall
 from tvm_vx.ir.relax.opaque import relax_type
 from tvm_vx.ir.relax.writer import FunctionWriter
-from tvm_vx.runtime.weights import Unpacking
+from tvm_vx.package.weights import Unpacking
 
 _CALL_TIR, _CALL_PURE, _CALL_PACKED = (
     tvm.ir.Op.get(f"relax.{name}") for name in ("call_tir", "call_pure_packed", "call_dps_packed")

@@ -9,7 +9,7 @@ from tvm.target import codegen
 
 from tvm_vx.codegen.cpu.dots import Dot, dot_for
 from tvm_vx.errors import InputError, choices_hint, first_line
-from tvm_vx.runtime.machine import CHECKED_FEATURES, present_features
+from tvm_vx.runtime.cpu import CHECKED_FEATURES, present_features
 from tvm_vx.target import Host
 
 

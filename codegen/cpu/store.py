@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_vx.formats import FP32, Array
 from tvm_vx.ir.graph import Node
-from tvm_vx.runtime.weights import LIST_SUFFIX, Stored, Unpacking, list_text
+from tvm_vx.package.weights import LIST_SUFFIX, Stored, Unpacking, list_text
 
 _OWN_BLOCK = "cpu/codes.weights"
 # An entry in the list takes as much room as this many numbers.

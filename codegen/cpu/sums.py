@@ -18,7 +18,7 @@ from tvm_vx.codegen.cpu.values import Index, Values
 from tvm_vx.formats import FP32, Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.runtime.weights import Packing, Unpacking
+from tvm_vx.package.weights import Packing, Unpacking
 
 Vectors = Callable[[Expr], Sequence[Expr]]
 _BYTES = ("int8", "uint8")

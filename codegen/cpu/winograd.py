@@ -20,7 +20,7 @@ from tvm_vx.codegen.cpu.loops import Buffer, Expr, block_start, blocks, unravel
 from tvm_vx.codegen.cpu.products import Finish, First, Product, Tap
 from tvm_vx.formats import Array
 from tvm_vx.ir.graph import Node
-from tvm_vx.runtime.weights import Packing
+from tvm_vx.package.weights import Packing
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 

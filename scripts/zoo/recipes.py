@@ -4,8 +4,8 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
+from scripts.zoo.sources import Sources, Unavailable
 from tvm_vx.files import read_text
-from zoo.sources import Sources, Unavailable
 
 FOLDER = Path(__file__).resolve().parents[2] / "examples" / "zoo"
 

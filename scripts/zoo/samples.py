@@ -12,9 +12,9 @@ import scipy.io.wavfile
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageDraw, ImageFont
 
+from scripts.zoo.recipes import FOLDER
+from scripts.zoo.sources import Sources
 from tvm_vx.formats import Array
-from zoo.recipes import FOLDER
-from zoo.sources import Sources
 
 _DATA = tomllib.loads((FOLDER / "data" / "sources.toml").read_text())
 _RATE = 16_000

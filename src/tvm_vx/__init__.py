@@ -6,26 +6,24 @@ Each name is imported when it is first used, so that a board, and TVM's plugin h
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tvm_vx import moved
-
 if TYPE_CHECKING:
     from tvm_vx.api import compile, inspect, verify
     from tvm_vx.errors import AccuracyError, InputError, SdkError, UnsupportedError, VxError
     from tvm_vx.frontend import load
+    from tvm_vx.integration.relax_api import partition_for_vx, relax_pipeline
     from tvm_vx.options import Options
-    from tvm_vx.relax_api import partition_for_vx, relax_pipeline
-    from tvm_vx.runtime.package import Package
+    from tvm_vx.package.archive import Package
     from tvm_vx.runtime.runner import Runner, run
     from tvm_vx.runtime.self_test import selftest
     from tvm_vx.tuning.session import tune
 
 _HOMES = {
     "api": ("compile", "inspect", "verify"),
-    "relax_api": ("partition_for_vx", "relax_pipeline"),
+    "integration.relax_api": ("partition_for_vx", "relax_pipeline"),
     "errors": ("AccuracyError", "InputError", "SdkError", "UnsupportedError", "VxError"),
     "frontend": ("load",),
     "options": ("Options",),
-    "runtime.package": ("Package",),
+    "package.archive": ("Package",),
     "runtime.runner": ("Runner", "run"),
     "runtime.self_test": ("selftest",),
     "tuning.session": ("tune",),
@@ -49,8 +47,6 @@ __all__ = [
     "tune",
     "verify",
 ]
-
-moved.install()
 
 
 def __getattr__(name: str) -> Any:

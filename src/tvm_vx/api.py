@@ -7,7 +7,6 @@ from typing import Any, Unpack
 import numpy as np
 
 from tvm_vx.codegen.cpu.machine import machine_for
-from tvm_vx.compiler import Compilation
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
 from tvm_vx.export import dumps, outputs
@@ -15,21 +14,22 @@ from tvm_vx.export.packaging import PLAN_FILE, Packager
 from tvm_vx.files import PathLike
 from tvm_vx.formats import FLOOR_DB, Array
 from tvm_vx.frontend.model import Model
-from tvm_vx.ir.collector import collecting_rarely, give_back_memory
-from tvm_vx.ir.plan import Plan
+from tvm_vx.inspection.estimate import Estimate
+from tvm_vx.inspection.report import Report, inspect_package
+from tvm_vx.ir.garbage import collecting_rarely, give_back_memory
 from tvm_vx.options import OptionKeywords, Options, Unstated
-from tvm_vx.report.comparison import Settings, compare
-from tvm_vx.report.estimation import Estimate
-from tvm_vx.report.inspection import Report, inspect_package
-from tvm_vx.report.layer_errors import accumulated_errors
-from tvm_vx.report.verification import Verification
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.photos import files_in
+from tvm_vx.package.archive import Package
+from tvm_vx.quantization.plan import Plan
+from tvm_vx.runtime.inputs.photos import files_in
 from tvm_vx.runtime.runner import Runner
+from tvm_vx.stages import Compilation
 from tvm_vx.target import Target, parse_target
 from tvm_vx.tuning.candidates import applied, is_tuned
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
+from tvm_vx.verification.comparison import Settings, compare
+from tvm_vx.verification.layers.errors import accumulated_errors
+from tvm_vx.verification.result import Verification
 
 _FLOOR_DB = Unstated(FLOOR_DB)
 

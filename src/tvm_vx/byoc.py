@@ -7,25 +7,25 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tvm_vx.codegen.extern import source_module
-from tvm_vx.codegen.lower import lower_region
-from tvm_vx.codegen.lowering import OPS, Refusal
-from tvm_vx.codegen.npu_graph import NpuGraph
-from tvm_vx.codegen.placement import place
-from tvm_vx.codegen.statements import DATA_TYPES
+from tvm_vx.codegen.npu.graph import NpuGraph
+from tvm_vx.codegen.npu.graph_builder import OPS, Refusal
+from tvm_vx.codegen.npu.lower_region import lower_region
+from tvm_vx.codegen.npu.statements import DATA_TYPES
+from tvm_vx.codegen.partition.placement import place
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import FP32
+from tvm_vx.integration.source_module import source_module
+from tvm_vx.integration.tvm_context import current_target, is_simulated, pass_options
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builders.builder import Builder
+from tvm_vx.ir.builders.decomposition import decomposed
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.decomposition import decomposed
 from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.plan import Plan
 from tvm_vx.ir.relax.calls import matched_function, without_composites
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.pipeline import Pipeline
+from tvm_vx.quantization.plan import Plan
 from tvm_vx.target import Chip, find_chip
-from tvm_vx.tvm_context import current_target, is_simulated, pass_options
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.files import PathLike
-from tvm_vx.runtime.samples import Data
+from tvm_vx.runtime.inputs.samples import Data
 
 PRECISIONS = ("auto", "uint8", "int16", "fp16", "fp32")
 CALIBRATION_METHODS = ("auto", "minmax", "percentile", "mse")

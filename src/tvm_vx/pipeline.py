@@ -9,12 +9,12 @@ from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices
-from tvm_vx.ir.formats import is_integer
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import Arrangement, Plan
 from tvm_vx.ir.relax.passes import GraphPass
-from tvm_vx.relay_passes.recognise_composites import is_one_call
-from tvm_vx.target import Chip, costs, find_chip
+from tvm_vx.quantization.plan import Arrangement, Plan
+from tvm_vx.quantization.rounding.weights import is_integer
+from tvm_vx.relay_passes.canonical.recognise_composites import is_one_call
+from tvm_vx.target import Chip, cost, find_chip
 
 DEFAULT_OPT_LEVEL = 2
 # Without these, the result would not be the kind of package that was asked for.
@@ -99,7 +99,7 @@ class Pipeline:
 
     def _form_passes(self, chip: Chip, choices: Choices) -> list[GraphPass]:
         """These change no number, so tuning tries their choices on one quantized graph."""
-        native = costs.prefers_native_deconv(chip)
+        native = cost.prefers_native_deconv(chip)
         return [
             passes.LowerDeconv(choices, "subpixel" if self.opt_level and not native else "native"),
             passes.TrimKernels(),

@@ -10,7 +10,7 @@ def _generate(*arguments: Any) -> Any:
 
 
 def _pipeline(**options: Any) -> Any:
-    from tvm_vx.relax_api import relax_pipeline
+    from tvm_vx.integration.relax_api import relax_pipeline
 
     return relax_pipeline(**options)
 
@@ -31,7 +31,7 @@ def register() -> None:
         from tvm.relax import pipeline
         from tvm.relax.backend import pattern_registry
 
-        from tvm_vx.patterns import patterns
+        from tvm_vx.integration.patterns import patterns
         from tvm_vx.target import TAG_PREFIX, chips
 
         if "vx" not in pipeline.PIPELINE_MAP:

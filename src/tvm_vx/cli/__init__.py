@@ -16,7 +16,7 @@ _INTERNAL_ERROR = 70
 
 
 def _say(kind: str, text: object) -> None:
-    from tvm_vx.report.tables import printable
+    from tvm_vx.terminal import printable
 
     print(f"{kind}: {printable(text)}", file=sys.stderr)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from tvm_vx.cli.values import listed, numbers
 from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, Options
-from tvm_vx.runtime.cameras import CAMERAS
-from tvm_vx.runtime.preprocessing import CHANNEL_ORDERS, FITS, PAD_VALUE
+from tvm_vx.package.cameras import CAMERAS
+from tvm_vx.package.preprocessing import CHANNEL_ORDERS, FITS, PAD_VALUE
 
 _DEVICES = ("cpu", "sim", "npu")
 _INPUTS_HELP = "an .npz keyed by input name, a lone .npy, a photo, or a folder or list of photos"

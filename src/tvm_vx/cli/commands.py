@@ -17,18 +17,19 @@ from typing import Any
 import numpy as np
 
 import tvm_vx
+from tvm_vx import terminal
 from tvm_vx.cli import values
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import AccuracyError, InputError, SdkError
 from tvm_vx.formats import Array
 from tvm_vx.options import Options
-from tvm_vx.report import tables, timing
-from tvm_vx.runtime import sdk
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.photos import files_in
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.archive import Package
+from tvm_vx.package.ports import Port
+from tvm_vx.runtime import timing
+from tvm_vx.runtime.driver import sdk
+from tvm_vx.runtime.inputs.photos import files_in
+from tvm_vx.runtime.inputs.samples import Batch, Sample, npz_of, read_arrays
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.runtime.samples import Batch, Sample, npz_of, read_arrays
 
 _DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "tflite": "module.tflite", "c": "module", "cpp": "module"}
 
@@ -71,14 +72,14 @@ def compile_command(arguments: Namespace) -> None:
     )
     manifest = package.manifest
     if arguments.print_pass_times:
-        tables.print_table(["pass", "ms"], ([name, 1000 * taken] for name, taken in seconds.items()))
+        terminal.print_table(["pass", "ms"], ([name, 1000 * taken] for name, taken in seconds.items()))
     placed = (
         f": {len(manifest['regions'])} NPU region(s), {len(manifest['fallbacks'])} fallback(s)"
         if package.target != "llvm"
         else ""
     )
-    print(tables.printable(f"Wrote {output} for {package.target}{placed}"))
-    tables.print_fallbacks(manifest["fallbacks"])
+    print(terminal.printable(f"Wrote {output} for {package.target}{placed}"))
+    terminal.print_fallbacks(manifest["fallbacks"])
     if summary := timing.compile_summary(package):
         print(summary)
 
@@ -189,7 +190,7 @@ def _print_run(arguments: Namespace, package: Package, batch: Batch, results: _R
         )
         return
     for each in described:
-        print(tables.printable(f"{each['name']}: {each['dtype']} {each['shape']}"))
+        print(terminal.printable(f"{each['name']}: {each['dtype']} {each['shape']}"))
     for number, row in enumerate(top or ()):
         print(f"sample {number}: " + ", ".join(f"{each['index']} ({each['value']:.4g})" for each in row))
     if times_ms:
@@ -203,12 +204,12 @@ def _print_run(arguments: Namespace, package: Package, batch: Batch, results: _R
 
 def selftest_command(arguments: Namespace) -> int:
     test = tvm_vx.selftest(arguments.package, device=arguments.device)
-    print(tables.printable(test))
+    print(terminal.printable(test))
     return test.error.exit_code if test.error else int(not test.passed)
 
 
 def verify_command(arguments: Namespace) -> int:
-    from tvm_vx.report.verdict import print_verification
+    from tvm_vx.verification.text import print_verification
 
     destinations = Destinations([arguments.package], arguments.force)
     destinations.claim(arguments.html)
@@ -224,9 +225,9 @@ def verify_command(arguments: Namespace) -> int:
 
 
 def inspect_command(arguments: Namespace) -> None:
-    from tvm_vx.report.inspection import is_a_layer_table
-    from tvm_vx.report.inspection_text import print_report
-    from tvm_vx.report.page import render_page
+    from tvm_vx.inspection.page import report_page
+    from tvm_vx.inspection.report import is_a_layer_table
+    from tvm_vx.inspection.text import print_report
 
     destinations = Destinations([arguments.package], arguments.force)
     destinations.claim(arguments.csv, is_a_layer_table)
@@ -235,7 +236,7 @@ def inspect_command(arguments: Namespace) -> None:
     if arguments.csv:
         destinations.write({arguments.csv: report.to_csv().encode()})
     if arguments.html:
-        destinations.write({arguments.html: render_page(report)})
+        destinations.write({arguments.html: report_page(report)})
     if arguments.json:
         print(json.dumps(report.to_json(), indent=1))
     elif not (arguments.csv or arguments.html):
@@ -246,14 +247,14 @@ def tune_command(arguments: Namespace) -> None:
     settings = _given(arguments, "trials", "threads", "rpc_tracker", "rpc_key")
     result = tvm_vx.tune(arguments.model, arguments.target, arguments.output, **settings, **_options(arguments))
     for line in result.lines():
-        print(tables.printable(line))
-    print(tables.printable(f"Compile with --tuning-records {arguments.output} and the same options."))
+        print(terminal.printable(line))
+    print(terminal.printable(f"Compile with --tuning-records {arguments.output} and the same options."))
 
 
 def runtime_command(arguments: Namespace) -> None:
     from tvm_vx.export.light_runtime import write_wheel
 
-    print(tables.printable(f"Wrote {write_wheel(arguments.output, arguments.force)}"))
+    print(terminal.printable(f"Wrote {write_wheel(arguments.output, arguments.force)}"))
 
 
 def sdk_command(arguments: Namespace) -> None:
@@ -270,9 +271,9 @@ def sdk_command(arguments: Namespace) -> None:
         for name, value in {**installed.environment(chip.simulator_id), "TIM_VX_ROOT": installed.root, **roots}.items():
             print(f"export {name}={shlex.quote(str(value))}")
         return
-    print(tables.printable(f"SDK {installed.version} at {installed.root}"))
+    print(terminal.printable(f"SDK {installed.version} at {installed.root}"))
     if arguments.action == "status":
-        from tvm_vx.codegen.worker import runs_a_tiny_graph
+        from tvm_vx.codegen.npu.worker import runs_a_tiny_graph
 
         if not runs_a_tiny_graph(installed, chip.simulator_id):
             raise SdkError("The simulator gave a wrong result for a tiny graph. Run `vxc sdk install` again.")
@@ -283,7 +284,7 @@ def targets_command(arguments: Namespace) -> None:
     from tvm_vx.target import chips
 
     if arguments.faults:
-        from tvm_vx.report import faults
+        from tvm_vx.inspection import faults
 
         print(faults.faults_page(), end="")
         return
@@ -292,16 +293,16 @@ def targets_command(arguments: Namespace) -> None:
         for chip in chips().values()
     ]
     headers = ["target", "chip", "simulator id", "board API", "NBG version"]
-    tables.print_table(headers, [*rows, ["llvm", "the CPU alone", None, None, None]])
+    terminal.print_table(headers, [*rows, ["llvm", "the CPU alone", None, None, None]])
     print("For a chip that is not listed, give its simulator id as the target.")
 
 
 def ops_command(arguments: Namespace) -> None:
-    from tvm_vx.report import operators
+    from tvm_vx.inspection import operators
 
     if arguments.markdown:
         print(operators.operators_page(), end="")
         return
     for source, names in operators.imported_operators().items():
         print(f"{source} ({len(names)}): {', '.join(names)}\n")
-    tables.print_table(["on the NPU", "notes"], operators.npu_operators())
+    terminal.print_table(["on the NPU", "notes"], operators.npu_operators())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.errors import InputError
-from tvm_vx.runtime.samples import read_arrays
+from tvm_vx.runtime.inputs.samples import read_arrays
 
 _SHAPE_ENTRY = re.compile(r"\s*([^\s\[\]](?:[^\[\]]*[^\s\[\]])?)\s*:\s*\[([^\[\]]*)\]\s*,?\s*")
 _SIZE = re.compile(r"[0-9]{1,12}")

@@ -5,20 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tvm_vx.codegen.avoidance import WAYS_WITHIN_A_REGION, Avoidance, Avoided, Way
-from tvm_vx.codegen.cycles import CycleModel
-from tvm_vx.codegen.lowering import Refusal
-from tvm_vx.codegen.narrowing import failing_calls
-from tvm_vx.codegen.npu_graph import NpuGraph
-from tvm_vx.codegen.worker import tiny_graph
-from tvm_vx.compiler import Lowered
+from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
+from tvm_vx.codegen.npu.graph import NpuGraph
+from tvm_vx.codegen.npu.graph_builder import Refusal
+from tvm_vx.codegen.npu.workarounds.bisection import failing_calls
+from tvm_vx.codegen.npu.workarounds.unknown_faults import WAYS_WITHIN_A_REGION, Avoidance, Avoided, Way
+from tvm_vx.codegen.npu.worker import tiny_graph
 from tvm_vx.errors import DriverError, UnsupportedError
 from tvm_vx.export.nbg_versions import VersionError, in_version
 from tvm_vx.progress import waiting
-from tvm_vx.runtime import precompiled
-from tvm_vx.runtime.sdk import Sdk
+from tvm_vx.runtime.driver import precompiled
+from tvm_vx.runtime.driver.sdk import Sdk
+from tvm_vx.stages import Lowered
 from tvm_vx.target import Chip
-from tvm_vx.target.costs import Block
+from tvm_vx.target.cost import Block
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Accepted:
 
 
 class _Exporter:
-    def __init__(self, model: CycleModel, chip: Chip, wanted: Wanted) -> None:
+    def __init__(self, model: DriverCompiler, chip: Chip, wanted: Wanted) -> None:
         self._model, self._chip, self._wanted = model, chip, wanted
 
     def nbgs(self, graph: NpuGraph, name: str) -> dict[str, bytes]:
@@ -106,7 +106,7 @@ def accepted(lower: Callable[[Avoided], Lowered], sdk: Sdk, chip: Chip, wanted: 
     """The first lowering of which the driver exports every region. `lower` is told which layers to treat otherwise."""
     avoided: dict[str, Avoidance] = {}
     lowered = lower(avoided)
-    with CycleModel(sdk, chip.simulator_id) as model:
+    with DriverCompiler(sdk, chip.simulator_id) as model:
         exporter = _Exporter(model, chip, wanted)
         while True:
             nbgs: dict[str, bytes] = {}

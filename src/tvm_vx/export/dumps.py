@@ -1,11 +1,11 @@
 """The code of a compiled model, as text to read."""
 
-from tvm_vx.codegen.partition import as_module
-from tvm_vx.compiler import Lowered
+from tvm_vx.codegen.partition.regions import as_module
 from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.export.packaging import Packager
 from tvm_vx.files import PathLike
 from tvm_vx.ir.relax.passes import module_of
+from tvm_vx.stages import Lowered
 from tvm_vx.target import Target
 
 _COMMENTS = {"relax": "#", "cpp": "//", "ll": ";"}

@@ -12,8 +12,8 @@ from tvm_vx.files import PathLike
 
 _ROOT = Path(__file__).parents[1]
 MODULES = (
-    *("__init__", "__main__", "destinations", "errors", "files", "formats", "limits", "moved", "options"),
-    *("cli/*", "runtime/*", "report/__init__", "report/tables", "report/timing"),
+    *("__init__", "__main__", "destinations", "errors", "files", "formats", "limits", "options", "terminal"),
+    *("cli/*", "package/*", "runtime/**/*"),
 )
 _METADATA = """\
 Metadata-Version: 2.1

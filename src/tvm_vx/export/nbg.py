@@ -8,10 +8,11 @@ from typing import Any
 
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
-from tvm_vx.runtime import exports, precompiled
-from tvm_vx.runtime.nbg import MAGIC, Header
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.archive import Package
+from tvm_vx.package.ports import Port
+from tvm_vx.runtime import exported_files
+from tvm_vx.runtime.driver import precompiled
+from tvm_vx.runtime.driver.nbg import MAGIC, Header
 
 DESCRIPTION_VERSION = 1
 
@@ -73,28 +74,28 @@ def described(package: Package) -> tuple[bytes, dict[str, Any]]:
     """The NBG of a precompiled package, and its description."""
     binary = package.files[precompiled.member(OneGraph.of(package).region["name"])]
     description = _for_users(package, f"0x{Header.of(binary).version:X}")
-    return binary, description | {exports.KEY: exports.entry_for(package, binary)}
+    return binary, description | {exported_files.KEY: exported_files.entry_for(package, binary)}
 
 
 def is_an_untouched_description(path: Path) -> bool:
     """What users read in it follows from its self-test, so an edit shows."""
     description = dict(json.loads(path.read_bytes()))
-    manifest = description.pop(exports.KEY)["manifest"] | {"fallbacks": []}
+    manifest = description.pop(exported_files.KEY)["manifest"] | {"fallbacks": []}
     return description == _for_users(Package(manifest, {}), description["nbg_version"])
 
 
 def is_described(output: Path, path: Path) -> bool:
     """Whether the export at `output` lists this NBG's checksum."""
-    export = exports.beside(output) if output.read_bytes().startswith(MAGIC) else output
+    export = exported_files.beside(output) if output.read_bytes().startswith(MAGIC) else output
     return hashlib.sha256(path.read_bytes()).hexdigest().encode() in export.read_bytes()
 
 
 def stand_in_files(package: Package, output: Path) -> dict[PathLike, bytes]:
-    stand_in = exports.stand_in_of(package)
-    return {exports.stand_in_beside(output): stand_in} if stand_in else {}
+    stand_in = exported_files.stand_in_of(package)
+    return {exported_files.stand_in_beside(output): stand_in} if stand_in else {}
 
 
 def files_of(package: Package, output: Path) -> dict[PathLike, bytes]:
     binary, description = described(package)
     text = json.dumps(description, indent=1) + "\n"
-    return {output: binary, exports.beside(output): text.encode(), **stand_in_files(package, output)}
+    return {output: binary, exported_files.beside(output): text.encode(), **stand_in_files(package, output)}

@@ -2,8 +2,8 @@
 
 An NBG is a header, a table of sections, and the sections. Operations refer to blocks of commands, and patches tell
 the loader which words of those are addresses. The commands are the chip's, so only their container changes here.
-Only what a public file or an old loader shows is written: `scripts/compare_nbgs.py` compares with the first, and
-`tests/old_loaders.py` has the rules of the second.
+Only what a public file or an old loader shows is written: `scripts/boards/compare_nbgs.py` compares with the first, and
+`tests/support/old_loaders.py` has the rules of the second.
 """
 
 import zlib
@@ -14,7 +14,7 @@ import numpy as np
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array
-from tvm_vx.runtime.nbg import CHECKSUM, Header
+from tvm_vx.runtime.driver.nbg import CHECKSUM, Header
 
 # Places in the header.
 _FLAGS, _POOL, _TABLE = 92, 348, 376

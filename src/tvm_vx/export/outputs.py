@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from tvm_vx.codegen.avoidance import Avoided
-from tvm_vx.compiler import Compilation, Lowered
+from tvm_vx.codegen.npu.workarounds.unknown_faults import Avoided
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import DriverError, InputError, SdkError, UnsupportedError, choices_hint, first_line
-from tvm_vx.export import c_project, cpp_project, dumps, folders, nbg, tflite_file
+from tvm_vx.export import dumps, nbg, tflite_file
 from tvm_vx.export.acceptance import Accepted, Wanted, accepted
-from tvm_vx.export.naming import check_name, default_name
 from tvm_vx.export.nbg_versions import parse_version
 from tvm_vx.export.packaging import Packager
+from tvm_vx.export.projects import c, cpp, folders
+from tvm_vx.export.projects.naming import check_name, default_name
 from tvm_vx.export.self_tests import with_self_test
 from tvm_vx.files import PathLike
-from tvm_vx.runtime import exports, precompiled, sdk
-from tvm_vx.runtime.package import Package
+from tvm_vx.package.archive import Package
+from tvm_vx.runtime import exported_files
+from tvm_vx.runtime.driver import precompiled, sdk
+from tvm_vx.stages import Compilation, Lowered
 from tvm_vx.target import Chip, Target
 
 OUTPUT_FORMATS = ("tar", "c", "cpp", "nbg", "tflite")
@@ -51,7 +53,7 @@ class Request:
         """What can be refused before any time is spent."""
         for flag, given, known in (
             ("--output-format", [self.output_format], OUTPUT_FORMATS),
-            ("--board-api", [self.board_api] if self.board_api else [], c_project.BOARD_APIS),
+            ("--board-api", [self.board_api] if self.board_api else [], c.BOARD_APIS),
             ("--dump-code", dump_code, dumps.KINDS),
         ):
             if unknown := [name for name in given if name not in known]:
@@ -74,9 +76,9 @@ class Request:
         is_ours = partial(nbg.is_described, path)
         destinations.claim(path, is_ours)
         if self.output_format == "nbg":
-            destinations.claim(exports.beside(path), nbg.is_an_untouched_description)
+            destinations.claim(exported_files.beside(path), nbg.is_an_untouched_description)
         if self.output_format in NPU_ONLY and chip and not chip.simulates_its_nbgs:
-            destinations.claim(exports.stand_in_beside(path), is_ours)
+            destinations.claim(exported_files.stand_in_beside(path), is_ours)
 
     def _check_board_flags(self, target: Target) -> None:
         if self.nbg_version is not None:
@@ -142,7 +144,7 @@ class Request:
         """The package with its NBGs and its self-test, after writing whatever was asked for."""
         # A format's refusals come before the time on the simulator.
         if self.output_format == "c":
-            program = c_project.program_for(package, taken.lowered.partitioned.main, compilation.model)
+            program = c.program_for(package, taken.lowered.partitioned.main, compilation.model)
         elif self.output_format == "tflite":
             tflite_file.check(package)
         elif self.output_format == "nbg":
@@ -154,10 +156,10 @@ class Request:
         if self.output_format == "tar" or chip is None:
             to.write({path: package.to_bytes()})
         elif self.output_format == "c":
-            files = c_project.files_of(package, program, self._board_api(chip), self._name(compilation))
+            files = c.files_of(package, program, self._board_api(chip), self._name(compilation))
             folders.write_folder(path, files, to)
         elif self.output_format == "cpp":
-            files = cpp_project.files_of(package, packager.host_objects(), self._name(compilation))
+            files = cpp.files_of(package, packager.host_objects(), self._name(compilation))
             folders.write_folder(path, files, to)
         else:
             to.write((nbg if self.output_format == "nbg" else tflite_file).files_of(package, path))

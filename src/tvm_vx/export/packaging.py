@@ -11,29 +11,29 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from tvm_vx.calibrate.plan_file import plan_text
-from tvm_vx.calibrate.planner import Outcome
-from tvm_vx.calibrate.ties import HEADROOM
-from tvm_vx.codegen import printer
+from tvm_vx.codegen.cost import cpu_elements
 from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import Machine, machine_for
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.store import WeightStore
-from tvm_vx.codegen.npu_graph import NpuGraph, Tensor
-from tvm_vx.codegen.placement import working_nodes
-from tvm_vx.codegen.pricing import cpu_elements
-from tvm_vx.compiler import Compilation, Lowered
+from tvm_vx.codegen.npu import printer
+from tvm_vx.codegen.npu.graph import NpuGraph, Tensor
+from tvm_vx.codegen.partition.placement import working_nodes
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.export.range_graph import calibrated_limits, has_ranges, range_graph
 from tvm_vx.formats import precision_name
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import Plan, names
 from tvm_vx.options import Options
-from tvm_vx.runtime.package import FORMAT_VERSION, RANGE_GRAPH, Package, limits_of
-from tvm_vx.runtime.regions import library_sources
-from tvm_vx.runtime.sdk import Sdk
-from tvm_vx.runtime.toolchain import default_compiler, link_library
+from tvm_vx.package.archive import FORMAT_VERSION, RANGE_GRAPH, Package, limits_of
+from tvm_vx.quantization.plan import Plan, names
+from tvm_vx.quantization.search.planner import Outcome
+from tvm_vx.quantization.statistics.format_groups import HEADROOM
+from tvm_vx.quantization.stored.plan_file import plan_text
+from tvm_vx.runtime.driver.regions import library_sources
+from tvm_vx.runtime.driver.sdk import Sdk
+from tvm_vx.runtime.driver.toolchain import default_compiler, link_library
+from tvm_vx.stages import Compilation, Lowered
 from tvm_vx.target import Host
 
 PLAN_FILE = "quantization.toml"

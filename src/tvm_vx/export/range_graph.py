@@ -5,15 +5,15 @@ import json
 import math
 from typing import Any
 
-from tvm_vx.calibrate.range_watch import FORMAT_VERSION
-from tvm_vx.calibrate.ties import HEADROOM, wanted_ranges
 from tvm_vx.codegen.cpu.store import WeightStore
 from tvm_vx.ir import ops
-from tvm_vx.ir.activations import clip_limits
-from tvm_vx.ir.formats import is_integer
+from tvm_vx.ir.builders.activations import clip_limits
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.ir.plan import Plan, names
 from tvm_vx.ir.storage import graph_to_json
+from tvm_vx.quantization.evaluation.saturation import FORMAT_VERSION
+from tvm_vx.quantization.plan import Plan, names
+from tvm_vx.quantization.rounding.weights import is_integer
+from tvm_vx.quantization.statistics.format_groups import HEADROOM, wanted_ranges
 
 # uint8 tensors have about this much room past what calibration saw.
 _ROOM_IN_UINT8 = 1.25

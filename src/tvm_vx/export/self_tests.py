@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tvm_vx.codegen.npu_graph import NpuGraph
+from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.errors import DriverError, VxError, first_line
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.formats import Array
+from tvm_vx.package.archive import SELF_TEST, Package
+from tvm_vx.package.ports import Port
 from tvm_vx.progress import waiting
-from tvm_vx.runtime import sdk
-from tvm_vx.runtime.package import SELF_TEST, Package
-from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.runtime.self_test import FORMAT_VERSION, distance, observed, sample_of
-from tvm_vx.target.costs.simulation import simulator_seconds
+from tvm_vx.target.cost.simulation import simulator_seconds
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from tvm_vx.errors import InputError
 from tvm_vx.export import nbg
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Format, Shape
-from tvm_vx.runtime import exports
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.archive import Package
+from tvm_vx.package.ports import Port
+from tvm_vx.runtime import exported_files
 
 CUSTOM_OPERATOR = "vsi-npu"
 _SCHEMA_VERSION = 3
@@ -185,7 +185,7 @@ def _ints(values: Any) -> Any:
 
 def files_of(package: Package, output: Path) -> dict[PathLike, bytes]:
     (binary, description), graph = nbg.described(package), _Graph(package)
-    writer = _Writer(exports.tflite_metadata(description))
+    writer = _Writer(exported_files.tflite_metadata(description))
     table, used = writer.table, list(dict.fromkeys(builtin for builtin, _, _ in graph.operators))
     operators = [
         table(

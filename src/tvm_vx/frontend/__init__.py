@@ -9,9 +9,9 @@ import numpy as np
 
 from tvm_vx.errors import InputError, UnreadableFileError, VxError, choices_hint
 from tvm_vx.files import PathLike, read_bytes
+from tvm_vx.frontend.file_sniffing import other_kind_of_file
 from tvm_vx.frontend.model import InputOptions, Model
 from tvm_vx.frontend.pytorch import import_pytorch
-from tvm_vx.frontend.strangers import stranger
 
 FORMATS = ("onnx", "tflite", "pytorch")
 _Checker = Callable[[bytes], str | None]
@@ -35,10 +35,10 @@ def _import(path: Path, model_format: str | None, options: InputOptions) -> Mode
     is_pytorch = model_format == "pytorch" or (model_format is None and path.suffix.lower() == ".pt2")
     if is_pytorch and options.signature:
         raise InputError("--signature is for TFLite files. Leave it out")
-    if is_pytorch and (content.startswith(b"PK") or not stranger(content)):
+    if is_pytorch and (content.startswith(b"PK") or not other_kind_of_file(content)):
         del content  # PyTorch reads the file itself.
         return import_pytorch(path, options)
-    if mistake := stranger(content):
+    if mistake := other_kind_of_file(content):
         raise InputError(mistake)
     importer, checker = _importer_of(path, content, model_format)
     try:

@@ -7,13 +7,13 @@ import numpy as np
 from tvm_vx.formats import Array, Format
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, parameter
-from tvm_vx.ir.formats import is_integer
+from tvm_vx.ir.builders.builder import Builder, const, parameter
 from tvm_vx.ir.graph import Graph, Node, Origin, in_order, redirect
-from tvm_vx.relay_passes.fold_colours import CAMERA
-from tvm_vx.runtime import cameras
-from tvm_vx.runtime.ports import Port
-from tvm_vx.runtime.preprocessing import Preprocessing
+from tvm_vx.package import cameras
+from tvm_vx.package.ports import Port
+from tvm_vx.package.preprocessing import Preprocessing
+from tvm_vx.quantization.rounding.weights import is_integer
+from tvm_vx.relay_passes.canonical.fold_colours import CAMERA
 
 _PIXELS = Format.of("uint8", 1, 0)
 _EVERY_PIXEL = np.arange(256)[:, None]

@@ -12,12 +12,12 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
 from tvm_vx.frontend.cutting import cut_flags
+from tvm_vx.ir.builders.rounding import tidy_rounding
 from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.ir.relax.opaque import relax_op
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.ir.relax.reader import read_function
-from tvm_vx.ir.rounding import tidy_rounding
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.ports import Port
 
 
 def _made_if_empty(output: Node, port: Port) -> Node:

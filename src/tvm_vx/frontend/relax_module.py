@@ -8,7 +8,7 @@ from tvm_vx.errors import InputError
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax.passes import readable_functions
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.ports import Port
 
 
 def model_of(name: str, graph: Graph) -> Model:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tvm_vx.errors import InputError
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
-from tvm_vx.ir.formulas import polynomial
+from tvm_vx.ir.builders.builder import Builder
+from tvm_vx.ir.builders.formulas import polynomial
 from tvm_vx.ir.graph import Node
 
 Taps = list[tuple[Node, Node]]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.graph import Node
 
 

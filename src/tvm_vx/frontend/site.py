@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.graph import Node
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])

@@ -7,8 +7,8 @@ import numpy as np
 
 from tvm_vx import limits
 from tvm_vx.formats import Array
-from tvm_vx.ir import windows
-from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.builders import windows
+from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.graph import Node
 
 

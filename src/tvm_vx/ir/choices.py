@@ -19,7 +19,7 @@ def describe(node: Node) -> str:
 
 
 @dataclass
-class Offer:
+class OpenChoice:
     options: Sequence[str]
     chosen: str
     example: Node
@@ -30,14 +30,14 @@ class Offer:
 @dataclass
 class Choices:
     fixed: Mapping[Decision, str] = field(default_factory=dict)
-    offers: dict[Decision, Offer] = field(default_factory=dict)
+    offers: dict[Decision, OpenChoice] = field(default_factory=dict)
     """Every decision that the passes have come to."""
 
     def pick(self, knob: str, node: Node, options: Sequence[str], default: str) -> str:
         decision = (knob, describe(node))
         wanted = self.fixed.get(decision)
         chosen = wanted if wanted is not None and wanted in options else default
-        offer = self.offers.setdefault(decision, Offer(options, chosen, node))
+        offer = self.offers.setdefault(decision, OpenChoice(options, chosen, node))
         offer.weight += node.products // 256 + node.size + sum(arg.size for arg in node.args)
         return chosen
 

@@ -53,14 +53,6 @@ class Node:
     def op(self) -> str:
         return self.operator.op
 
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        """For users' own lowerings, which may read attributes by name, as `node["call"]`."""
-        return self.operator.attributes
-
-    def __getitem__(self, attribute: str) -> Any:
-        return self.attrs[attribute]
-
     def __repr__(self) -> str:
         return f"{self.op}{list(self.shape)} of '{self.origin.source}'"
 

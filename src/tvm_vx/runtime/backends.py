@@ -16,12 +16,12 @@ import numpy as np
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
-from tvm_vx.runtime import sdk
-from tvm_vx.runtime.machine import Paced, present_features
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.regions import Regions
-from tvm_vx.runtime.toolchain import link_library, runs_here
-from tvm_vx.runtime.weights import stored_arguments
+from tvm_vx.package.archive import Package
+from tvm_vx.package.weights import stored_arguments
+from tvm_vx.runtime.cpu import AdaptiveThreads, present_features
+from tvm_vx.runtime.driver import sdk
+from tvm_vx.runtime.driver.regions import Regions
+from tvm_vx.runtime.driver.toolchain import link_library, runs_here
 
 DEVICES = ("cpu", "sim", "npu")
 # The virtual machine finds regions through TVM's process-wide registry while it starts.
@@ -86,7 +86,7 @@ class VirtualMachine:
             finally:
                 for name in names:
                     tvm_ffi.remove_global_func(name)
-        self._main = Paced(self._machine["main"], threads)
+        self._main = AdaptiveThreads(self._machine["main"], threads)
         self._inputs = [tvm.runtime.empty(port.shape, port.stored_dtype) for port in package.all_inputs]
         self._outputs = range(len(package.all_outputs))
         self._views = [np.from_dlpack(tensor) for tensor in self._inputs]

@@ -17,10 +17,10 @@ import numpy as np
 
 from tvm_vx.errors import InputError, SdkError, VxError, first_line
 from tvm_vx.formats import Array
-from tvm_vx.runtime import driver_child, sdk
+from tvm_vx.package.archive import Package
+from tvm_vx.package.ports import Port
 from tvm_vx.runtime.backends import open_backend
-from tvm_vx.runtime.package import Package
-from tvm_vx.runtime.ports import Port
+from tvm_vx.runtime.driver import child, sdk
 
 SERVE = "tvm_vx.serve"
 ITS_OWN = "own"
@@ -67,7 +67,7 @@ def tracker_of(address: str | None, key: str | None) -> Tracker | None:
 
 
 def _parts(message: bytes) -> list[bytes]:
-    return driver_child.unpack(io.BytesIO(message).read)
+    return child.unpack(io.BytesIO(message).read)
 
 
 def _arrays(parts: Sequence[bytes], ports: Sequence[Port]) -> list[Array]:
@@ -94,7 +94,7 @@ def serve() -> Callable[[bytes], bytes]:
             reply: dict[str, Any] = {"seconds": time.perf_counter() - started, "device": opened[2]}
         except VxError as error:
             reply, results = {"error": str(error), "exit_code": error.exit_code}, []
-        return driver_child.pack([json.dumps(reply).encode(), *(array.tobytes() for array in results)])
+        return child.pack([json.dumps(reply).encode(), *(array.tobytes() for array in results)])
 
     return handle
 
@@ -118,7 +118,7 @@ class RemoteBackend:
 
     def _send(self, header: dict[str, Any], parts: Sequence[bytes]) -> list[bytes]:
         try:
-            status, *results = _parts(bytes(self._handle(driver_child.pack([json.dumps(header).encode(), *parts]))))
+            status, *results = _parts(bytes(self._handle(child.pack([json.dumps(header).encode(), *parts]))))
         except RuntimeError as error:
             raise LostError(f"The server '{self._key}' was lost: {first_line(error)}. Check the board.") from error
         reply = json.loads(status)

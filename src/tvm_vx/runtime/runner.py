@@ -17,13 +17,14 @@ from tvm_vx.destinations import Destinations
 from tvm_vx.errors import AccuracyError, InputError, choices_hint
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
-from tvm_vx.runtime import input_limits, rpc
+from tvm_vx.package import input_limits
+from tvm_vx.package.archive import RANGE_GRAPH, Package
+from tvm_vx.package.ports import Port
+from tvm_vx.runtime import rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
-from tvm_vx.runtime.package import RANGE_GRAPH, Package
-from tvm_vx.runtime.photos import Photos, files_in, photo_paths
-from tvm_vx.runtime.ports import Port
-from tvm_vx.runtime.regions import Regions
-from tvm_vx.runtime.samples import UNNAMED, Batch, Sample, batch_of
+from tvm_vx.runtime.driver.regions import Regions
+from tvm_vx.runtime.inputs.photos import Photos, files_in, photo_paths
+from tvm_vx.runtime.inputs.samples import UNNAMED, Batch, Sample, batch_of
 
 FILL_MODES = ("zeros", "ones", "random")
 
@@ -161,7 +162,9 @@ class Runner:
     def _complaint(self, sample: Sample) -> str | None:
         if self._watches_ranges and self._watch is None:
             # By name, because it needs the compiler's kernels, and a board has neither those nor a twin.
-            self._watch = importlib.import_module("tvm_vx.calibrate.range_watch").RangeWatch(self.package)
+            self._watch = importlib.import_module("tvm_vx.quantization.evaluation.saturation").SaturationCheck(
+                self.package
+            )
         of_inputs = input_limits.complaint(sample, self.package.input_limits)
         is_followed = self._watch and not input_limits.with_nan(sample, self.package.input_limits)
         of_layers = self._watch.complaint(sample) if is_followed else None

@@ -14,10 +14,11 @@ import numpy as np
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
-from tvm_vx.runtime import board, exports, precompiled, sdk
-from tvm_vx.runtime.driver import Driver
-from tvm_vx.runtime.nbg import Header
-from tvm_vx.runtime.package import SELF_TEST, Package
+from tvm_vx.package.archive import SELF_TEST, Package
+from tvm_vx.runtime import exported_files
+from tvm_vx.runtime.driver import board, precompiled, sdk
+from tvm_vx.runtime.driver.nbg import Header
+from tvm_vx.runtime.driver.process import Driver
 from tvm_vx.runtime.runner import Runner
 
 FORMAT_VERSION = 1
@@ -134,7 +135,7 @@ def estimate_line(package: Package) -> str:
 def selftest(package: PathLike | Package, *, device: str | None = None) -> SelfTest:
     """Run the stored input of a package, or of an exported .nb or .tflite file. The default device is the NPU."""
     is_simulated = device == "sim" or board.is_simulated()
-    opened = package if isinstance(package, Package) else exports.open_any(package, is_simulated)
+    opened = package if isinstance(package, Package) else exported_files.open_any(package, is_simulated)
     device = device or ("cpu" if opened.target == "llvm" else "npu")
     if device == "cpu" and not opened.manifest["builds"]:
         raise InputError("An exported file holds no twin. Use --device npu or --device sim.")

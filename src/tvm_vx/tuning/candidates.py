@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_vx.calibrate.plan_file import parse_plan
-from tvm_vx.calibrate.plan_upgrade import upgraded
-from tvm_vx.compiler import Compilation
 from tvm_vx.ir.choices import STRUCTURAL, Decision
-from tvm_vx.ir.plan import Plan
-from tvm_vx.runtime import sdk
+from tvm_vx.quantization.plan import Plan
+from tvm_vx.quantization.stored.plan_file import parse_plan
+from tvm_vx.quantization.stored.upgrade import upgraded
+from tvm_vx.runtime.driver import sdk
+from tvm_vx.stages import Compilation
 from tvm_vx.tuning.keys import graph_key, model_key, plan_key
 from tvm_vx.tuning.records import Record, Records
 

@@ -18,14 +18,12 @@ from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.errors import InputError, SdkError
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph
-from tvm_vx.runtime.machine import use_threads
+from tvm_vx.runtime.cpu import use_threads
 from tvm_vx.runtime.rpc import Tracker
 from tvm_vx.tuning import meta, timers
 from tvm_vx.tuning.kernel_space import Features, Space, schedule_of
 from tvm_vx.tuning.records import Record, Records
 from tvm_vx.tuning.tasks import Task, key_of, measured, tasks_of, tuned_schedules, winners
-
-__all__ = ["KernelTuner", "tasks_of", "tuned_schedules"]
 
 log = logging.getLogger(__name__)
 

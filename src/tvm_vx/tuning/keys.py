@@ -7,14 +7,14 @@ repr and no file writer: a field added to a goal, a plan or a format changes no 
 import json
 from collections.abc import Iterator
 
-from tvm_vx.calibrate.planner import Goal
-from tvm_vx.compiler import Compilation
 from tvm_vx.files import digest
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.choices import describe
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.plan import Plan, TensorPlan, names
+from tvm_vx.quantization.plan import Plan, TensorPlan, names
+from tvm_vx.quantization.search.planner import Goal
+from tvm_vx.stages import Compilation
 
 _PLAN_START = """\
 # A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
@@ -49,7 +49,11 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         else:
             yield from (f"correction {_quoted(name)} {each.hex()}" for each in layer.corrections)
     # A plan of the first version has none of these, and keeps its key.
-    yield from (f"nudges {_quoted(name)} {layer.nudges.hex()}" for name, layer in plan.layers.items() if layer.nudges)
+    yield from (
+        f"nudges {_quoted(name)} {layer.rounding_offsets.hex()}"
+        for name, layer in plan.layers.items()
+        if layer.rounding_offsets
+    )
     yield from (f"factors {_quoted(name)} {list(each)}" for name, each in plan.arrangement.factors.items())
     yield from (f"groups {_quoted(name)} {list(each)}" for name, each in plan.arrangement.groups.items())
     yield from (f"unreached {_quoted(name)}" for name in plan.retired.unreached_clips)

@@ -9,18 +9,18 @@ from typing import Protocol
 
 import numpy as np
 
-from tvm_vx.codegen.cycles import CycleModel
-from tvm_vx.codegen.pricing import cpu_elements
-from tvm_vx.compiler import Compilation, Lowered
+from tvm_vx.codegen.cost import cpu_elements
+from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.errors import SdkError, VxError
 from tvm_vx.export.packaging import Packager
 from tvm_vx.ir import ops
-from tvm_vx.ir.plan import Plan
-from tvm_vx.runtime.package import Package
+from tvm_vx.package.archive import Package
+from tvm_vx.quantization.plan import Plan
 from tvm_vx.runtime.rpc import ITS_OWN, LostError, RemoteBackend, Tracker
-from tvm_vx.target.costs.lists import LISTS, tally_of
-from tvm_vx.target.costs.prices import board_of
-from tvm_vx.target.costs.work import npu_work, total
+from tvm_vx.stages import Compilation, Lowered
+from tvm_vx.target.cost.lists import LISTS, tally_of
+from tvm_vx.target.cost.prices import board_of
+from tvm_vx.target.cost.work import npu_work, total
 
 _TIMED_RUNS = 5
 _LONGEST_SECONDS = 900
@@ -65,7 +65,7 @@ class Meter(Protocol):
 class Estimator:
     name, least_gain = "estimate", 1e-4
 
-    def __init__(self, model: CycleModel) -> None:
+    def __init__(self, model: DriverCompiler) -> None:
         self._model = model
 
     def batch(self) -> int:

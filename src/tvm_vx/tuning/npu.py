@@ -11,23 +11,21 @@ from typing import Any
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from tvm_vx.calibrate.plan_file import plan_text
-from tvm_vx.compiler import Compilation
 from tvm_vx.errors import InputError, SdkError, VxError
 from tvm_vx.formats import sqnr_db
-from tvm_vx.ir.choices import STRUCTURAL, Decision, Offer
+from tvm_vx.ir.choices import STRUCTURAL, Decision, OpenChoice
 from tvm_vx.ir.graph import Graph
-from tvm_vx.ir.plan import Plan
-from tvm_vx.runtime import sdk
+from tvm_vx.quantization.plan import Plan
+from tvm_vx.quantization.stored.plan_file import plan_text
+from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.rpc import LostError
 from tvm_vx.runtime.runner import Runner
+from tvm_vx.stages import Compilation
 from tvm_vx.tuning import meta
-from tvm_vx.tuning.candidates import OF_A_LAYER, Candidate, applied, current, is_tuned, known_layers, tuned_candidate
+from tvm_vx.tuning.candidates import OF_A_LAYER, Candidate, current, known_layers
 from tvm_vx.tuning.keys import graph_key, model_key
 from tvm_vx.tuning.meters import Cost, Meter, Trial
 from tvm_vx.tuning.records import FAILED, Record, Records, choosing
-
-__all__ = ["Candidate", "NpuTuner", "applied", "is_tuned", "tuned_candidate"]
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ class NpuTuner:
             if each.details.get("meter") == meter.name
         }
         self._resumed, self._lost, self._seen = len(self._costs), 0, set[str]()
-        self._offers: dict[Decision, Offer] = {}
+        self._offers: dict[Decision, OpenChoice] = {}
         self._improvements: list[tuple[Candidate, Cost]] = []
         self._usual = {decision: offer.chosen for decision, offer in self._offers_of(Candidate()).items()}
         self._exhausted, self._winner = False, Candidate()
@@ -75,7 +73,7 @@ class NpuTuner:
             self._quantized = plan, compilation.quantized(plan)
         return Trial(compilation, plan, compilation.lowered(self._quantized[1], candidate.choices))
 
-    def _offers_of(self, candidate: Candidate) -> dict[Decision, Offer]:
+    def _offers_of(self, candidate: Candidate) -> dict[Decision, OpenChoice]:
         trial = self._trial(candidate)
         found = trial.compilation.pipeline.structure.offers | trial.lowered.choices.offers
         self._offers |= found

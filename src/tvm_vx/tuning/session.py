@@ -8,17 +8,17 @@ import numpy as np
 import tvm
 
 from tvm_vx.codegen.cpu.machine import machine_for
-from tvm_vx.codegen.cycles import CycleModel
-from tvm_vx.compiler import Compilation
+from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.errors import InputError
 from tvm_vx.export.packaging import cross_flags
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
 from tvm_vx.frontend.relax_module import main_of
 from tvm_vx.options import OptionKeywords, Options
-from tvm_vx.runtime import sdk
+from tvm_vx.runtime.driver import sdk
+from tvm_vx.runtime.driver.toolchain import default_compiler
 from tvm_vx.runtime.rpc import tracker_of
-from tvm_vx.runtime.toolchain import default_compiler
+from tvm_vx.stages import Compilation
 from tvm_vx.target import Host, Target
 from tvm_vx.tuning.kernels import KernelTuner, tasks_of
 from tvm_vx.tuning.meters import Boards, Estimator
@@ -66,7 +66,7 @@ def tune(
     records.touch()
     npu, chip, machine = None, compilation.target.chip, machine_for(compilation.target.host)
     if chip:
-        with CycleModel(sdk.require(), chip.simulator_id) as cycle_model:
+        with DriverCompiler(sdk.require(), chip.simulator_id) as cycle_model:
             tuner = NpuTuner(compilation, records, Boards(tracker) if tracker else Estimator(cycle_model))
             npu = tuner.tune(trials)
         main = tuner.winner().lowered.partitioned.main

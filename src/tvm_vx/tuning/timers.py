@@ -15,8 +15,8 @@ from tvm_vx.codegen.cpu.kernels import make_kernel
 from tvm_vx.codegen.cpu.machine import Machine
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.ir.graph import Graph
+from tvm_vx.runtime.driver.toolchain import link_library
 from tvm_vx.runtime.rpc import Tracker
-from tvm_vx.runtime.toolchain import link_library
 from tvm_vx.tuning.meta import finished
 from tvm_vx.tuning.tasks import Task
 

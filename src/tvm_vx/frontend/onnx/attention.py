@@ -8,9 +8,9 @@ import numpy as np
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, normal_axis
+from tvm_vx.ir.builders.builder import Builder, const, normal_axis
+from tvm_vx.ir.builders.rearranging import positions, rearrange
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.rearranging import positions, rearrange
 
 # Some drivers abort on an infinite operand.
 _FORBIDDEN = -1e9

@@ -9,7 +9,7 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.bundles import refuse_bundles
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.graph import Node
 
 

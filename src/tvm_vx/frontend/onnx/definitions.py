@@ -8,7 +8,7 @@ import onnx
 
 from tvm_vx.frontend.bundles import is_bundle
 from tvm_vx.frontend.onnx.reading import Narrow, subgraphs, working_array
-from tvm_vx.ir.builder import const
+from tvm_vx.ir.builders.builder import const
 from tvm_vx.ir.graph import Node
 
 # Their results are random, or their sizes follow from values that nothing has checked.

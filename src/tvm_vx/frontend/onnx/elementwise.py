@@ -12,9 +12,9 @@ from tvm_vx.formats import FP16
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.activations import PARAMETERS, Activation, elu
-from tvm_vx.ir.builder import Builder, const
-from tvm_vx.ir.formulas import expm1, log1p
+from tvm_vx.ir.builders.activations import PARAMETERS, Activation, elu
+from tvm_vx.ir.builders.builder import Builder, const
+from tvm_vx.ir.builders.formulas import expm1, log1p
 from tvm_vx.ir.graph import Node, in_order
 from tvm_vx.ir.relax.opaque import relax_op
 

@@ -10,10 +10,10 @@ from tvm_vx import limits
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend import sampling
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir.builder import const
+from tvm_vx.ir.builders.builder import const
+from tvm_vx.ir.builders.windows import Window
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.opaque import relax_op
-from tvm_vx.ir.windows import Window
 
 
 @converts("GridSample")

@@ -38,9 +38,9 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
 from tvm_vx.frontend.onnx.lengths import Lengths
 from tvm_vx.frontend.onnx.site import CONVERTERS, Site
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.builders.builder import Builder, const, parameter
 from tvm_vx.ir.graph import Graph, Node, Origin
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.ports import Port
 
 # None stands for a value that a refused node would have made.
 Scope = MutableMapping[str, Node | None]

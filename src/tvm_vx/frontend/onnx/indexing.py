@@ -10,9 +10,9 @@ from tvm_vx.errors import InputError, first_line
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.builders.builder import const, normal_axis
+from tvm_vx.ir.builders.rearranging import positions, rearrange, reversed_sequences
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.rearranging import positions, rearrange, reversed_sequences
 from tvm_vx.ir.relax.opaque import relax_op
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}

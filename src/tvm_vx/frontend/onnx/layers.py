@@ -8,13 +8,14 @@ from tvm import relax
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir import ops, windows
-from tvm_vx.ir.builder import const
-from tvm_vx.ir.einsum import einsum
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import windows
+from tvm_vx.ir.builders.builder import const
+from tvm_vx.ir.builders.einsum import einsum
+from tvm_vx.ir.builders.rearranging import positions
+from tvm_vx.ir.builders.windows import Window
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.rearranging import positions
 from tvm_vx.ir.relax.opaque import relax_op
-from tvm_vx.ir.windows import Window
 
 
 def _window(site: Site, kernel: Sequence[int]) -> tuple[Window, str]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.graph import Node, in_order
 
 _REFUSAL = "it works along an axis whose length depends on the data"

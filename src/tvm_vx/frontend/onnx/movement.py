@@ -9,9 +9,10 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir import ops, rearranging
-from tvm_vx.ir.builder import const, normal_axis
-from tvm_vx.ir.formulas import progression
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import rearranging
+from tvm_vx.ir.builders.builder import const, normal_axis
+from tvm_vx.ir.builders.formulas import progression
 from tvm_vx.ir.graph import Node
 
 

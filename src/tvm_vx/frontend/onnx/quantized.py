@@ -11,7 +11,7 @@ from tvm_vx.frontend.onnx.reading import Narrow, code_type, declared_dtype, work
 from tvm_vx.frontend.onnx.reductions import softmax
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.builders.builder import const, normal_axis
 from tvm_vx.ir.graph import Node
 
 _CODE_TYPES = ("uint8", "int8", "uint16", "int16")

@@ -13,7 +13,7 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, first_line
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import const
+from tvm_vx.ir.builders.builder import const
 from tvm_vx.ir.graph import Node
 
 OLDEST_OPSET = 7

@@ -2,9 +2,9 @@
 
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir.activations import PARAMETERS, Activation
+from tvm_vx.ir.builders.activations import PARAMETERS, Activation
+from tvm_vx.ir.builders.recurrent_layers import Options, onnx_layer
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.recurrent_builders import Options, onnx_layer
 
 
 def _activations(site: Site) -> list[Activation] | None:

@@ -8,11 +8,11 @@ import numpy as np
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.activations import batch_norm, group_norm, log_softmax
-from tvm_vx.ir.builder import Builder, const, normal_axis
-from tvm_vx.ir.formulas import cumulative, local_response_norm
+from tvm_vx.ir.builders.activations import batch_norm, group_norm, log_softmax
+from tvm_vx.ir.builders.builder import Builder, const, normal_axis
+from tvm_vx.ir.builders.formulas import cumulative, local_response_norm
+from tvm_vx.ir.builders.windows import per_channel
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.windows import per_channel
 
 _NEGLIGIBLE_DEVIATION = 1e-9
 # The operator before the reduction, the reduction, and the operator after it.

@@ -11,8 +11,8 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir import resizing
-from tvm_vx.ir.builder import normal_axis
+from tvm_vx.ir.builders import resizing
+from tvm_vx.ir.builders.builder import normal_axis
 from tvm_vx.ir.graph import Node
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {

@@ -10,7 +10,7 @@ from tvm_vx.frontend.onnx.lengths import Length
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.frontend.selecting import how_many, largest
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, normal_axis
+from tvm_vx.ir.builders.builder import Builder, const, normal_axis
 from tvm_vx.ir.graph import Node, items
 from tvm_vx.ir.relax.opaque import relax_op
 

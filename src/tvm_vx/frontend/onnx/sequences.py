@@ -3,7 +3,7 @@
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.bundles import LIST, bundle, parts_of
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.builders.builder import const, normal_axis
 from tvm_vx.ir.graph import Node
 
 TAKE_LISTS = (

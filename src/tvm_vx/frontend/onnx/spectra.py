@@ -7,7 +7,7 @@ from tvm_vx.errors import InputError
 from tvm_vx.frontend import spectra
 from tvm_vx.frontend.onnx.reading import declared_dtype, working_dtype
 from tvm_vx.frontend.onnx.site import Site, converts
-from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.builders.builder import const, normal_axis
 from tvm_vx.ir.graph import Node
 
 

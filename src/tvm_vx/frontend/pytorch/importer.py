@@ -21,10 +21,10 @@ from tvm_vx.frontend.pytorch import spectra
 from tvm_vx.frontend.pytorch.layers import CONVERTERS
 from tvm_vx.frontend.pytorch.spectra import Complex
 from tvm_vx.frontend.pytorch.through_tvm import TvmImporter, in_pytorch
-from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.builders.builder import Builder, const, parameter
+from tvm_vx.ir.builders.rearranging import picked, positions
 from tvm_vx.ir.graph import Graph, Node, Origin
-from tvm_vx.ir.rearranging import picked, positions
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.ports import Port
 
 _MOST_DECOMPOSITIONS = 3
 _REFUSED = object()

@@ -11,13 +11,14 @@ import numpy as np
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend import sampling
 from tvm_vx.frontend.site import Converters
-from tvm_vx.ir import ops, windows
-from tvm_vx.ir.activations import SIGMOID, TANH, Activation, batch_norm, group_norm
-from tvm_vx.ir.attention import attention
-from tvm_vx.ir.builder import Builder, const, normal_axis
-from tvm_vx.ir.cells import Cell
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import windows
+from tvm_vx.ir.builders.activations import SIGMOID, TANH, Activation, batch_norm, group_norm
+from tvm_vx.ir.builders.attention import attention
+from tvm_vx.ir.builders.builder import Builder, const, normal_axis
+from tvm_vx.ir.builders.cells import Cell
+from tvm_vx.ir.builders.recurrent import Weights, recurrent_layer, reorder_gates
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.recurrent import Weights, recurrent_layer, reorder_gates
 
 CONVERTERS = Converters[Callable[..., Any]]()
 """By ATen's name. Each takes a builder, and then every argument of the operator in order."""

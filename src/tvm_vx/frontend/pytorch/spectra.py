@@ -11,7 +11,7 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend import spectra
 from tvm_vx.frontend.site import Converters
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, normal_axis
+from tvm_vx.ir.builders.builder import Builder, const, normal_axis
 from tvm_vx.ir.graph import Node
 
 CONVERTERS = Converters[Callable[..., Any]]()

@@ -18,7 +18,7 @@ from tvm_vx.errors import UnsupportedError, first_line
 from tvm_vx.formats import Array, sqnr_db
 from tvm_vx.frontend.pytorch.spectra import Complex
 from tvm_vx.ir import ops
-from tvm_vx.ir.decomposition import decomposed
+from tvm_vx.ir.builders.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.ir.relax.opaque import relax_type
 from tvm_vx.ir.relax.passes import module_of

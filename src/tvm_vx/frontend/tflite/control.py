@@ -8,7 +8,7 @@ from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend.bundles import refuse_bundles
 from tvm_vx.frontend.tflite.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.graph import Node
 
 HAVE_BODIES = ("IF", "STABLEHLO_COMPOSITE", "WHILE")

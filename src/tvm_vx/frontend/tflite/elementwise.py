@@ -5,8 +5,8 @@ import functools
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.frontend.tflite.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.activations import Activation, elu, log_softmax
-from tvm_vx.ir.formulas import cumulative, local_response_norm
+from tvm_vx.ir.builders.activations import Activation, elu, log_softmax
+from tvm_vx.ir.builders.formulas import cumulative, local_response_norm
 from tvm_vx.ir.graph import Node
 
 _SAME_NAME = """

@@ -26,9 +26,9 @@ from tvm_vx.frontend.tflite.reading import (
 from tvm_vx.frontend.tflite.site import TensorInfo
 from tvm_vx.frontend.tflite.walker import STATEFUL, Values, Walker, real, stored
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import const, parameter
+from tvm_vx.ir.builders.builder import const, parameter
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.ports import Port
 
 _Given = TypeVar("_Given")
 

@@ -7,9 +7,9 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.movement import sliced
 from tvm_vx.frontend.tflite.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import const, normal_axis
+from tvm_vx.ir.builders.builder import const, normal_axis
+from tvm_vx.ir.builders.rearranging import positions, rearrange, reversed_sequences
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.rearranging import positions, rearrange, reversed_sequences
 
 converts("EMBEDDING_LOOKUP")(lambda site: site.build.take(site[1], site[0], 0))
 

@@ -9,10 +9,11 @@ import tflite
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.movement import in_channel_order
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.ir import ops, windows
-from tvm_vx.ir.filter_layout import relayout
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import windows
+from tvm_vx.ir.builders.filter_layout import relayout
+from tvm_vx.ir.builders.windows import Window
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.windows import Window
 
 _MEDIAPIPE_SAME = 1
 

@@ -8,7 +8,7 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.bundles import LIST, bundle, parts_of
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.ir.builder import const
+from tvm_vx.ir.builders.builder import const
 from tvm_vx.ir.graph import Node
 
 _UNWRITTEN = const(np.zeros(0, np.float32))

@@ -12,8 +12,9 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend import sampling
 from tvm_vx.frontend.tflite.movement import in_channel_order
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.ir import ops, rearranging
-from tvm_vx.ir.builder import Builder, const
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import rearranging
+from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.graph import Node
 
 # MediaPipe stores a place in a window as a real number, with this added so that truncating it is safe.

@@ -7,10 +7,11 @@ import numpy as np
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.site import Site, TensorInfo, converts
-from tvm_vx.ir import ops, rearranging, resizing
-from tvm_vx.ir.builder import Builder, const
-from tvm_vx.ir.filter_layout import relayout
-from tvm_vx.ir.formulas import progression
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import rearranging, resizing
+from tvm_vx.ir.builders.builder import Builder, const
+from tvm_vx.ir.builders.filter_layout import relayout
+from tvm_vx.ir.builders.formulas import progression
 from tvm_vx.ir.graph import Node
 
 COPY_CODES = (

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.site import Site, converts
-from tvm_vx.ir import ops, windows
-from tvm_vx.ir.activations import SIGMOID, TANH
-from tvm_vx.ir.cells import Cell
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import windows
+from tvm_vx.ir.builders.activations import SIGMOID, TANH
+from tvm_vx.ir.builders.cells import Cell
+from tvm_vx.ir.builders.recurrent import Direction, Weights, recurrent_layer
 from tvm_vx.ir.graph import Node
-from tvm_vx.ir.recurrent import Direction, Weights, recurrent_layer
 
 # Where each gate's operands stand in TFLite's lists, and among the three peepholes.
 _POSITION = {"i": 0, "f": 1, "c": 2, "o": 3}

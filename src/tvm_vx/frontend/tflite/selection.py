@@ -9,7 +9,7 @@ from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.selecting import gather_rows, how_many, just_below, largest
 from tvm_vx.frontend.tflite.site import Site, converts
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder
+from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.graph import Node
 
 converts("GATHER_ND")(lambda site: gather_rows(site.build, site[0], site[1]))

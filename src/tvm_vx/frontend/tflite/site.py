@@ -8,7 +8,7 @@ from typing import Any
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import Format, Shape
 from tvm_vx.frontend.site import Converters, Operands
-from tvm_vx.ir.activations import Activation
+from tvm_vx.ir.builders.activations import Activation
 from tvm_vx.ir.graph import Node, Origin
 
 _ACTIVATIONS = ("identity", "relu", "relu1", "relu6", "tanh")

@@ -27,9 +27,9 @@ from tvm_vx.frontend.tflite import (  # noqa: F401  Importing a family registers
 from tvm_vx.frontend.tflite.reading import tensor_at, text, vector
 from tvm_vx.frontend.tflite.site import CONVERTERS, Site, TensorInfo
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.builders.builder import Builder, const, parameter
 from tvm_vx.ir.graph import Node, Origin
-from tvm_vx.runtime.ports import Port
+from tvm_vx.package.ports import Port
 
 STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
 _TAKE_BUNDLES = (*control.HAVE_BODIES, *lists.TAKE_LISTS, *spectra.TAKE_COMPLEX)

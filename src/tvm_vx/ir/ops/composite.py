@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tvm_vx.formats import Array, Shape
-from tvm_vx.ir.arithmetic import Math, Value
+from tvm_vx.ir.ops.arithmetic import Math, Value
 from tvm_vx.ir.ops.base import Operator, broadcast_shape, common_dtype
 from tvm_vx.ir.ops.elementwise import Erf, Square, Tanh, Unary
 from tvm_vx.ir.ops.layers import Matmul
 from tvm_vx.ir.ops.reductions import Softmax
 
 if TYPE_CHECKING:
-    from tvm_vx.ir.builder import Builder
+    from tvm_vx.ir.builders.builder import Builder
     from tvm_vx.ir.graph import Node
 
 _GELU_GAIN, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 
 from tvm_vx.formats import Array, Format
-from tvm_vx.ir.arithmetic import Math, Value
+from tvm_vx.ir.ops.arithmetic import Math, Value
 from tvm_vx.ir.ops.base import Expr
 from tvm_vx.ir.ops.elementwise import Pointwise, Unary
 

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax
 
 from tvm_vx.formats import Array, Shape
-from tvm_vx.ir.arithmetic import ArrayMath, Math, Value
+from tvm_vx.ir.ops.arithmetic import ArrayMath, Math, Value
 from tvm_vx.ir.ops.base import Expr, Operator, broadcast_shape, common_dtype
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from tvm_vx.ir.arithmetic import Math, Value
+from tvm_vx.ir.ops.arithmetic import Math, Value
 from tvm_vx.ir.ops.base import Expr
 from tvm_vx.ir.ops.elementwise import Broadcasting
 

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from tvm_vx.formats import Shape
-from tvm_vx.ir.cells import CELL_ROLE, Cell, Step
+from tvm_vx.ir.builders.cells import CELL_ROLE, Cell, Step
 from tvm_vx.ir.ops.base import Expr, Several
 from tvm_vx.ir.ops.composite import Composite
 from tvm_vx.ir.ops.elementwise import Sigmoid
 from tvm_vx.ir.ops.gates import GatedOutput, GatedSum
 
 if TYPE_CHECKING:
-    from tvm_vx.ir.builder import Builder
+    from tvm_vx.ir.builders.builder import Builder
     from tvm_vx.ir.graph import Node
 
 _NORM_EPSILON = 1e-8

@@ -6,8 +6,8 @@ from typing import Any
 from tvm import relax
 
 from tvm_vx.errors import InputError
-from tvm_vx.ir import recurrent_builders
-from tvm_vx.ir.activations import Activation
+from tvm_vx.ir.builders import recurrent_layers
+from tvm_vx.ir.builders.activations import Activation
 from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.writer import emit_nodes
 
@@ -27,8 +27,8 @@ def _functions(activations: Sequence[str | Activation] | None) -> list[Activatio
     return [Activation(each.lower()) if isinstance(each, str) else each for each in activations or ()]
 
 
-def _layer(kind: str, operands: Sequence[Expr | None], options: recurrent_builders.Options) -> list[Expr]:
-    return _emit(kind, operands, lambda build, *nodes: recurrent_builders.onnx_layer(build, kind, options, *nodes))
+def _layer(kind: str, operands: Sequence[Expr | None], options: recurrent_layers.Options) -> list[Expr]:
+    return _emit(kind, operands, lambda build, *nodes: recurrent_layers.onnx_layer(build, kind, options, *nodes))
 
 
 def lstm(
@@ -49,7 +49,7 @@ def lstm(
     linear_before_reset: bool = False,
 ) -> list[Expr]:
     """Y, Y_h and Y_c, as ONNX defines them. `linear_before_reset` concerns only a GRU."""
-    options = recurrent_builders.Options(
+    options = recurrent_layers.Options(
         direction, batch_first, _functions(activations), clip, input_forget, linear_before_reset
     )
     return _layer("lstm", (x, w, r, b, sequence_lens, initial_h, initial_c, p), options)
@@ -71,7 +71,7 @@ def gru(
     linear_before_reset: bool = False,
 ) -> list[Expr]:
     """Y and Y_h, as ONNX defines them. `input_forget` concerns only an LSTM."""
-    options = recurrent_builders.Options(
+    options = recurrent_layers.Options(
         direction, batch_first, _functions(activations), clip, input_forget, linear_before_reset
     )
     return _layer("gru", (x, w, r, b, sequence_lens, initial_h), options)
@@ -93,7 +93,7 @@ def rnn(
     linear_before_reset: bool = False,
 ) -> list[Expr]:
     """Y and Y_h, as ONNX defines them. The last two options concern only an LSTM and a GRU."""
-    options = recurrent_builders.Options(
+    options = recurrent_layers.Options(
         direction, batch_first, _functions(activations), clip, input_forget, linear_before_reset
     )
     return _layer("rnn", (x, w, r, b, sequence_lens, initial_h), options)
@@ -116,11 +116,9 @@ def lstm_block_cell(
     """TensorFlow's LSTMBlockCell, with its defaults: i, cs, f, o, ci, co and h."""
     options = forget_bias, cell_clip, use_peephole
     operands = x, cs_prev, h_prev, w, wci, wcf, wco, b
-    return _emit(
-        "lstm_block_cell", operands, lambda build, *nodes: recurrent_builders.block_cell(build, nodes, *options)
-    )
+    return _emit("lstm_block_cell", operands, lambda build, *nodes: recurrent_layers.block_cell(build, nodes, *options))
 
 
 def caffe_lstm(x: Expr, w: Expr, r: Expr, b: Expr | None = None) -> Expr:
     """[n, steps, 1, features] to [n, steps, 1, hidden]. The weights' rows hold the gates i, f, o and c."""
-    return _emit("caffe_lstm", (x, w, r, b), lambda *given: [recurrent_builders.caffe_layer(*given)])[0]
+    return _emit("caffe_lstm", (x, w, r, b), lambda *given: [recurrent_layers.caffe_layer(*given)])[0]

@@ -12,14 +12,15 @@ from tvm import relax
 
 from tvm_vx.errors import UnsupportedError
 from tvm_vx.formats import FP16, Format, Shape
-from tvm_vx.ir import ops, windows
-from tvm_vx.ir.activations import batch_norm
-from tvm_vx.ir.builder import Builder, PadMode, const, normal_axis, parameter
-from tvm_vx.ir.filter_layout import relayout
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import windows
+from tvm_vx.ir.builders.activations import batch_norm
+from tvm_vx.ir.builders.builder import Builder, PadMode, const, normal_axis, parameter
+from tvm_vx.ir.builders.filter_layout import relayout
+from tvm_vx.ir.builders.rounding import tidy_rounding
 from tvm_vx.ir.graph import Graph, Node, Origin, items
 from tvm_vx.ir.relax import opaque, own_ops
 from tvm_vx.ir.relax.spelled import largest, spelled
-from tvm_vx.ir.rounding import tidy_rounding
 
 Value = Node | list[Node]
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "batch_flatten")

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.formats import Array, Shape
-from tvm_vx.ir import ops, resizing, windows
-from tvm_vx.ir.activations import group_norm, log_softmax
-from tvm_vx.ir.builder import Builder, normal_axis
-from tvm_vx.ir.einsum import einsum
-from tvm_vx.ir.formulas import cumulative
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders import resizing, windows
+from tvm_vx.ir.builders.activations import group_norm, log_softmax
+from tvm_vx.ir.builders.builder import Builder, normal_axis
+from tvm_vx.ir.builders.einsum import einsum
+from tvm_vx.ir.builders.formulas import cumulative
 from tvm_vx.ir.graph import Node
 
 # With TVM's margins for the rounding of float32.

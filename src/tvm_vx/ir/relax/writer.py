@@ -9,10 +9,10 @@ from tvm import relax
 
 from tvm_vx.formats import Shape
 from tvm_vx.ir import ops
-from tvm_vx.ir.builder import Builder, const, parameter
+from tvm_vx.ir.builders.builder import Builder, const, parameter
+from tvm_vx.ir.builders.windows import swap_filter_channels
 from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.ir.relax.opaque import relax_type, static_result
-from tvm_vx.ir.windows import swap_filter_channels
 
 
 def _span(origin: Origin) -> Any:

@@ -1,0 +1,1 @@
+"""Splitting a graph into NPU regions and what stays on the CPU."""

@@ -1,0 +1,1 @@
+"""Passes that prepare a graph for number formats, give it those, and fit them to the NPU."""

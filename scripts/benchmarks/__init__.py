@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy, for the figures in the manual."""

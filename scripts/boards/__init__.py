@@ -1,0 +1,1 @@
+"""Checks of exports against each chip's driver and boards' own libraries."""

@@ -1,0 +1,1 @@
+"""Looking for wrong results and crashes with generated models and files."""

@@ -1,0 +1,128 @@
+"""What the C and the C++ project share: the C API, its demo and the self-test."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_vx.codegen import templates
+from tvm_vx.codegen.host.c_printer import real_literal
+from tvm_vx.codegen.npu.printer import c_string
+from tvm_vx.errors import InputError
+from tvm_vx.files import digest
+from tvm_vx.formats import Format
+from tvm_vx.package.archive import SELF_TEST, Package
+from tvm_vx.package.ports import Port
+from tvm_vx.runtime import self_test
+from tvm_vx.runtime.driver import board
+
+_SHARED = (
+    "main.c",
+    "self_test.c",
+    "self_test.h",
+    "vx_convert.c",
+    "vx_convert.h",
+    "vx_driver.c",
+    "vx_driver.h",
+    "vx_tensor.h",
+)
+# Symbols, less their prefix.
+_API = ("input_count", "output_count", "input", "output", "create", "destroy", "run", "reset", "error")
+_PRIVATE = (
+    *("size_of", "are_alike", "convert", "fitness_of", "to_half", "from_half"),
+    *("driver_open", "driver_close", "driver_start", "driver_stop", "model_open_driver", "model_region_output"),
+    *("fail", "take_turn", "end_turn", "check_input", "check_device_node", "check_chip", "is_simulated"),
+)
+_NO_TEST = {"made_by": "twin", "steps": 1, "inputs": {}, "checks": []}
+
+
+def encoding(dtype: str, number_format: Format | None) -> str:
+    if number_format and number_format.axis is not None:
+        raise InputError(
+            "An input or output has a scale for each channel, which the C API lacks. Use --output-format tar."
+        )
+    scale, zero_point = (number_format.scale, number_format.zero_point) if number_format else (1.0, 0)
+    return f"{{VX_MODEL_{dtype.upper()}, {scale:.9e}f, {zero_point}}}"
+
+
+def byte_count(shape: Any, dtype: str) -> int:
+    return int(math.prod(shape)) * np.dtype(dtype).itemsize
+
+
+def _port(port: Port, limits: Sequence[float] = ()) -> dict[str, Any]:
+    return {
+        "name": c_string(port.name),
+        "shape": port.shape,
+        "count": math.prod(port.shape),
+        "dtype": port.dtype.upper(),
+        "bytes": byte_count(port.shape, port.dtype),
+        "outside": encoding(port.dtype, port.format),
+        "inside": encoding(port.stored.dtype, port.stored) if port.stored else encoding(port.dtype, port.format),
+        "initial": [f"{value:.9e}f" for value in port.initial],
+        "limits": [*map(real_literal, np.array(limits, np.float32))],
+    }
+
+
+def state_positions(package: Package) -> list[tuple[int, int]]:
+    """Of each output that is an input's next value, and of that input."""
+    inputs, outputs = ([port.name for port in ports] for ports in (package.all_inputs, package.all_outputs))
+    return [(outputs.index(made), inputs.index(given)) for made, given in package.manifest["state"].items()]
+
+
+def template_values(package: Package, name: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "inputs": [_port(port, package.input_limits.get(port.name, ())) for port in package.all_inputs],
+        "outputs": [_port(port) for port in package.all_outputs],
+        "visible": (len(package.inputs), len(package.outputs) + sum(bool(port.length) for port in package.outputs)),
+        "target": c_string(package.target),
+        "chip_id": board.chip_id_of(package.manifest["simulator_id"]),
+    }
+
+
+def _self_test_data(package: Package) -> str:
+    record: dict[str, Any] = self_test.stored_test(package) if SELF_TEST in package.files else _NO_TEST
+    regions, simulates_its_nbgs = package.manifest["regions"], package.manifest["simulates_its_nbgs"]
+    fed = {port.name: f"input_{at}" for at, port in enumerate(package.inputs) if record["inputs"].get(port.name)}
+    arrays = {array: record["inputs"][name] for name, array in fed.items()}
+    checks = []
+    for at, check in enumerate(record["checks"]):
+        region = [each["name"] for each in regions].index(check["region"]) if "region" in check else -1
+        tensor = (package.manifest if region < 0 else regions[region])["outputs"][check["output"]]
+        arrays[f"expected_{at}"] = check["values"]
+        size = byte_count(tensor["shape"], tensor["dtype"])
+        named = {"name": c_string(check["name"]), "array": f"expected_{at}"}
+        checks.append(check | named | {"region": region, "dtype": tensor["dtype"], "bytes": size})
+    return templates.render(
+        "runtime/self_test_data.c",
+        arrays={name: [*map(real_literal, np.array(values, np.float32))] for name, values in arrays.items()},
+        inputs=[fed.get(port.name) for port in package.inputs],
+        checks=checks,
+        model=c_string(self_test.model_line(package)),
+        estimate=c_string(self_test.estimate_line(package)),
+        made_by=record["made_by"],
+        stand_in=record["made_by"] == "simulator" and not simulates_its_nbgs and c_string(self_test.STAND_IN),
+        steps=record["steps"],
+    )
+
+
+def shipped(folder: str, *names: str) -> dict[str, bytes]:
+    return {name: templates.source_file(f"{folder}/{name}").encode() for name in names}
+
+
+def _headers(name: str, files: Mapping[str, bytes], private: Sequence[str]) -> dict[str, bytes]:
+    values = {
+        "name": name,
+        "checksum": digest(*files.values())[:8],
+        "public": ["model", *(f"model_{function}" for function in _API)],
+        "private": [*_PRIVATE, *private],
+    }
+    templated = {f"{name}_model.h": "model.h", "vx_model.h": "vx_model.h", "vx_names.h": "vx_names.h"}
+    return {file: templates.render(f"runtime/{source}", **values).encode() for file, source in templated.items()}
+
+
+def completed(package: Package, name: str, files: Mapping[str, bytes], private: Sequence[str]) -> dict[str, bytes]:
+    """With the files that every project has. `private` are the further symbols of `files`, less their prefix."""
+    everything = {**files, **shipped("runtime", *_SHARED), **_headers(name, files, private)}
+    return everything | {"self_test_data.c": _self_test_data(package).encode()}

@@ -1,0 +1,1 @@
+"""tvm-vx inside TVM: the Relax pipeline, the BYOC patterns and the code generator."""

@@ -1,0 +1,1 @@
+"""Making nodes, from single operators up to whole layers."""

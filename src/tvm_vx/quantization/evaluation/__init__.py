@@ -1,0 +1,1 @@
+"""How accurate a graph is under a plan, or under one change."""

@@ -1,0 +1,105 @@
+"""A quantization plan: the precision and range of each tensor and layer, by a name that lasts."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tvm_vx.formats import FP16, Format
+from tvm_vx.ir.graph import Graph, Node
+
+PRECISIONS = ("uint8", "int16", "fp16", "fp32")
+FULL_LEVELS = 255
+NARROWER_LEVELS = (208, 170, 140, 114, 93, 76, 62, 50, 41, 33, 27, 22, 18, 15)
+"""The fewer steps that the search tries for uint8 weights."""
+WIDE_LEVELS = tuple(2**bits - 1 for bits in range(9, 16))
+"""int16 weights on so few steps leave their last bits zero, which a package compresses away."""
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    precision: str
+    low: float = 0.0
+    high: float = 0.0
+
+    @cached_property
+    def format(self) -> Format | None:
+        if self.precision in ("fp16", "fp32"):
+            return FP16 if self.precision == "fp16" else None
+        return (Format.uint8 if self.precision == "uint8" else Format.int16)(self.low, self.high)
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    input: TensorPlan
+    """The weights get the same precision."""
+    levels: int = FULL_LEVELS
+    """The steps that uint8 weights spread over. Fewer compress better, and the NPU reads them faster.
+
+    int16 weights heed only `WIDE_LEVELS`.
+    """
+    corrections: tuple[bytes, ...] = ()
+    """With them the bias makes up for the weights' rounding."""
+    correlation: tuple[float, float] = (0.0, 0.0)
+    """Of neighbouring inputs, down and across; with it the taps of a kernel make up for each other's rounding."""
+    rounding_offsets: bytes = b""
+    """The learned rounding of the weights, which goes before `correlation`."""
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How the graph is rearranged before it gets formats."""
+
+    factors: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Both have an entry for each output channel of a layer."""
+    graph_version: int = 1
+    """In version 2, LayerNorm and GELU are one node each, and heads and attention have a layout of their own."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a plan was made for."""
+
+    model: str
+    checksums: tuple[str, ...]
+    """A model that has any of these is the same."""
+    inputs: dict[str, list[int]]
+    state: dict[str, str]
+    preprocessing: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Retired:
+    """What earlier versions of the file held. It is never written, and tuning records know such a plan by it."""
+
+    input_means: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    unreached_clips: tuple[str, ...] = ()
+
+
+@dataclass
+class Plan:
+    tensors: dict[str, TensorPlan] = field(default_factory=dict)
+    layers: dict[str, LayerPlan] = field(default_factory=dict)
+    per_channel: dict[str, str] = field(default_factory=dict)
+    """For layers of a quantized model that have a scale for each channel, how they reach the NN engine."""
+    arrangement: Arrangement = field(default_factory=Arrangement)
+    input_levels: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The root mean square of each real input, in the quietest calibration sample and in the loudest."""
+    detector: str | None = field(default=None, compare=False)
+    """The kind of detector, if the plan was chosen by what that finds."""
+    made_for: Provenance | None = field(default=None, compare=False)
+    retired: Retired = field(default_factory=Retired, compare=False)
+
+
+def names(graph: Graph) -> dict[Node, str]:
+    """A name for each computed tensor. The time steps of an unrolled layer share theirs."""
+    seen: Counter[tuple[str, int | None]] = Counter()
+    found = {}
+    for node in graph.nodes:
+        if not node.is_const:
+            name = " | ".join(filter(None, (node.origin.source, node.origin.role, node.op)))
+            seen[name, node.origin.step] += 1
+            count = seen[name, node.origin.step]
+            found[node] = name if count == 1 else f"{name} {count}"
+    return found

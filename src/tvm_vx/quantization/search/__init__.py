@@ -1,0 +1,1 @@
+"""Finding the cheapest plan that is accurate enough."""

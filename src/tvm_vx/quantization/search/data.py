@@ -1,0 +1,78 @@
+"""What the options say about a model's samples: arrays or photos, and how photos become inputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tvm_vx.errors import InputError
+from tvm_vx.frontend.camera import first_real
+from tvm_vx.frontend.model import Model
+from tvm_vx.options import Options, Unstated
+from tvm_vx.package.ports import Port
+from tvm_vx.package.preprocessing import Preprocessing, image_input, scaling_flags
+from tvm_vx.quantization.evaluation.detecting import Detecting
+from tvm_vx.runtime.inputs.photos import Photos, photo_paths
+from tvm_vx.runtime.inputs.samples import Sample, stream
+from tvm_vx.tasks.detect.heads import fits_a_grid
+from tvm_vx.verification.measure.columns import UNLIKE
+
+# Grids over anything smaller have so few cells that a short sequence would pass for one.
+_SMALLEST_PHOTO = 32
+_FAR_OUTSIDE = 0.3
+
+
+def _as_a_batch_takes_it(model: Model) -> tuple[list[Port], list[str], list[str]]:
+    return [port for port in model.inputs if not port.internal], [*model.state.values()], [*model.frozen]
+
+
+def _check_own_range(model: Model, photos: Preprocessing) -> None:
+    """A model that quantizes its input says what range that has."""
+    given = next(node for node in model.graph.inputs if node.name == photos.port.name)
+    stored = first_real(model.graph, given).format
+    if photos.takes_codes or stored is None or stored.is_float or stored.axis is not None:
+        return
+    (gain, offset), (low, high) = photos.line(), stored.limits
+    ends = np.concatenate([offset, 255 * gain + offset])
+    outside = max(low - ends.min(), ends.max() - high) / (high - low)
+    if outside > _FAR_OUTSIDE or np.ptp(ends) * UNLIKE < high - low:
+        std = 255 / (high - low)
+        raise InputError(
+            f"With {scaling_flags(photos.mean or 0, photos.std)}, '{given.name}' gets values from {ends.min():.4g} to "
+            f"{ends.max():.4g}, and the model quantizes it for {low:.4g} to {high:.4g}. You probably mean "
+            f"{scaling_flags(round(-low * std, 1), float(f'{std:.4g}'))}"
+        )
+
+
+class Calibration:
+    def __init__(self, source: Model, options: Options) -> None:
+        self._source, self._options = source, options
+        self._paths = photo_paths(options.calibration, *_as_a_batch_takes_it(source))
+        self.count = len(self._paths) if self._paths else None
+        ports = [port for port in source.inputs if port.name not in source.feeds]
+        wanted = self._paths or options.preprocessing
+        self.preprocessing = Preprocessing.of(ports, **options.preprocessing) if wanted else None
+        if self.preprocessing:
+            self.preprocessing.check_scaling()
+            _check_own_range(source, self.preprocessing)
+        image = image_input(ports)
+        self._size = Preprocessing.of(ports).size if image and image.shape[0] == 1 else None
+
+    @property
+    def has_a_grid(self) -> bool:
+        """Whether an output has the shape of a detector's head."""
+        size = self._size or (0, 0)
+        return min(size) >= _SMALLEST_PHOTO and any(fits_a_grid(port.shape, size) for port in self._source.outputs)
+
+    @property
+    def detecting(self) -> Detecting | None:
+        options = self._options
+        is_free = isinstance(options.min_sqnr, Unstated) and options.precision == "auto"
+        asked = options.detections != "none" and (self._paths or options.detections != "auto")
+        return Detecting(options.detections, self._size or (1, 1)) if is_free and asked else None
+
+    def samples(self, model: Model) -> Iterator[Sample]:
+        """For the model as it is compiled. With a camera, arrays are its frames."""
+        assert self._options.calibration is not None
+        if self._paths and self.preprocessing:
+            return iter(Photos(self._paths, self.preprocessing, *_as_a_batch_takes_it(model)[:2]))
+        return stream(self._options.calibration, *_as_a_batch_takes_it(model))

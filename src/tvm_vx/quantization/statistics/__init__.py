@@ -1,0 +1,1 @@
+"""What samples and the graph say about the range of each tensor."""

@@ -1,0 +1,1 @@
+"""Plans as files that users keep and edit."""

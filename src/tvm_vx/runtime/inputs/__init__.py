@@ -1,0 +1,1 @@
+"""Users' arrays and photos as samples."""

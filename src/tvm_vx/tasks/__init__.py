@@ -1,0 +1,1 @@
+"""What models are for, each with the score by which its users judge it."""

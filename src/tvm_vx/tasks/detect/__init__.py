@@ -1,0 +1,1 @@
+"""Detection: reading boxes out of a head, and scoring them."""

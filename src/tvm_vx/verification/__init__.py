@@ -1,0 +1,1 @@
+"""`verify`: comparing a package with its source model."""

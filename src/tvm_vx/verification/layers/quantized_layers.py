@@ -1,0 +1,145 @@
+"""Whether a package of a quantized model is right layer by layer.
+
+A deep 8-bit network can amplify one step of rounding until its outputs say little. So each layer is run on the
+source runtime's own operands, and the package has to be what those layers make.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tvm
+
+from tvm_vx.codegen.cpu.build import build
+from tvm_vx.codegen.cpu.machine import machine_for
+from tvm_vx.codegen.npu.graph import NpuGraph
+from tvm_vx.export.stored_graphs import npu_graphs
+from tvm_vx.formats import Array
+from tvm_vx.ir import ops
+from tvm_vx.ir.analysis.postprocessing import postprocessing
+from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.package.archive import Package
+from tvm_vx.quantization.interpreter import Interpreter, execute
+from tvm_vx.runtime.inputs.samples import Sample
+from tvm_vx.runtime.runner import Runner
+from tvm_vx.target import Host
+from tvm_vx.verification.rebuilt import Rebuilt
+from tvm_vx.verification.result import LayerCheck
+from tvm_vx.verification.sources.runtimes import SourceRuntime
+from tvm_vx.verification.sources.source import for_the_source
+
+# A layer is right within one step, or within this share of its spread where it rounds inside or has new codes.
+_STEPS, _SHARE = 1.0, 0.05
+_MOST_PERMUTED_AXES = 4
+_IDLE = (ops.Input, ops.Constant, ops.Movement, ops.Coding, ops.Convert)
+
+
+def _layouts(values: Array, node: Node) -> Iterator[Array]:
+    """The ways in which passes may have laid out a source tensor."""
+    yield values.reshape(node.shape)
+    long, wanted = values.squeeze(), [extent for extent in node.shape if extent > 1]
+    for axes in itertools.permutations(range(long.ndim)) if long.ndim <= _MOST_PERMUTED_AXES else ():
+        if [long.shape[axis] for axis in axes] == wanted:
+            yield long.transpose(axes).reshape(node.shape)
+
+
+def _real(values: Array, node: Node) -> Array:
+    if node.format is None or values.dtype.kind == "f":
+        return node.format.round(values) if node.format else values
+    moved = values.dtype == np.int8 and node.format.dtype == "uint8"
+    return node.format.decode(values.astype(np.int32) + 128 * moved)
+
+
+def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
+    """The last node of each source layer that computes, with the source runtime's result."""
+    computing = {node.origin.source for node in graph.nodes if not node.is_a(*_IDLE)}
+    computing -= {node.origin.source for node in postprocessing(graph)}
+    last: dict[str, Node] = {}
+    for node in graph.nodes:
+        values = traced.get(source := node.origin.source)
+        usable = values is not None and values.size == node.size and (node.format or values.dtype.kind == "f")
+        if usable and source in computing and node.is_real and not node.is_a(ops.Constant, ops.Convert):
+            last[source] = node if source not in last or not node.is_a(ops.Rearrangement) else last[source]
+    return {node: _real(traced[source], node) for source, node in last.items()}
+
+
+def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array]) -> str | None:
+    twin.run(sample)
+    for node, steps in twin.steps.items():
+        execute(steps)
+        if node in results:
+            errors = [
+                (float(np.sqrt(np.mean((each - twin[node]) ** 2))), each) for each in _layouts(results[node], node)
+            ]
+            error, expected = min(errors, key=lambda pair: pair[0])
+            step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
+            if not error <= max(_STEPS * step, _SHARE * float(expected.std())):
+                return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
+            twin[node][...] = expected
+    return None
+
+
+def _calls(graph: NpuGraph) -> Iterator[tuple[str, object]]:
+    for call in graph.operations:
+        tensors = [
+            (each.shape, each.format, each.data is not None and each.data.tobytes())
+            for each in (*call.inputs, *call.outputs)
+        ]
+        yield call.source, (call.call, tensors)
+
+
+def _first_difference(package: Package, rebuilt: Rebuilt) -> str | None:
+    stored, made = (
+        [call for graph in graphs.values() for call in _calls(graph)]
+        for graphs in (npu_graphs(package), rebuilt.lowered.npu_graphs)
+    )
+    return next(((a or b)[0] for a, b in itertools.zip_longest(stored, made) if a != b), None)
+
+
+def _has_the_same_twin(package: Package, rebuilt: Rebuilt, samples: Sequence[Sample]) -> bool:
+    lowered = rebuilt.lowered
+    main = tvm.relax.VirtualMachine(build(lowered.partitioned.main, machine_for(Host())), tvm.cpu())["main"]
+    with Runner(package, checks=False) as runner:
+        for sample in samples:
+            given = (np.asarray(port.to_stored(sample[port.name]), order="C") for port in lowered.inputs)
+            made, got = zip(lowered.outputs, main(*map(tvm.runtime.tensor, given))), runner.step(sample)
+            if not all(
+                np.array_equal(port.from_stored(each.numpy()), got[port.name])
+                for port, each in made
+                if not port.internal and not port.length
+            ):
+                return False
+    return True
+
+
+def _complaint(package: Package, rebuilt: Rebuilt, samples: Sequence[Sample], device: str) -> str | None:
+    differing = _first_difference(package, rebuilt)
+    on_the_cpu = package.target == "llvm" or bool(package.manifest["fallbacks"])
+    # Another release may spell the same numbers in other calls, which the twin then shows.
+    if (differing and device != "cpu") or (
+        (differing or on_the_cpu) and not _has_the_same_twin(package, rebuilt, samples)
+    ):
+        where = f", first at the layer '{differing}'" if differing else ""
+        return f"the package is not what this model compiles to{where}; compile it again"
+    if device == "sim" and (found := rebuilt.first_departure(samples[0])):
+        return f"the simulator leaves the twin at '{found.name}', by {found.steps:g} steps of {found.format}"
+    return None
+
+
+def check_layers(
+    package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample], device: str
+) -> LayerCheck:
+    """`samples` hold every input, and `runtime` is traced."""
+    twin, checked = Interpreter(rebuilt.quantized, rebuilt.kernels), 0
+    for sample in samples:
+        runtime.reset()
+        first = sample | {port.name: port.start() for port in package.all_inputs if port.internal}
+        results = _results(
+            twin.graph,
+            runtime.trace(for_the_source(package, {port.name: sample[port.name] for port in package.inputs})),
+        )
+        if not (checked := len(results)):
+            return LayerCheck(0, f"{runtime.name} shows none of its layers' results")
+        if wrong := _wrong_layer(twin, first, results):
+            return LayerCheck(checked, wrong)
+    return LayerCheck(checked, _complaint(package, rebuilt, samples, device))

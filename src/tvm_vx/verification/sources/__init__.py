@@ -1,0 +1,1 @@
+"""Running the unmodified model in its own runtime."""

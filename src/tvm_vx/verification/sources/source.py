@@ -1,0 +1,99 @@
+"""A package's source model, run on the package's samples."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_vx.errors import InputError
+from tvm_vx.files import PathLike
+from tvm_vx.formats import Array
+from tvm_vx.package.archive import Package
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.runtime.inputs.samples import Batch, Sample
+from tvm_vx.verification.measure.readings import Ranking
+from tvm_vx.verification.rebuilt import Rebuilt, frozen_inputs
+from tvm_vx.verification.sources.runtimes import SourceRuntime, failures_of, source_runtime
+
+
+def for_the_source(package: Package, sample: Sample) -> Sample:
+    """With the frozen inputs, and with a camera's frame preprocessed on the host."""
+    if (package.manifest.get("preprocessing") or {}).get("camera"):
+        name = package.preprocessing.port.name
+        sample = sample | {name: package.preprocessing.for_source(sample[name])}
+    return frozen_inputs(package) | sample
+
+
+@dataclass
+class Source:
+    path: PathLike
+    package: Package
+    batch: Batch
+    reset_state: bool
+    program: Any = None
+    """A PyTorch model's, where it is already loaded."""
+
+    def runtime(self, **settings: Any) -> Any:
+        if self.program is not None:
+            from tvm_vx.verification.sources.pytorch import PyTorch
+
+            return PyTorch(self.program)
+        manifest = self.package.manifest
+        part = {"cut_after": manifest.get("cut_after", ()), "signature": manifest.get("signature")}
+        return source_runtime(self.path, **part, **settings)
+
+    def _visible(self, outputs: Sample) -> list[Array]:
+        for port in self.package.outputs:
+            shape = list(outputs[port.name].shape) if port.name in outputs else None
+            if shape and port.length and len(shape) == len(port.shape):
+                shape[port.length[0]] = port.shape[port.length[0]]
+            if shape != list(port.shape):
+                found = {name: list(array.shape) for name, array in outputs.items()}
+                raise InputError(
+                    f"The package gives '{port.name}' as {list(port.shape)}, but '{self.path}' gives {found}. "
+                    "Give the model that it was compiled from."
+                )
+        return [outputs[port.name] for port in self.package.outputs]
+
+    def _each(self, runtime: SourceRuntime) -> Iterator[list[Array]]:
+        package, feeds = self.package, self.package.manifest["state"]
+        if set(runtime.inputs) != {*frozen_inputs(package), *(port.name for port in package.inputs)}:
+            raise InputError(
+                f"'{self.path}' has the inputs {runtime.inputs}, which are not the package's. Give "
+                "the model that it was compiled from."
+            )
+        state = starts = {port.name: port.start() for port in package.inputs if port.name in feeds.values()}
+        for sample in self.batch:
+            with failures_of(runtime.name, self.path):
+                if self.reset_state:
+                    state = starts
+                    runtime.reset()
+                outputs = runtime.run(state | for_the_source(package, sample))
+                state = {given: outputs[made] for made, given in feeds.items() if given in starts}
+            yield self._visible(outputs)
+
+    def run(self, runtime: SourceRuntime) -> Iterator[list[Array]]:
+        """For each sample, the outputs that users see. A model that does not fit the package is refused at once."""
+        outputs = self._each(runtime)
+        return itertools.chain([next(outputs)], outputs)
+
+    def other_kernel_sets(self, runtime: SourceRuntime) -> list[Iterator[list[Array]]]:
+        found = []
+        for kernels in runtime.KERNEL_SETS:
+            with contextlib.suppress(InputError):  # Not every set has every operator.
+                found.append(self.run(self.runtime(kernels=kernels)))
+        return found
+
+    def rankings(self, rebuilt: Rebuilt) -> Iterator[dict[int, Array]]:
+        """The source runtime gives only an ArgMax's choice, so our float graph tells how near each tie was."""
+        graph, model = rebuilt.compilation.real_graph, rebuilt.compilation.model
+        visible = graph.outputs[: len(self.package.outputs)]
+        if not (found := {at: ranking for at, node in enumerate(visible) if (ranking := Ranking.of(node))}):
+            yield from itertools.repeat({})
+        reference = Interpreter(graph, rebuilt.kernels)
+        state = starts = {port.name: port.start() for port in model.inputs if port.name in model.feeds}
+        for sample in self.batch:
+            outputs = reference.run((starts if self.reset_state else state) | sample)
+            state = {name: outputs[at].copy() for name, at in model.feeds.items()}
+            yield {at: ranking.rows(reference[ranking.values]) for at, ranking in found.items()}

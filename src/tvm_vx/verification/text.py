@@ -1,0 +1,91 @@
+"""What `verify` found, as text for a terminal."""
+
+from tvm_vx.tasks.detect.average_precision import FLOOR, METRIC
+from tvm_vx.terminal import print_table, printable
+from tvm_vx.verification.result import Verification
+
+
+def _print_parts(result: Verification) -> None:
+    parts = [(output, part) for output in result.outputs for part in output.parts]
+    columns: dict[str, list[object]] = {
+        "output": [output.name for output, _ in parts],
+        "part": [part.name for _, part in parts],
+        "SQNR dB": [part.sqnr_db for _, part in parts],
+        "source's own dB": [part.source_db for _, part in parts],
+        "flipped": [part.decisions and f"{part.flipped:,} of {part.decisions:,}" for _, part in parts],
+        "largest error": [f"{output.largest_error:.3g}" if part is output.parts[0] else "" for output, part in parts],
+    }
+    shown = {header: cells for header, cells in columns.items() if any(cell is not None for cell in cells)}
+    if parts:
+        print_table(list(shown), zip(*shown.values()))
+
+
+def _verdict(result: Verification) -> str:
+    check, target = result.layer_check, f"{result.min_sqnr:g} dB"
+    if result.passed and check:
+        return (
+            f"PASS: what is below its floor is about as close as {result.runtime}'s kernel sets are to each other, "
+            f"and all {check.checked} layers are right"
+        )
+    if result.passed and result.detections:
+        return (
+            f"PASS: {METRIC} against the source's detections is {result.detections.score:.3f}, and the floor is {FLOOR}"
+        )
+    if result.detections and not result.detections.passed:
+        found = f"FAIL: {METRIC} against the source's detections is {result.detections.score:.3f}, below {FLOOR}"
+        return (
+            f"{found}; {check.complaint}."
+            if check
+            else f"{found}. --draw shows them; --min-sqnr at compile buys accuracy."
+        )
+    if result.passed:
+        return f"PASS: every part of every output reaches {target}"
+    failed = [(part, output) for output in result.outputs for part in output.parts if not part.passed]
+    part, output = min(failed, key=lambda pair: pair[0].sqnr_db)
+    found = f"FAIL: '{output.name}' {part.name} has {part.sqnr_db:.1f} dB, below {target}"
+    return f"{found}, and {check.complaint}." if check else f"{found}. --per-layer shows where accuracy is lost."
+
+
+def _findings(result: Verification) -> list[str]:
+    lines, count = [], result.samples
+    if result.top1:
+        lines.append("Top-1: " + ", ".join(f"{name} {right}/{count}" for name, right in result.top1.items()))
+    if same := result.agreement:
+        lines.append(f"Agreement with the source: top-1 {same['top1']}/{count}, top-5 {same['top5']}/{count}")
+    if found := result.detections:
+        drift = f"; scores drift by {found.score_drift:.3f}, boxes have an IoU of {found.mean_iou:.3f}" * bool(
+            found.kept
+        )
+        own = f". {result.runtime}'s own kernel sets differ in {found.source_misses}" * (
+            found.source_misses is not None
+        )
+        lines.append(f"Detections ({found.kind}, scoring {found.confident:.2g} or more): {found}{drift}{own}")
+        if found.source_score is not None:
+            lines.append(
+                f"{METRIC}: {found.score:.3f}, and {found.source_score:.3f} for {result.runtime} against itself"
+            )
+    lines += [result.saturation] if result.saturation else []
+    return lines
+
+
+def summary(result: Verification) -> list[str]:
+    return [*_findings(result), _verdict(result)]
+
+
+def print_verification(result: Verification) -> None:
+    print(f"{result.samples} sample(s) on {result.device} against {result.runtime}")
+    _print_parts(result)
+    for line in _findings(result):
+        print(printable(line))
+    if result.layers:
+        print()
+        print_table(
+            ["layer", "op", "own dB", "accumulated dB"],
+            ([each.name, each.op, each.own_db, each.accumulated_db] for each in result.layers),
+        )
+    if found := result.first_departure:
+        where = f"'{found.name}' ({found.op}), by {found.steps:g} steps of {found.format}"
+        print(printable(f"The simulator first leaves the twin at {where}."))
+    elif result.layers and result.device == "sim":
+        print("The simulator follows the twin at every layer.")
+    print(printable(_verdict(result)))

@@ -1,0 +1,82 @@
+"""Files that version 0.1.0 wrote still open, and mean what they meant. Never write these fixtures anew."""
+
+import json
+import platform
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+import tvm_vx
+from tests.support import DIGITS_MODEL, DIGITS_TEST, ROOT
+from tvm_vx import stages
+from tvm_vx.quantization.search.planner import Goal
+from tvm_vx.quantization.stored.plan_file import parse_plan, plan_text
+from tvm_vx.runtime.driver import sdk
+from tvm_vx.tuning.npu import tuned_candidate
+from tvm_vx.tuning.records import Records
+
+FIXTURES = ROOT / "tests" / "fixtures"
+DEVICES = ["cpu", pytest.param("sim", marks=pytest.mark.sim)]
+STRIDED = FIXTURES / "strided-v1.onnx"
+STRIDED_OPTIONS = {"quantization": FIXTURES / "strided-v1.toml", "opt_level": 1}
+
+
+@pytest.fixture
+def any_sdk(monkeypatch):
+    """Records only count for the SDK that made them, unless there is none to ask."""
+    monkeypatch.setattr(sdk, "find", lambda: None)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored package holds x86-64 code")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_version_1_package_still_opens_and_runs(device):
+    package = tvm_vx.Package.open(FIXTURES / "digits-v1.tar.gz")
+    assert (package.manifest["format_version"], tvm_vx.inspect(package).npu_regions) == (1, 1)
+    assert tvm_vx.verify(DIGITS_MODEL, package, {"image": np.load(DIGITS_TEST)["image"][:8]}, device=device).passed
+
+
+def test_version_1_records_and_plans_still_open():
+    assert {record.kind for record in Records(FIXTURES / "records-v1").all} >= {"kernel", "trial", "model"}
+    assert tvm_vx.verify(
+        DIGITS_MODEL, tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=FIXTURES / "digits-v1.toml"), DIGITS_TEST
+    ).passed
+
+
+@pytest.mark.parametrize("name", ["digits-v1.toml", "strided-v1.toml", "digits-v2.toml", "clipped-v2.toml"])
+def test_a_plan_is_written_back_with_the_same_content(name):
+    old = parse_plan((FIXTURES / name).read_text())
+    assert parse_plan(plan_text(old)) == old
+
+
+def test_records_still_find_their_model_when_goals_gain_a_field(any_sdk, monkeypatch):
+    @dataclass(frozen=True)
+    class LaterGoal(Goal):
+        added_later: int = 0
+
+    monkeypatch.setattr(stages, "Goal", LaterGoal)
+    records = Records(FIXTURES / "strided-records-v1")
+    # What won for a layer also serves other models, so it would hide a key that has changed.
+    records.all = [record for record in records.all if record.kind == "model"]
+    compilation = stages.Compilation(STRIDED, "imx8mp", options := tvm_vx.Options(**STRIDED_OPTIONS))
+    won = tuned_candidate(records, compilation).choices
+    assert list(won.values()) == ["pool"]
+    offers = compilation.lowered(compilation.quantized(compilation.plan), won).choices.offers
+    assert {decision: offers[decision].chosen for decision in won} == won
+    assert not tuned_candidate(records, stages.Compilation(STRIDED, "imx8mp", replace(options, min_sqnr=31.0))).choices
+
+
+def test_a_recorded_plan_keeps_its_key(any_sdk):
+    records = Records(FIXTURES / "replanned-records-v1")
+    options = tvm_vx.Options(quantization=FIXTURES / "digits-v1.toml")
+    winner = tuned_candidate(records, stages.Compilation(DIGITS_MODEL, "imx8mp", options))
+    assert winner.plan.layers["lstm | input | dense"].levels == 63
+    assert winner.named() == records.all[-1].choices
+
+
+@pytest.mark.sim
+def test_an_nbg_is_described_as_it_was(tmp_path):
+    """Users' own programs read the description, and may rely on every key."""
+    tvm_vx.compile(STRIDED, "imx8mp", tmp_path / "model.nb", output_format="nbg", **STRIDED_OPTIONS)
+    old, new = (json.loads(path.read_text()) for path in (FIXTURES / "strided-v1.json", tmp_path / "model.json"))
+    assert {key: new[key] for key in old} == old

@@ -1,0 +1,99 @@
+"""The pipelines that tables of cases go through."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from scripts.common.trial import Trial, worst_db
+from tvm_vx.ir.relax.reader import read_function
+
+ROOT = Path(__file__).resolve().parents[2]
+DIGITS = ROOT / "examples" / "digits"
+DIGITS_MODEL, DIGITS_CALIBRATION, DIGITS_TEST = (
+    DIGITS / name for name in ("model.onnx", "calibration.npz", "test.npz")
+)
+SCRATCH = tempfile.TemporaryDirectory(prefix="vxc-tests-")
+
+
+def saved(net, outputs):
+    return net.save(outputs, Path(tempfile.mkdtemp(dir=SCRATCH.name)) / "model.onnx")
+
+
+def saved_flat(flat, outputs):
+    (path := Path(tempfile.mkdtemp(dir=SCRATCH.name)) / "model.tflite").write_bytes(flat.content(outputs))
+    return path
+
+
+def on_cpu(net, outputs, samples=None, target="llvm", **options):
+    """Checks the float result against onnxruntime."""
+    trial = Trial(saved(net, outputs), samples or net.samples(2), target, options)
+    assert worst_db(trial.expected(), trial.twin()) >= 60
+    return trial
+
+
+def calibrated(net, outputs, samples=None, target="imx8mp", choices=None, **options):
+    """Judged on two of the calibration samples, which takes clipping out of the picture."""
+    samples = samples or net.samples(3)
+    options = {"precision": "uint8", "calibration_method": "minmax", "calibration": samples, **options}
+    return Trial(
+        saved(net, outputs), {name: each[:2] for name, each in samples.items()}, target, options, choices or {}
+    )
+
+
+def check_simulated(trial, floor=25, expected=None):
+    """Checks that everything runs on the NPU's own engines and matches the source runtime."""
+    assert trial.fallbacks == []
+    assert len(trial.lowered.npu_graphs) == 1
+    assert worst_db(expected or trial.expected(), trial.simulated()) >= floor
+    assert (trial.products_on_shader, trial.uses_software) == (0, False)
+    return trial
+
+
+def on_npu(net, outputs, floor=25, **options):
+    return check_simulated(calibrated(net, outputs, **options), floor)
+
+
+def calls(trial):
+    return Counter(operation.call for graph in trial.lowered.npu_graphs.values() for operation in graph.operations)
+
+
+def ops(module):
+    return Counter(node.op for node in read_function(module["main"]).nodes)
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def mixed_net(net):
+    """Two convolutions with an operator between them that only the CPU has."""
+    first = net.Conv(net.input(1, 3, 6, 5), net.weights(4, 3, 3, 3), name="first")
+    return net.Conv(net.Atan(first, name="odd"), net.weights(2, 4, 1, 1), name="second")
+
+
+def stateful_net(net):
+    """An LSTM step whose hidden and cell states are the inputs `h` and `c`, and the outputs after the first."""
+    x, h, c = (net.input(1, 1, size, name=name) for name, size in (("x", 6), ("h", 8), ("c", 8)))
+    weights = net.weights(1, 32, 6, scale=0.4), net.weights(1, 32, 8, scale=0.4)
+    y, *states = net.LSTM(x, *weights, None, None, h, c, hidden_size=8, outputs=3, name="cell")
+    return [net.MatMul(y, net.weights(8, 3)), *states], dict(zip(states, "hc"))
+
+
+def relax_module(make, *shapes):
+    builder = relax.BlockBuilder()
+    inputs = [relax.Var(f"x{at}", relax.TensorType(shape, "float32")) for at, shape in enumerate(shapes)]
+    with builder.function("main", inputs):
+        with builder.dataflow():
+            output = builder.emit_output(make(*inputs))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def stock_run(module, *arrays):
+    """Through TVM's own pipeline, which shares no kernel with ours."""
+    result = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](*map(tvm.runtime.tensor, arrays))
+    return result.numpy() if hasattr(result, "numpy") else [each.numpy() for each in result]
