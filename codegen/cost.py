@@ -1,32 +1,45 @@
-"""The estimated board time of a partitioned graph, by which the compiler compares its choices."""
+"""Pricing a graph, or a piece of one, by lowering it. `target/cost` has the prices."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.codegen.npu.lower_region import lower_region
 from tvm_vx.codegen.partition.regions import Partitioned
 from tvm_vx.ir import ops
-from tvm_vx.ir.graph import Node
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
-from tvm_vx.target.cost.prediction import predicted_schedule
-from tvm_vx.target.cost.prices import board_of
-from tvm_vx.target.cost.work import npu_work, total
+from tvm_vx.target.cost.estimate import Estimate
+from tvm_vx.target.cost.schedule import Block
+from tvm_vx.target.cost.work import Work
 
 
-def cpu_elements(nodes: Collection[Node]) -> int:
+def cpu_work(nodes: Collection[Node]) -> Work:
     """A slice or a gather reads only what it writes."""
     read = (node if node.is_a(ops.Slice, ops.Take) or not node.args else node.args[0] for node in nodes)
-    return sum(max(node.size, source.size) for node, source in zip(nodes, read) if not node.is_a(ops.Reshape))
+    elements = sum(max(node.size, source.size) for node, source in zip(nodes, read) if not node.is_a(ops.Reshape))
+    return {"cpu_element": elements, "cpu_mac": sum(node.products for node in nodes)}
 
 
-def cycles_of(partitioned: Partitioned, chip: Chip) -> float:
-    """Of one inference, apart from the host's conversion of inputs and outputs."""
-    graphs = {name: lower_region(region, chip) for name, region in partitioned.regions.items()}
-    runs = Counter(node.name for node in partitioned.main.nodes if node.is_a(ops.RegionCall))
-    on_npu = (total(npu_work(each, predicted_schedule(each, chip), chip), runs[name]) for name, each in graphs.items())
-    on_cpu = {
-        "graph_run": runs.total(),
-        "cpu_element": cpu_elements(partitioned.fallbacks),
-        "cpu_mac": sum(node.products for node in partitioned.fallbacks),
-    }
-    return board_of(chip.name).cautious_cycles(total([on_cpu, *on_npu]))
+def by_source(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+    found = defaultdict(list)
+    for node in nodes:
+        found[node.origin.source].append(node)
+    return found
+
+
+def region_runs(main: Graph) -> Counter[str]:
+    return Counter(node.name for node in main.nodes if node.is_a(ops.RegionCall))
+
+
+def estimate_of(
+    parts: Partitioned,
+    chip: Chip,
+    graphs: Mapping[str, NpuGraph] | None = None,
+    converted: int = 0,
+    schedules: Mapping[str, Sequence[Block]] | None = None,
+) -> Estimate:
+    """`graphs` are the regions, if they are lowered already. The last two are as `Estimate` takes them."""
+    graphs = graphs or {name: lower_region(region, chip) for name, region in parts.regions.items()}
+    cpu_layers = {source: cpu_work(nodes) for source, nodes in by_source(parts.fallbacks).items()}
+    return Estimate(chip, graphs, region_runs(parts.main), cpu_layers, converted, schedules)

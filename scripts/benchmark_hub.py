@@ -52,8 +52,8 @@ def main() -> None:
         (model,), path = folder.glob("model.*"), folder / f"{arguments.target}.tar"
         seconds, peak = compiled(model, path, ["--target", arguments.target, *flags])
         package = tvm_vx.Package.open(path)
-        estimate, (cosine, top) = package.manifest["estimate"], accuracy(model, package)
-        on_cpu = board_of(package.target).milliseconds({"cpu_mac": sum(x["macs"] for x in package.manifest["layers"])})
+        estimate, (cosine, top) = package.manifest.estimate, accuracy(model, package)
+        on_cpu = board_of(package.target).milliseconds({"cpu_mac": sum(x.macs for x in package.manifest.layers)})
         print_row(
             folder.name,
             package.target,

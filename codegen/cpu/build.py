@@ -63,28 +63,49 @@ def relax_lowering() -> Any:
     )
 
 
-def build(
-    graph: Graph,
+def build_functions(
+    graphs: Mapping[str, Graph],
     machine: Machine,
     schedules: Mapping[str, Schedule] | None = None,
-    offloaded: bool = False,
     store: WeightStore | None = None,
 ) -> Any:
-    """An executable whose `main` returns a tuple. With `offloaded`, regions are calls to functions of their names.
+    """An executable with a function for each graph, which returns a tuple.
 
-    With `store`, `main` takes the store's tables after the graph's inputs.
+    With `store`, each takes the store's tables after the graph's inputs.
     """
-    module = KernelModule(machine, schedules or {}, offloaded, store, chained=True)
-    module.builder.add_func(module.function(graph).with_attr("global_symbol", "main"), "main")
+    module = KernelModule(machine, schedules or {}, store)
+    for name, graph in graphs.items():
+        module.builder.add_func(module.function(graph).with_attr("global_symbol", name), name)
     try:
         return relax.build(
             module.builder.get(), machine.target, relax_pipeline=relax_lowering(), tir_pipeline=TIR_PIPELINE
         )
     except (RuntimeError, TypeError, ValueError) as error:
-        opaque = sorted({f"'{node.origin.source}' ({node.name})" for node in graph.nodes if node.is_a(ops.Opaque)})
+        nodes = (node for graph in graphs.values() for node in graph.nodes)
+        opaque = sorted({f"'{node.origin.source}' ({node.name})" for node in nodes if node.is_a(ops.Opaque)})
         if not opaque:
             raise
         raise UnsupportedError(f"TVM cannot compile {', '.join(opaque)} for the CPU: {first_line(error)}") from error
+
+
+def build(graph: Graph, machine: Machine, schedules: Mapping[str, Schedule] | None = None) -> Any:
+    """An executable whose `main` is this graph, with its weights inside."""
+    return build_functions({"main": graph}, machine, schedules)
+
+
+def with_kernels_compiled(module: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+    """For a lowered module that goes on through TVM's own TIR pipeline, which cannot lower chains."""
+    kernels = {name: each for name, each in module.functions_items() if isinstance(each, tvm.tirx.PrimFunc)}
+    if not any(PRIVATE in kernel.attrs for kernel in kernels.values()):
+        return module
+    result, compiled = module.clone(), tvm.tirx.build(tvm.IRModule(kernels), machine.target, pipeline=TIR_PIPELINE)
+    for name, kernel in kernels.items():
+        if PRIVATE in kernel.attrs:
+            del result[name]
+        else:
+            result[name] = relax.ExternFunc(str(kernel.attrs["global_symbol"]))
+    others = result.attrs["external_mods"] if result.attrs and "external_mods" in result.attrs else ()
+    return result.with_attr("external_mods", [*others, compiled])
 
 
 def _legalize_selection(builder: Any, call: Any) -> Any:

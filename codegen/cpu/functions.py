@@ -29,9 +29,7 @@ from tvm_vx.ir.relax.opaque import relax_type
 from tvm_vx.ir.relax.writer import FunctionWriter
 from tvm_vx.package.weights import Unpacking
 
-_CALL_TIR, _CALL_PURE, _CALL_PACKED = (
-    tvm.ir.Op.get(f"relax.{name}") for name in ("call_tir", "call_pure_packed", "call_dps_packed")
-)
+_CALL_TIR, _CALL_PURE = tvm.ir.Op.get("relax.call_tir"), tvm.ir.Op.get("relax.call_pure_packed")
 _NARROW = ("uint8", "int8", "int16", "float16")
 _INNER = "_inner"
 """Ends the name of a kernel in a chain. The chain is named after its first."""
@@ -43,11 +41,8 @@ _SMALL_TABLE_BYTES = 4096
 class KernelModule:
     machine: Machine
     schedules: Mapping[str, Schedule]
-    offloaded: bool = False
     store: WeightStore | None = None
     builder: Any = field(default_factory=relax.BlockBuilder)
-    chained: bool = False
-    """Only our own TIR pipeline can lower chains."""
     callees: dict[str, Any] = field(default_factory=dict)
     kernels: dict[Any, tuple[Any, Kernel]] = field(default_factory=dict)
     tables: dict[Any, Any] = field(default_factory=dict)
@@ -59,8 +54,8 @@ class KernelModule:
             tuned = self.schedules.get(layer_name(group, bool(integers))) if anchor and self.schedules else None
             kernel = make_kernel(group, tuned or schedule_for(group, lanes), lanes, integers)
             name = f"{(anchor or group.root).op}_{len(self.kernels)}"
-            function = called_by_pointers(kernel.function, name) if self.chained else kernel.function
-            self.kernels[signature] = self.builder.add_func(function, name + _INNER * self.chained), kernel
+            function = called_by_pointers(kernel.function, name)
+            self.kernels[signature] = self.builder.add_func(function, name + _INNER), kernel
         return self.kernels[signature]
 
     def _made(self, operand: Operand, node: Node) -> Any:
@@ -72,7 +67,7 @@ class KernelModule:
         if number is not None:
             return number
         table = operand.table(node) if operand.table else node.value
-        return table if self.chained and table.nbytes <= _SMALL_TABLE_BYTES else ops.relax_const(table)
+        return table if table.nbytes <= _SMALL_TABLE_BYTES else ops.relax_const(table)
 
     def table(self, operand: Operand, node: Node) -> Hashable:
         """Its key in `tables`. The steps of an unrolled layer share their packed weights."""
@@ -138,12 +133,8 @@ class _Function:
     def _flush(self) -> None:
         waiting, is_output = self._waiting, self._graph.is_output
         wanted = [node for node in waiting if is_output(node) or not all(x in waiting for x in self._readers[node])]
-        if self._module.chained and waiting:
+        if waiting:
             self._call_chain({waiting[node] for node in wanted})
-        elif waiting:
-            (link,) = self._links
-            arguments = [self._value(*each) for each in zip(link.tensors[:-1], link.buffers)]
-            self._call(link.callee, arguments, dict.fromkeys(waiting, link.buffers[-1]))
         for node in wanted:
             if waiting[node] is not node:
                 self._write_view(node, waiting[node])
@@ -156,7 +147,7 @@ class _Function:
             tensors.append(self._module.table(operand, node) if is_table else self._waiting.get(node, node))
         self._links.append(Link(callee, list(kernel.function.params), [*tensors, group.root]))
         self._waiting[group.root] = group.root
-        if not self._module.chained or len(self._links) == _LONGEST_CHAIN or _is_per_channel(group.root):
+        if len(self._links) == _LONGEST_CHAIN or _is_per_channel(group.root):
             self._flush()
 
     def _write_view(self, node: Node, source: Node) -> None:
@@ -167,10 +158,6 @@ class _Function:
         module, writer = self._module, self._writer
         if is_view(node):
             self._write_view(node, node.args[0])
-        elif node.is_a(ops.RegionCall) and module.offloaded:
-            args = relax.Tuple([writer.value(arg) for arg in node.args])
-            call = relax.Call(_CALL_PACKED, [relax.ExternFunc(node.name), args], ty_args=[relax_type(node)])
-            writer.values[node] = writer.bind(call, node)
         else:
             if node.is_a(ops.RegionCall) and node.name not in module.callees:
                 region = module.function(node.as_(ops.RegionCall).graph, is_region=True)

@@ -102,41 +102,73 @@ def _keeps_position(user: Node, node: Node) -> bool:
     return user.size == node.size and user.is_a(ops.Pointwise, ops.Reshape)
 
 
+class _Fusion:
+    """Goes from the outputs back. Each node joins the groups that read it, or starts one of its own."""
+
+    def __init__(self, graph: Graph, as_the_npu: bool) -> None:
+        self._graph, self._as_the_npu = graph, as_the_npu
+        self.groups: dict[Node, Group] = {}
+        self._homes: dict[Node, list[Group]] = {}
+        self._aligned: set[Node] = set()
+        """Read only at the position that the group is writing."""
+        self._feeds_loops: set[Node] = set()
+        """Read inside an anchor's loops, perhaps many times."""
+
+    def _readers(self, node: Node) -> list[Group]:
+        homes = (home for user in self._graph.users[node] for home in self._homes.get(user, ()))
+        return list({id(home): home for home in homes}.values())
+
+    def _needs_no_storage(self, node: Node) -> bool:
+        is_per_channel = node.format is not None and node.format.axis is not None
+        only_kernels_read_it = all(user in self._homes for user in self._graph.users[node])
+        return only_kernels_read_it and not is_per_channel and not self._graph.is_output(node)
+
+    def _is_read_in_loops(self, node: Node) -> bool:
+        return any(user.is_a(*ANCHORS) or user in self._feeds_loops for user in self._graph.users[node])
+
+    def _is_read_in_place(self, node: Node) -> bool:
+        return all(user in self._aligned and _keeps_position(user, node) for user in self._graph.users[node])
+
+    def _joins(self, node: Node, readers: list[Group]) -> bool:
+        if not self._needs_no_storage(node):
+            return False
+        if node.is_a(ops.Reshape, ops.Slice):  # They cost nothing, so each reader can have its own.
+            return True
+        if len(readers) != 1 or len(readers[0].members) >= _LARGEST_GROUP:
+            return False
+        if node.is_a(*ANCHORS):
+            return readers[0].anchor is None and self._is_read_in_place(node)
+        if self._is_read_in_loops(node) or node.is_a(ops.Concat):
+            return False
+        if node.is_a(*_INDEXING):
+            return True
+        is_read_once = all(user.size <= node.size or user.is_a(ops.Concat) for user in self._graph.users[node])
+        # Left outside a concat or a transpose, elementwise work can still join the layer that feeds it.
+        suits_its_layer = not self._is_read_in_place(node) and any(arg.is_a(*ANCHORS) for arg in node.args)
+        return is_read_once and not suits_its_layer
+
+    def place(self, node: Node) -> None:
+        homes = self._readers(node)
+        if self._joins(node, homes):
+            if len(homes) == 1 and self._is_read_in_place(node):
+                self._aligned.add(node)
+            if self._is_read_in_loops(node):
+                self._feeds_loops.add(node)
+        else:
+            self.groups[node] = Group(node, as_the_npu=self._as_the_npu)
+            homes = [self.groups[node]]
+            self._aligned.add(node)
+        self._homes[node] = homes
+        for group in homes:
+            group.members.add(node)
+            if node.is_a(*ANCHORS):
+                group.anchor = node
+
+
 def fuse(graph: Graph, as_the_npu: bool = False) -> dict[Node, Group]:
     """The group of each node whose value is stored. Views and opaque nodes have none."""
-    groups: dict[Node, Group] = {}
-    homes: dict[Node, list[Group]] = {}
-    aligned: set[Node] = set()  # Read only at the position that the group is writing.
-    feeds_loops: set[Node] = set()  # Read inside an anchor's loops, perhaps many times.
+    fusion = _Fusion(graph, as_the_npu)
     for node in reversed(graph.nodes):
-        if not has_kernel(node) or is_view(node):
-            continue
-        users = graph.users[node]
-        readers = list({id(home): home for user in users for home in homes.get(user, ())}.values())
-        inside = not graph.is_output(node) and all(user in homes for user in users)
-        inside = inside and not (node.format and node.format.axis is not None)
-        looped = any(user.is_a(*ANCHORS) or user in feeds_loops for user in users)
-        in_place = all(user in aligned and _keeps_position(user, node) for user in users)
-        single = inside and len(readers) == 1 and len(readers[0].members) < _LARGEST_GROUP
-        if node.is_a(*ANCHORS):
-            joins = single and in_place and readers[0].anchor is None
-        elif node.is_a(ops.Reshape, ops.Slice):
-            joins = inside
-        elif node.is_a(*_INDEXING):
-            joins = single and not looped
-        else:
-            once = all(user.size <= node.size or user.is_a(ops.Concat) for user in users)
-            # Left outside a concat or a transpose, elementwise work can still join the layer that feeds it.
-            better_before = not in_place and any(arg.is_a(*ANCHORS) for arg in node.args)
-            joins = single and once and not looped and not better_before and not node.is_a(ops.Concat)
-        if not joins:
-            readers = [groups.setdefault(node, Group(node, as_the_npu=as_the_npu))]
-        homes[node] = readers
-        if not joins or (in_place and len(readers) == 1):
-            aligned.add(node)
-        if joins and looped:
-            feeds_loops.add(node)
-        for group in readers:
-            group.members.add(node)
-            group.anchor = node if node.is_a(*ANCHORS) else group.anchor
-    return groups
+        if has_kernel(node) and not is_view(node):
+            fusion.place(node)
+    return fusion.groups

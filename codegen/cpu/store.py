@@ -25,21 +25,23 @@ def exact_codes(constant: Node) -> Array | None:
 
 
 class WeightStore:
-    def __init__(self, sources: Mapping[str, bytes]) -> None:
-        """`sources` are the files of the package's folder `regions`."""
-        self._blocks = {f"regions/{name}": content for name, content in sources.items() if name.endswith(".weights")}
+    def __init__(self, files: Mapping[str, bytes], own_block: str = _OWN_BLOCK) -> None:
+        """`files` are a package's so far. What none of their blocks of weights holds goes into `own_block`."""
+        self._blocks = {name: content for name, content in files.items() if name.endswith(".weights")}
+        self._own_block = own_block
+        self._places: dict[Node, dict[str, Any]] = {}
         self._own = bytearray()
         self._stored: dict[Stored, int] = {}
 
     def _place(self, content: bytes, may_add: bool) -> tuple[str, int] | None:
-        blocks: dict[str, bytes | bytearray] = {**self._blocks, _OWN_BLOCK: self._own}
+        blocks: dict[str, bytes | bytearray] = {**self._blocks, self._own_block: self._own}
         for name, block in blocks.items():
             if (offset := block.find(content)) >= 0:
                 return name, offset
         if not may_add:
             return None
         self._own += content
-        return _OWN_BLOCK, len(self._own) - len(content)
+        return self._own_block, len(self._own) - len(content)
 
     def number(self, constant: Node, unpacking: Unpacking) -> int | None:
         """The position of this table among those that the code is given. None if it is better kept in it."""
@@ -53,6 +55,11 @@ class WeightStore:
 
     def place(self, constant: Node) -> dict[str, Any]:
         """Where `constant_at` finds any constant."""
+        if constant not in self._places:
+            self._places[constant] = self._new_place(constant)
+        return self._places[constant]
+
+    def _new_place(self, constant: Node) -> dict[str, Any]:
         codes = exact_codes(constant) if constant.is_real else None
         content = (constant.value if codes is None else codes).tobytes()
         where = self._place(content, may_add=len(content) > _LONGEST_IN_PLACE) if constant.size >= _FEWEST else None
@@ -63,4 +70,7 @@ class WeightStore:
     def files(self, folder: str) -> dict[str, bytes]:
         """For the part in `folder`, which was just compiled with this store. The next part shares the codes."""
         listed, self._stored = list_text(list(self._stored)), {}
-        return {f"{folder}{LIST_SUFFIX}": listed} | ({_OWN_BLOCK: bytes(self._own)} if self._own else {})
+        return {f"{folder}{LIST_SUFFIX}": listed} | self.own_block()
+
+    def own_block(self) -> dict[str, bytes]:
+        return {self._own_block: bytes(self._own)} if self._own else {}

@@ -13,7 +13,7 @@ from tvm_vx.codegen.npu.worker import open_graph, serialize
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.runtime.driver.process import BLOCK_MARK, Driver, without_start_up_work
 from tvm_vx.runtime.driver.sdk import DRIVER_SETTINGS, Sdk
-from tvm_vx.target.cost import Block
+from tvm_vx.target.cost.schedule import Block
 
 _PRODUCTS = re.compile("CONV(?!ERT)|FULLY|GEMM|MATRIX|MATMUL|TENSOR2ROW", re.IGNORECASE)
 _EXTENT = re.compile(r"^OutImage[XYZ]: ?(\d+)(?: \(sub: (\d+)\))?", re.MULTILINE)

@@ -10,7 +10,8 @@ from tvm_vx.codegen.npu.graph import NpuGraph, Operation, Tensor
 from tvm_vx.formats import FP16, FP16_PEAKS, FP32, Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.target import Chip, cost
+from tvm_vx.target import Chip
+from tvm_vx.target.cost import rules
 
 MAX_EXTENT = 65_535
 MAX_RANK = 4
@@ -235,7 +236,7 @@ class Lowering:
             gain = tensor.format.scale / result.format.scale
             if not 1 / _MOST_TP_GAIN < gain < _MOST_TP_GAIN:
                 return False
-        return cost.converts_on_the_tp(self.chip, tensor.dtype, result.dtype, tensor.size)
+        return rules.converts_on_the_tp(self.chip, tensor.dtype, result.dtype, tensor.size)
 
     def copy(self, tensor: Tensor, number_format: Format | None = None) -> Tensor:
         """A new tensor with the same values."""

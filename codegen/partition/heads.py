@@ -1,12 +1,14 @@
 """Where a detector's head decodes its boxes: on the NPU, or from some step on, on the CPU."""
 
-from collections.abc import Callable
+import math
 
-from tvm_vx.codegen.cost import cpu_elements
+from tvm_vx.codegen.cost import cpu_work, estimate_of
 from tvm_vx.codegen.partition.placement import working_nodes
+from tvm_vx.codegen.partition.regions import partition
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
-from tvm_vx.target.cost.prices import Board
+from tvm_vx.target import Chip
+from tvm_vx.target.cost.prices import board_of
 
 ON_THE_NPU = "npu"
 # Another place has to save this share of the time, since it makes the package need a CPU part.
@@ -25,13 +27,14 @@ def endings(graph: Graph) -> dict[str, set[Node]]:
     return {ON_THE_NPU: set(), **{f"cpu {n}": {node for node, step in steps.items() if step <= n} for n in counts}}
 
 
-def fastest_ending(options: dict[str, set[Node]], cycles: Callable[[set[Node]], float], board: Board) -> str:
-    whole = cycles(set())
-    affordable = [
-        name
-        for name, nodes in options.items()
-        if nodes and board.cautious_cycles({"cpu_element": cpu_elements(nodes)}) < whole
-    ]
-    tried = affordable[:: -max(-(-len(affordable) // _MOST_TRIED), 1)]
-    found = {name: cycles(options[name]) for name in tried} | {ON_THE_NPU: whole * (1 - _WORTH_MOVING)}
+def fastest_ending(graph: Graph, options: dict[str, set[Node]], chip: Chip) -> str:
+    def cycles(nodes: set[Node]) -> float:
+        return estimate_of(partition(graph, chip, ending=lambda _: nodes), chip).cautious_cycles
+
+    whole, board = cycles(set()), board_of(chip.name)
+    affordable = [name for name, nodes in options.items() if nodes and board.cautious_cycles(cpu_work(nodes)) < whole]
+    # A few that are evenly spread, from the longest back.
+    spacing = max(math.ceil(len(affordable) / _MOST_TRIED), 1)
+    found = {name: cycles(options[name]) for name in affordable[::-spacing]}
+    found[ON_THE_NPU] = whole * (1 - _WORTH_MOVING)
     return min(found, key=found.__getitem__)

@@ -14,7 +14,8 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.target import Chip, cost
+from tvm_vx.target import Chip
+from tvm_vx.target.cost import rules
 
 _CPU = "cpu"
 
@@ -62,7 +63,7 @@ def _pays(island: list[Node], graph: Graph) -> bool:
     entering = {arg for node in island for arg in node.args if arg not in members and not arg.is_const}
     leaving = [node for node in island if graph.is_output(node) or not members.issuperset(graph.users[node])]
     saved = sum(node.size for node in island if not node.is_a(ops.Reshape))
-    return cost.offloading_pays(saved, sum(node.size for node in (*entering, *leaving)))
+    return rules.offloading_pays(saved, sum(node.size for node in (*entering, *leaving)))
 
 
 def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[Node]]]:

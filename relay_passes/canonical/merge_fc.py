@@ -17,7 +17,7 @@ from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node, redirect
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.relay_passes.canonical.simplify import simplify
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 
 def _families(graph: Graph, key: Callable[[Node], Hashable]) -> list[list[Node]]:
@@ -43,7 +43,7 @@ def _merge_rows(graph: Graph) -> Graph:
     replacements: dict[Node, Node] = {}
     for family in _families(graph, key):
         first = family[0]
-        if cost.merging_rows_pays(len(family), first.args[1].size):
+        if rules.merging_rows_pays(len(family), first.args[1].size):
             build = Builder(first.origin)
             merged = build.like(first, build.concat([layer.args[0] for layer in family], 0), *first.args[1:])
             replacements |= dict(zip(family, build.split(merged, 0, [layer.shape[0] for layer in family])))

@@ -19,7 +19,7 @@ from tvm_vx.ir.builders.recurrent import Direction, Weights, unpack
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node, items
 from tvm_vx.ir.relax.passes import GraphPass
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 # A fused cell squashes its state before it is clipped. Past this, that changes the result by less than 1e-4.
 _TANH_IS_FLAT = 5.0
@@ -203,7 +203,7 @@ def _expand(layer: Node, choices: Choices | None, fuse: bool) -> list[Node]:
     x, directions, lengths = unpack(layer)
     if lengths is not None:
         lengths = build.role("lengths").astype(build.reshape(lengths, (-1, 1)), "float32")
-    small = cost.joining_directions_pays(directions[0][1].recurrent.size) and x.shape[:2] > (1, 1) and x.shape[1] == 1
+    small = rules.joining_directions_pays(directions[0][1].recurrent.size) and x.shape[:2] > (1, 1) and x.shape[1] == 1
     if (
         choices is not None
         and _can_join(directions, lengths)

@@ -21,7 +21,8 @@ from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.relay_passes.canonical.simplify import simplify
-from tvm_vx.target import Chip, cost
+from tvm_vx.target import Chip
+from tvm_vx.target.cost import rules
 
 
 def _phases(node: Node, axis: int) -> Phases:
@@ -61,7 +62,7 @@ def _default(node: Node, chip: Chip, options: list[str]) -> str:
     divides = not any(np.mod(x.shape[2:], conv.strides))
     if "space_to_depth" in options and divides and View.of(x).moves_data:
         return "space_to_depth"
-    extra = cost.stride_overheads(chip, node.products, weights.size, x.size, node.size)
+    extra = rules.stride_overheads(chip, node.products, weights.size, x.size, node.size)
     return min((form for form in options if divides or form != "space_to_depth"), key=extra.__getitem__)
 
 

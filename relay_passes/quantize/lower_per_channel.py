@@ -23,7 +23,8 @@ from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.quantization.plan import LayerPlan, TensorPlan, names
 from tvm_vx.quantization.rounding.weights import is_integer, rounded_weights
-from tvm_vx.target import Chip, cost
+from tvm_vx.target import Chip
+from tvm_vx.target.cost import rules
 
 FORMS = ("rescale", "split", "requantize")
 _MOST_RUNS = 4
@@ -45,7 +46,7 @@ def _runs(stored: Format) -> list[int]:
 def exact_form(layer: Node) -> str:
     assert layer.args[1].format is not None
     runs = len(_runs(layer.args[1].format))
-    cheaper = runs <= _MOST_RUNS and cost.splitting_beats_rescaling(runs, layer.size) and layer.shape[0] == 1
+    cheaper = runs <= _MOST_RUNS and rules.splitting_beats_rescaling(runs, layer.size) and layer.shape[0] == 1
     return "split" if cheaper and layer.as_(ops.Windowed).groups == 1 else "rescale"
 
 
@@ -78,11 +79,11 @@ def _rescaled_on_the_engine(layer: Node, codes: ChannelCodes, chip: Chip) -> Nod
         return None
     conv, (batch, channels, height, width) = layer.as_(ops.Conv2d), layer.shape
     is_depthwise = conv.groups == layer.args[0].shape[1] == channels
-    widest = cost.channels_rescaled_together(chip, channels, height * width, is_depthwise and max(conv.strides) == 1)
+    widest = rules.channels_rescaled_together(chip, channels, height * width, is_depthwise and max(conv.strides) == 1)
     if not widest or batch > 1 or not (is_depthwise or conv.groups == 1):
         return None
     runs = accurate_runs(codes, x, result, widest)
-    return with_gains(layer, codes, runs) if cost.runs_beat_the_shader(len(runs), layer.size) else None
+    return with_gains(layer, codes, runs) if rules.runs_beat_the_shader(len(runs), layer.size) else None
 
 
 def _rescaled(layer: Node, stored: Format, chip: Chip | None, optimize: bool) -> Node:

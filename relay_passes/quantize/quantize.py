@@ -145,7 +145,7 @@ class Quantizer:
             node = node.with_args(*(self._operand(arg, node, wanted) for arg in node.args))
         if not node.is_real or self._is_rounded_by_the_model(old):
             return node
-        if planned and wanted and self._plan.arrangement.graph_version > 1 and _is_an_embedding(node):
+        if planned and wanted and self._plan.structure.compresses_embeddings and _is_an_embedding(node):
             return _from_8_bit_rows(node, wanted)
         if node.copies_values:
             inherits = planned is None and not old.format and not node.is_a(ops.Concat) and not node.args[0].is_const

@@ -5,7 +5,6 @@ compiling shaders.
 """
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,18 @@ import numpy as np
 import tvm_vx
 from scripts.common import corpus
 from scripts.common.reporting import corpus_parser, in_fresh_processes, peak_megabytes, print_header, print_row
+from scripts.common.trial import OpenGraphs, RunnerOn
 from tvm_vx.codegen.npu import driver_compiler
 from tvm_vx.codegen.npu.worker import open_graph
+from tvm_vx.destinations import Destinations
 from tvm_vx.export.stored_graphs import npu_graphs
-from tvm_vx.formats import Array
-from tvm_vx.inspection.estimate import Estimate
-from tvm_vx.runtime.backends import RegionsOnly
+from tvm_vx.inspection.estimate import package_estimate
+from tvm_vx.runtime.backends import HostProgram
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.process import Driver
 from tvm_vx.target import find_chip
-from tvm_vx.target.cost import Block
-from tvm_vx.verification.comparison import compare
+from tvm_vx.target.cost.schedule import Block
+from tvm_vx.verification.comparison import Settings, compare
 
 # The simulator does about this many multiply-accumulates in two seconds.
 _SIMULATED_MACS = 40_000_000
@@ -31,31 +31,14 @@ COLUMNS = ["model", "llvm dB", "reported dB", "twin dB", "sim dB (samples)", "st
 COLUMNS += ["wrong: ours / source", "fallbacks", "on shader", "ms: schedule / graph", "compile s", "MB"]
 
 
-class SharedDriverRunner(tvm_vx.Runner):
-    def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
-        self._regions = _WorkerRegions(package, driver)
-        self.schedules = self._regions.schedules
-        super().__init__(package, checks=False)
-
-    def _local_backend(self, *_: Any) -> RegionsOnly:
-        return RegionsOnly(self.package.manifest["program"], self._regions)
-
-
-class _WorkerRegions:
-    def __init__(self, package: tvm_vx.Package, driver: Driver) -> None:
-        self._driver, self._graphs, self.schedules = driver, npu_graphs(package), dict[str, list[Block]]()
-        self._handles = {name: open_graph(driver, graph, name) for name, graph in self._graphs.items()}
-        for name, handle in self._handles.items():
-            driver.compile(handle)
-            self.schedules[name] = driver_compiler.parse(driver.last_log, self._graphs[name])
-
-    def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [(tensor.shape, tensor.dtype) for tensor in self._graphs[name].outputs]
-        return self._driver.run(self._handles[name], inputs, outputs)
-
-    def close(self) -> None:
-        for handle in self._handles.values():
-            self._driver.close(handle)
+def _opened(package: tvm_vx.Package, driver: Driver) -> tuple[RunnerOn, dict[str, list[Block]]]:
+    """In a driver that has compiled other models' shaders already, and with its schedules."""
+    graphs, handles, schedules = npu_graphs(package), {}, {}
+    for name, graph in graphs.items():
+        handles[name] = open_graph(driver, graph, name)
+        driver.compile(handles[name])
+        schedules[name] = driver_compiler.parse(driver.last_log, graph)
+    return RunnerOn(package, HostProgram(package.manifest.program, OpenGraphs(driver, graphs, handles))), schedules
 
 
 def _worst(result: Any) -> float:
@@ -70,8 +53,8 @@ def on_the_cpu(entry: corpus.Entry) -> tuple[bytes, dict[str, Any]]:
     package = tvm_vx.compile(entry.path, "imx8mp", calibration=entry.calibration, **entry.load_options)
     found: dict[str, Any] = {"cost": [round(time.process_time() - started), peak_megabytes()]}
     exact = verify(tvm_vx.compile(entry.path, "llvm", **entry.load_options), entry.samples())
-    told = package.manifest["calibration"]
-    reported = told and f"{told['sqnr_db']:.1f}{'?' * bool(told['doubt'])}"
+    told = package.manifest.calibration
+    reported = told and f"{told.sqnr_db:.1f}{'?' * bool(told.doubt)}"
     found["accuracy"] = _worst(exact), reported, _worst(verify(package, entry.samples()))
     if entry.facts.get("state"):
         found["stream"] = _worst(verify(package, entry.samples(None, "stream.npz"), reset_state=False))
@@ -82,20 +65,22 @@ def on_the_cpu(entry: corpus.Entry) -> tuple[bytes, dict[str, Any]]:
 
 
 def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], driver: Driver, frames: int) -> list[Any]:
-    if fallbacks := "; ".join(f"{each['op']}: {each['reason']}" for each in package.manifest["fallbacks"]):
+    if fallbacks := "; ".join(f"{each.op}: {each.reason}" for each in package.manifest.fallbacks):
         return [entry.name, *found["accuracy"], None, None, found.get("wrong"), fallbacks, None, None, *found["cost"]]
-    with SharedDriverRunner(package, driver) as runner:
+    runner, schedules = _opened(package, driver)
+    with runner:
 
         def simulate(samples: Any, reset: bool) -> Any:
             runner.reset()
-            return compare(entry.path, runner, runner.batch(samples), "sim", None, 0, reset)
+            settings = Settings("sim", None, 0, reset, per_layer=False, detections="none", draw=None, html=None)
+            return compare(entry.path, runner, runner.batch(samples), settings, Destinations())
 
-        count = np.clip(_SIMULATED_MACS // sum(layer["macs"] for layer in package.manifest["layers"]), 1, 8)
+        count = np.clip(_SIMULATED_MACS // sum(layer.macs for layer in package.manifest.layers), 1, 8)
         first = simulate(entry.samples(int(count)), not entry.in_order)
         stream = "stream" in found and simulate(entry.samples(frames, "stream.npz"), False)
-    blocks = (block for schedule in runner.schedules.values() for block in schedule)
+    blocks = (block for schedule in schedules.values() for block in schedule)
     slow = sum(bool(block.engine == "SW" or (block.engine == "SH" and block.products)) for block in blocks)
-    times = " / ".join(f"{Estimate(package, npu_graphs(package), each).ms:.3g}" for each in (runner.schedules, None))
+    times = " / ".join(f"{package_estimate(package, npu_graphs(package), each).ms:.3g}" for each in (schedules, None))
     streamed = f"{found['stream']:.1f} / {_worst(stream):.1f} ({stream.samples})" if stream else None
     simulated = f"{_worst(first):.1f} ({first.samples})"
     return [entry.name, *found["accuracy"], simulated, streamed, found.get("wrong"), 0, slow, times, *found["cost"]]

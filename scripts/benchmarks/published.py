@@ -16,14 +16,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from scripts.benchmarks.standard_networks import NETWORKS
+from tvm_vx import stages
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
-from tvm_vx.inspection.estimate import converted_elements
 from tvm_vx.options import Options
 from tvm_vx.runtime.driver import sdk
-from tvm_vx.stages import Compilation
 from tvm_vx.target import Chip, find_chip
-from tvm_vx.target.cost.prediction import predicted_schedule
-from tvm_vx.target.cost.work import Work, npu_work, total
+from tvm_vx.target.cost.work import Work
 
 TIMES_FILE = Path(__file__).with_name("published_times.toml")
 WORK_FILE = Path(__file__).with_name("published_work.json")
@@ -56,14 +54,11 @@ def timings() -> list[Timing]:
 
 
 def _count(path: Path, options: Options, chip: Chip, driver: DriverCompiler) -> dict[str, Work]:
-    compilation = Compilation(path, chip.name, options)
-    lowered = compilation.lowered(compilation.quantized(compilation.plan))
+    lowered = stages.by_default(stages.import_model(path, chip.name, options))
     if lowered.partitioned.fallbacks or len(lowered.npu_graphs) != 1:
         sys.exit(f"{path.name} is not one NPU graph on {chip.name}, so it is not like the model that was timed.")
-    (graph,) = lowered.npu_graphs.values()
-    host = {"graph_run": 1, "converted_element": converted_elements((*lowered.inputs, *lowered.outputs), {})}
-    schedules = {"work": driver.blocks(graph), "predicted_work": predicted_schedule(graph, chip)}
-    works = {key: total([host, *npu_work(graph, schedule, chip)]) for key, schedule in schedules.items()}
+    schedules = {name: driver.blocks(graph) for name, graph in lowered.npu_graphs.items()}
+    works = {"work": lowered.estimate(schedules).work, "predicted_work": lowered.estimate().work}
     return {key: {kind: round(work[kind]) for kind in sorted(work)} for key, work in works.items()}
 
 

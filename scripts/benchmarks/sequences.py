@@ -33,7 +33,7 @@ def compile_row(steps: int, other: Path | None) -> list[Any]:
         arguments = path, "--target", "imx8mp", "--calibration", data, "-o", (package := path.with_suffix(".tar"))
         theirs = timed_compile(*arguments, checkout=other) if other else (None, None)
         ours = timed_compile(*arguments)
-        runs = [region["runs"] for region in tvm_vx.Package.open(package).manifest["regions"]]
+        runs = [region.runs for region in tvm_vx.Package.open(package).manifest.regions]
         return [steps, *ours, *theirs, len(runs), sum(runs), tvm_vx.verify(path, package, samples).sqnr_db]
 
 

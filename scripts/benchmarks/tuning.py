@@ -11,20 +11,19 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tvm_vx
 from scripts.common import corpus
 from scripts.common.reporting import corpus_parser, print_header, print_row
+from tvm_vx import stages
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.runtime.driver import sdk
-from tvm_vx.stages import Compilation
 from tvm_vx.target import Host
-from tvm_vx.target.cost.lists import LISTS, tally_of
-from tvm_vx.tuning.meters import Cost, Estimator, Trial
+from tvm_vx.target.cost.lists import LISTS
+from tvm_vx.tuning.meters import Cost, Estimator
 from tvm_vx.tuning.npu import NpuTuner
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
@@ -45,8 +44,7 @@ def on_the_cpu(names: list[str], trials: int) -> None:
             started, folder = time.perf_counter(), Path(scratch) / "records"
             result = tvm_vx.tune(entry.path, "llvm", folder, trials=trials, threads=1, **entry.load_options).cpu
             seconds, records = time.perf_counter() - started, Records(folder)
-        compilation = Compilation(entry.path, "llvm", tvm_vx.Options(**entry.load_options))
-        graph = compilation.quantized(compilation.plan)
+        graph = stages.by_default(stages.import_model(entry.path, "llvm", tvm_vx.Options(**entry.load_options))).graph
         before, after, again = whole_model(graph, machine, tuned_schedules(records, graph, machine), {})
         gains.append(before / after)
         cells = f"{gains[-1]:.3f}", f"{before / again:.3f}", round(seconds)
@@ -54,37 +52,28 @@ def on_the_cpu(names: list[str], trials: int) -> None:
     print(f"\nGeometric mean {statistics.geometric_mean(gains):.3f}, lowest {min(gains):.3f}")
 
 
-def _priced(trial: Trial, model: DriverCompiler) -> list[float]:
+def _priced(trial: stages.Lowered, model: DriverCompiler) -> list[float]:
     """By the product's estimator, and by each fixed price list."""
     (cost,) = Estimator(model).costs([trial])
-    tallies = [tally_of(model.blocks(graph, name)) for name, graph in trial.lowered.npu_graphs.items()]
-    listed = [sum(map(prices.milliseconds, tallies)) for prices in LISTS.values()]
-    return [cost.ms if isinstance(cost, Cost) else math.inf, *listed]
+    return [cost.ms, *cost.listed] if isinstance(cost, Cost) else [math.inf] * (1 + len(LISTS))
 
 
 def on_the_npu(paths: list[Path], chip: str, trials: int, exhaustive: bool) -> None:
     gains = []
     print_header(["model", "trials", "estimated ms", "gain", *(f"gain, {name} list" for name in LISTS), "seconds"])
     for path in paths:
-        started, compilation = (
-            time.perf_counter(),
-            Compilation(path, chip, tvm_vx.Options(**OPTIONS.get(path.stem, {}))),
-        )
-        assert compilation.target.chip is not None
-        quantized = compilation.quantized(compilation.plan)
-
-        def trial(
-            choices: Mapping[Any, str], compilation: Compilation = compilation, quantized: Any = quantized
-        ) -> Trial:
-            return Trial(compilation, compilation.plan, compilation.lowered(quantized, choices))
-
-        with DriverCompiler(sdk.require(), compilation.target.chip.simulator_id) as model:
-            before, offers = _priced(default := trial({}), model), default.lowered.choices.offers
+        started = time.perf_counter()
+        imported = stages.import_model(path, chip, tvm_vx.Options(**OPTIONS.get(path.stem, {})))
+        assert imported.target.chip is not None
+        quantized = stages.quantize(stages.plan(stages.prepare(imported)))
+        with DriverCompiler(sdk.require(), imported.target.chip.simulator_id) as model:
+            before = _priced(default := stages.lower(quantized), model)
             if exhaustive:
-                every = list(itertools.product(*(offer.options for offer in offers.values())))
-                count, after = len(every), min(_priced(trial(dict(zip(offers, each))), model) for each in every)
+                every = list(itertools.product(*(choice.options for choice in default.choices.values())))
+                trials_of = (stages.lower(quantized, dict(zip(default.choices, each))) for each in every)
+                count, after = len(every), min(_priced(each, model) for each in trials_of)
             else:
-                tuner = NpuTuner(compilation, Records(), Estimator(model))
+                tuner = NpuTuner(imported, Records(), Estimator(model))
                 count, after = tuner.tune(trials)["trials"], _priced(tuner.winner(), model)
         gains.append(before[0] / after[0])
         ratios = (f"{old / new:.3f}" for old, new in zip(before, after))

@@ -43,7 +43,7 @@ def check(name: str, path: Path, chip: str, data: Any, options: dict[str, Any]) 
         refused = c_projects.simulated(c_projects.build(project, flags=c_projects.SANITIZED), package, "--self-test")
     is_noticed = "is damaged" in refused.stdout
     print(
-        f"{name}: {len(package.manifest['fallbacks'])} node(s) on the CPU; {len(samples)} sample(s) differ from "
+        f"{name}: {len(package.manifest.fallbacks)} node(s) on the CPU; {len(samples)} sample(s) differ from "
         f"--device sim by at most {largest:g}; a damaged NBG {'fails' if is_noticed else 'DOES NOT FAIL'}\n"
     )
     # The CPU's part rounds its last bit as the C compiler chooses.

@@ -33,8 +33,8 @@ def build(
 
 def simulated(main: Path, package: Package, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
     """A variable that is given as empty text is unset."""
-    memory = sum(region["memory"] for region in package.manifest["regions"])
-    environment = os.environ | sdk.require().environment(package.manifest["simulator_id"], memory) | variables
+    memory = sum(region.memory for region in package.manifest.regions)
+    environment = os.environ | sdk.require().environment(package.manifest.simulator_id, memory) | variables
     environment = {name: value for name, value in environment.items() if value}
     return subprocess.run([main, *arguments], cwd=main.parent, env=environment, capture_output=True, text=True)
 

@@ -3,33 +3,40 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 
-from tvm_vx.codegen.cpu.build import build
+from tvm_vx import stages
+from tvm_vx.codegen.cpu.build import build_functions
 from tvm_vx.codegen.cpu.machine import machine_for
+from tvm_vx.codegen.host.program import host_code
 from tvm_vx.codegen.npu import driver_compiler
 from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.codegen.npu.worker import open_graph
+from tvm_vx.export.manifests import fallbacks_of, manifest_of, region_of
 from tvm_vx.export.nbg_versions import in_version
-from tvm_vx.export.packaging import fallbacks_of, region_entry
-from tvm_vx.formats import Array, sqnr_db
-from tvm_vx.ir.choices import Choices
+from tvm_vx.formats import Array, decibels
 from tvm_vx.ir.graph import Graph
 from tvm_vx.options import Options
+from tvm_vx.package.archive import Package
+from tvm_vx.package.manifest import MAIN
+from tvm_vx.package.program import Program
 from tvm_vx.quantization.interpreter import Kernels
 from tvm_vx.quantization.plan import Plan
+from tvm_vx.quantization.stored.reading import SavedPlan
+from tvm_vx.runtime.backends import Backend, HostProgram
+from tvm_vx.runtime.cpu_code import CpuCode
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.precompiled import open_binary
 from tvm_vx.runtime.driver.process import Driver, GraphHandle
-from tvm_vx.stages import Compilation
+from tvm_vx.runtime.runner import Runner
 from tvm_vx.target import Host, Target
-from tvm_vx.target.cost import Block
+from tvm_vx.target.cost.schedule import Block
 from tvm_vx.verification.layers.simulator_mismatches import mismatches
+from tvm_vx.verification.measure.values import moments, varying_db
 from tvm_vx.verification.result import Mismatch
 from tvm_vx.verification.sources.runtimes import source_runtime
 
@@ -60,18 +67,37 @@ def quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-class _Machine:
-    """A runtime's backend."""
+class CompiledGraphs:
+    """Functions on the CPU, by name."""
 
-    def __init__(self, main: Graph, offloaded: bool, close: Callable[[], None] = lambda: None) -> None:
-        self._main = tvm.relax.VirtualMachine(build(main, machine_for(Host()), offloaded=offloaded), tvm.cpu())["main"]
-        self._close = close
+    def __init__(self, graphs: Mapping[str, Graph]) -> None:
+        self.run = CpuCode(build_functions(graphs, machine_for(Host())), [], threads=None).run
+
+
+class OpenGraphs:
+    """Regions in a driver that stays open, by name."""
+
+    def __init__(self, driver: Driver, graphs: Mapping[str, NpuGraph], handles: Mapping[str, GraphHandle]) -> None:
+        self._driver, self._graphs, self._handles = driver, graphs, handles
+
+    def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        outputs = [(tensor.shape, tensor.dtype) for tensor in self._graphs[name].outputs]
+        return self._driver.run(self._handles[name], inputs, outputs)
 
     def close(self) -> None:
-        self._close()
+        for handle in self._handles.values():
+            self._driver.close(handle)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return [each.numpy() for each in self._main(*(tvm.runtime.tensor(np.asarray(x, order="C")) for x in inputs))]
+
+class RunnerOn(Runner):
+    """A package's conversions, state and checks, round a backend that is already open."""
+
+    def __init__(self, package: Package, backend: Backend, checks: bool = False) -> None:
+        self._given = backend
+        super().__init__(package, checks=checks)
+
+    def _local_backend(self, *_: Any) -> Backend:
+        return self._given
 
 
 @dataclass
@@ -89,17 +115,21 @@ class Trial:
 
     def __post_init__(self) -> None:
         with quiet():
-            self.compilation = Compilation(self.path, self.target, Options(**self.options), self.planned_by and Plan())
-            if self.planned_by:
-                self.compilation.plan = self.compilation.made_safe(self.planned_by(self.compilation.real_graph))
-            self.quantized = self.compilation.quantized(self.compilation.plan)
-            self.lowered = self.compilation.lowered(self.quantized)
-            self.fixed = {key: self.choices[key[0]] for key in self.lowered.choices.offers if key[0] in self.choices}
-            if self.fixed:
-                self.lowered = self.compilation.lowered(self.quantized, self.fixed)
+            self.imported = stages.import_model(self.path, self.target, Options(**self.options))
+            self.planned = self._planned()
+            self.quantized = stages.quantize(self.planned)
+            self.lowered = stages.lower(self.quantized)
+            if fixed := {key: self.choices[key[0]] for key in self.lowered.choices if key[0] in self.choices}:
+                self.lowered = stages.lower(self.quantized, fixed)
         self.fallbacks = fallbacks_of(self.lowered)
         self.blocks: list[Block] = []
         """What the driver scheduled, once the simulator has run."""
+
+    def _planned(self) -> stages.Planned:
+        if self.planned_by is None:
+            return stages.plan(stages.prepare(self.imported))
+        planned = stages.plan(stages.prepare(replace(self.imported, saved=SavedPlan(Plan(), {}))))
+        return stages.with_plan(planned, self.planned_by(planned.graph))
 
     def each_sample(self) -> list[dict[str, Array]]:
         return [dict(zip(self.samples, map(np.asarray, values))) for values in zip(*self.samples.values())]
@@ -113,33 +143,35 @@ class Trial:
             if not port.internal
         ]
 
-    def _run(self, backend: _Machine) -> list[Array]:
-        lowered, feeds = self.lowered, self.compilation.model.feeds
-        state, rows = {port.name: port.start() for port in lowered.inputs if port.name in feeds}, []
-        for sample in self.each_sample():
-            stored = [port.to_stored((state | sample)[port.name]) for port in lowered.inputs]
-            rows.append([port.from_stored(each) for port, each in zip(lowered.outputs, backend.run(stored))])
-            state = {name: rows[-1][at] for name, at in feeds.items()}
-        backend.close()
-        return [port.real(np.stack(column)) for port, column in zip(lowered.outputs, zip(*rows)) if not port.internal]
+    def _run(self, backend: Backend) -> list[Array]:
+        program = Program([], [])  # The backend has its own.
+        package = Package(manifest_of(self.lowered, program, {}), {})
+        with RunnerOn(package, backend) as runner:
+            rows = []
+            for sample in self.each_sample():
+                runner.step(sample)
+                rows.append([port.from_stored(each) for port, each in zip(package.all_outputs, runner.results)])
+        return [
+            port.real(np.stack(column)) for port, column in zip(package.all_outputs, zip(*rows)) if not port.internal
+        ]
 
     def twin(self) -> list[Array]:
         return self._run(self.backend(simulator=False))
 
     def _driver(self) -> Driver:
-        assert self.compilation.target.chip is not None
-        return shared_driver(self.compilation.target.chip.simulator_id)
+        assert self.imported.target.chip is not None
+        return shared_driver(self.imported.target.chip.simulator_id)
 
     def _exported(self, graph: NpuGraph, name: str) -> GraphHandle:
         """The NBG that a board gets, or its stand-in."""
-        chip = self.compilation.target.chip
+        chip = self.imported.target.chip
         assert chip is not None
         with driver_compiler.DriverCompiler(sdk.require(), chip.simulator_id) as model:
             made = in_version(model.exported(graph, name), chip.nbg_version)
             if not chip.simulates_its_nbgs:
                 made = in_version(model.exported(graph, name, for_a_board=False), chip.nbg_version)
             self.blocks += model.blocks(graph, name)
-        return open_binary(self._driver(), name, made, region_entry(name, graph, 1))
+        return open_binary(self._driver(), made, region_of(name, graph, 1))
 
     def _built(self, graph: NpuGraph, name: str) -> GraphHandle:
         """Much the quicker, since the driver keeps its compiled shaders."""
@@ -151,35 +183,22 @@ class Trial:
     def simulated(self, exported: bool = False) -> list[Array]:
         return self._run(self.backend(simulator=True, exported=exported))
 
-    def backend(self, simulator: bool, exported: bool = False) -> _Machine:
+    def backend(self, simulator: bool, exported: bool = False) -> Backend:
+        main, graphs = self.lowered.partitioned.main, self.lowered.npu_graphs
         if not simulator:
-            return _Machine(self.lowered.partitioned.main, offloaded=False)
-        driver, handles, self.blocks = self._driver(), [], []
-        for name, graph in self.lowered.npu_graphs.items():
-            handles.append(handle := (self._exported if exported else self._built)(graph, name))
-
-            def call(*tensors: Any, graph: Any = graph, handle: Any = handle) -> None:
-                views, count = [np.from_dlpack(tensor) for tensor in tensors], len(graph.inputs)
-                for view, result in zip(
-                    views[count:], driver.run(handle, views[:count], [(v.shape, v.dtype.name) for v in views[count:]])
-                ):
-                    view[...] = result
-
-            tvm.register_global_func(name, call, override=True)
-
-        def close() -> None:
-            for handle in handles:
-                driver.close(handle)
-
-        return _Machine(self.lowered.partitioned.main, True, close)
+            program = Program.of_one_function(MAIN, len(main.inputs), len(main.outputs))
+            return HostProgram(program, functions=CompiledGraphs({MAIN: main}))
+        host, self.blocks = host_code(main), []
+        handles = {name: (self._exported if exported else self._built)(graph, name) for name, graph in graphs.items()}
+        functions = CompiledGraphs(host.functions) if host.functions else None
+        return HostProgram(host.program, OpenGraphs(self._driver(), graphs, handles), functions)
 
     def mismatches(self) -> list[Mismatch]:
         """The nodes at which the simulator leaves the twin, on the first sample."""
-        compilation, chip = self.compilation, self.compilation.target.chip
+        chip = self.imported.target.chip
         assert chip is not None
-        graph = compilation.pipeline.lower(self.quantized, Choices(self.fixed))
-        sample = {port.name: port.start() for port in compilation.model.inputs} | self.each_sample()[0]
-        return list(mismatches(graph, chip, sample, self._driver(), _kernels))
+        sample = {port.name: port.start() for port in self.imported.model.inputs} | self.each_sample()[0]
+        return list(mismatches(self.lowered.graph, chip, sample, self._driver(), _kernels))
 
     @property
     def products_on_shader(self) -> int:
@@ -190,6 +209,14 @@ class Trial:
         return any(block.engine == "SW" for block in self.blocks)
 
 
+def _varying_db(expected: Array, got: Array) -> float:
+    finite = np.isfinite(expected)
+    if not (np.array_equal(expected[~finite], got[~finite], equal_nan=True) and np.isfinite(got[finite]).all()):
+        return decibels(0, 1)
+    return varying_db(moments(expected[finite].astype(np.float64), got[finite].astype(np.float64)))
+
+
 def worst_db(expected: list[Array], got: list[Array]) -> float:
+    """As in `verify`, an offset is no signal."""
     assert [each.shape for each in expected] == [each.shape for each in got]
-    return min(map(sqnr_db, expected, got))
+    return min(map(_varying_db, expected, got))

@@ -16,7 +16,6 @@ from scripts.common.onnx_graphs import Net
 from scripts.common.trial import Trial
 from scripts.fuzz.operator_cases import CASES, Case, case_net
 from tvm_vx.inspection.operators import MEASURED_ON
-from tvm_vx.target import cost
 
 _NAMES = {"NN": "NN", "TP": "TP", "SH": "shader", "SW": "CPU"}
 _CHANNELS, _SIDE = 16, 24
@@ -48,7 +47,7 @@ def engines(op: str) -> list[str]:
     net, outputs = (net := Net(), _IN_A_NETWORK[op](net, _convolved(net))) if op in _IN_A_NETWORK else case_net(op)
     samples = net.samples(1)
     # The other cases are tiny, so they are lowered by the rule for tensors of a real size.
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(cost, "sooner_on_the_shader", lambda *_: False):
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(rules, "sooner_on_the_shader", lambda *_: False):
         path = net.save(outputs, Path(scratch) / "model.onnx")
         trial = Trial(path, samples, MEASURED_ON, {"precision": "uint8", "calibration": samples})
         trial.simulated()

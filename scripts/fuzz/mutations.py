@@ -21,11 +21,10 @@ import numpy as np
 import tvm_vx
 from scripts.common.tflite_graphs import Flat
 from scripts.fuzz.operator_cases import case_net
+from tvm_vx import stages
 from tvm_vx.cli.values import input_shapes
 from tvm_vx.codegen.cpu.machine import machine_for
-from tvm_vx.quantization.stored.plan_file import read_plan
 from tvm_vx.runtime.inputs.samples import batch_of
-from tvm_vx.stages import Compilation
 from tvm_vx.target import parse_target
 from tvm_vx.tuning.records import Record, Records
 
@@ -95,9 +94,8 @@ def subjects(folder: Path) -> Iterator[Subject]:
     def as_file(name: str, use: Callable[[Path], object]) -> Callable[[bytes], object]:
         return lambda content: ((folder / name).write_bytes(content), use(folder / name))
 
-    def lower(path: Path) -> object:
-        compilation = Compilation(path, "imx8mp", tvm_vx.Options())
-        return compilation.lowered(compilation.quantized(compilation.plan))
+    def lower(path: Path, plan: Path | None = None) -> object:
+        return stages.by_default(stages.import_model(path, "imx8mp", tvm_vx.Options(quantization=plan)))
 
     for op in ("AveragePool", "Resize", "Slice", "Pad", "QLinearMatMul", "RNN", "ScatterND", "ConvTranspose"):
         net, outputs = case_net(op)
@@ -106,10 +104,7 @@ def subjects(folder: Path) -> Iterator[Subject]:
     model, samples = net.save(outputs, folder / "model.onnx"), net.samples(2)
     package = tvm_vx.compile(model, "imx8mp", calibration=samples, save_quantization=folder / "plan.toml")
     yield from [Subject("package", package.to_bytes(), as_file("mutant.tar", tvm_vx.Package.open))] * 2
-    planned = Compilation(model, "imx8mp", tvm_vx.Options(calibration=samples))
-    use_plan = as_file(
-        "mutant.toml", lambda path: planned.lowered(planned.quantized(read_plan(path, planned.real_graph)))
-    )
+    use_plan = as_file("mutant.toml", lambda path: lower(model, path))
     yield from [Subject("quantization file", (folder / "plan.toml").read_bytes(), use_plan)] * 2
     np.savez(stream := io.BytesIO(), **samples)
     yield Subject("inputs", stream.getvalue(), as_file("mutant.npz", lambda path: list(batch_of(path, package.inputs))))

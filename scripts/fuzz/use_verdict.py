@@ -2,46 +2,30 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from scripts.common.trial import Trial, quiet
+from scripts.common.trial import RunnerOn, Trial, quiet
 from scripts.fuzz.outcomes import Outcome, Verdict
 from scripts.fuzz.uses import Use
 from tvm_vx.errors import AccuracyError, InputError, first_line
-from tvm_vx.export.packaging import Packager
+from tvm_vx.export.packaging import package_of
 from tvm_vx.formats import FLOOR_DB, Array, decibels
-from tvm_vx.runtime.backends import Backend
+from tvm_vx.notes import explained
+from tvm_vx.package.state import State
 from tvm_vx.runtime.inputs.samples import Sample
-from tvm_vx.runtime.runner import Runner
 from tvm_vx.verification.sources.runtimes import source_runtime
 
 _SCORING = {"Sigmoid", "HardSigmoid", "Softmax"}
 _NUDGE = np.float32(1 + 2.0**-21)
 
 
-class _Uncompiled(Packager):
-    """The trial has built the same code already."""
-
-    def _builds(self) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
-        return [], self._weights.files("none")
-
-
-class _TrialRunner(Runner):
-    def __init__(self, trial: Trial, backend: Backend) -> None:
-        self._given = backend
-        super().__init__(_Uncompiled(trial.compilation, trial.lowered, {}).package(trial.compilation.plan))
-
-    def _local_backend(self, *_: Any) -> Backend:
-        return self._given
-
-
 def _streamed(path: Path, tests: Sequence[Sample], starts: Sample, state: dict[str, str]) -> list[Sample]:
-    runtime, carried, results = source_runtime(path), starts, []
+    runtime, results = source_runtime(path), []
+    carried = State(starts, {given: made for made, given in state.items()})
     for sample in tests:
-        results.append(runtime.run(carried | sample))
-        carried = {given: results[-1][made] for made, given in state.items()}
+        results.append(runtime.run(carried.completed(sample)))
+        carried.advance(results[-1])
     return results
 
 
@@ -55,13 +39,13 @@ def _signal(expected: Array, may_be_scores: bool) -> float:
 def _results(trial: Trial, tests: Sequence[Sample], simulator: bool) -> tuple[dict[int, Sample], str]:
     """Those that come with no error, and the first error. An error ends a stream."""
     results, error = {}, ""
-    with _TrialRunner(trial, trial.backend(simulator)) as runner:
+    with RunnerOn(package_of(trial.lowered), trial.backend(simulator), checks=True) as runner:
         for at, sample in enumerate(tests):
             try:
                 results[at] = runner.step(sample)
             except AccuracyError as raised:
                 error = error or first_line(raised)
-                if trial.compilation.model.state:
+                if trial.imported.model.state:
                     break
     return results, error
 
@@ -83,12 +67,12 @@ def use_verdict(use: Use, simulator: bool, folder: Path) -> Verdict:
     try:
         is_calibrated = use.mode != "quantized" or use.seed % 4 < 2
         trial = Trial(path, {}, use.chip, {"calibration": calibration if is_calibrated else None, "state": net.state})
-        trial.compilation.explain(trial.compilation.plan)
+        explained(trial.planned)
     except (AccuracyError, InputError) as error:
         return Verdict(Outcome.REFUSED, first_line(error))
     # No result can be closer than the source is to itself: to its float model, or on inputs a last bit away.
-    with_offsets = [{name: x * _NUDGE if x.dtype == np.float32 else x for name, x in each.items()} for each in tests]
-    other = _streamed(plain, with_offsets, starts, net.state)
+    nudged = [{name: x * _NUDGE if x.dtype == np.float32 else x for name, x in each.items()} for each in tests]
+    other = _streamed(plain, nudged, starts, net.state)
     results, stopped = _results(trial, tests, simulator)
     may_be_scores = any(node.op_type in _SCORING for node in net.nodes)
     for name in outputs if results else ():

@@ -32,17 +32,15 @@ def _rms(values: Array) -> float:
 
 class _Judge:
     def __init__(self, trial: Trial, recipe: Recipe) -> None:
-        compilation, samples = trial.compilation, trial.each_sample()
+        planned, imported, samples = trial.planned, trial.imported, trial.each_sample()
         self._trial, self._recipe, self._expected = trial, recipe, trial.expected()
-        source = passes.Decompose().on_graph(passes.UnrollRNN(None).on_graph(compilation.model.graph))
+        source = passes.Decompose().on_graph(passes.UnrollRNN(None).on_graph(imported.model.graph))
         # onnxruntime rounds too.
         self._slack = [each.magnitude for each in Bound(source, samples).errors(Allowances(onnxruntime=True))]
-        self._in_fp32 = Bound(compilation.real_graph, samples).errors()
-        self.bound = Bound(
-            compilation.real_graph, samples, compilation.plan, compilation.fallback_precision, compilation.target.chip
-        )
-        self._cut_ranges = compilation.outcome is not None and compilation.outcome.method != "minmax"
-        self.warned = compilation.outcome is not None and compilation.outcome.shortfall is not None
+        self._in_fp32 = Bound(planned.graph, samples).errors()
+        self.bound = Bound(planned.graph, samples, planned.plan, imported.fallback_precision, imported.target.chip)
+        self._cut_ranges = planned.outcome is not None and planned.outcome.method != "minmax"
+        self.warned = planned.outcome is not None and planned.outcome.shortfall is not None
         self.loose = False
 
     def _outside(self, who: str, results: Sequence[Array], errors: Sequence[Interval]) -> Iterator[str]:
@@ -120,7 +118,7 @@ def _judged(recipe: Recipe, simulator: bool, exported: bool, folder: Path) -> Ve
     if fault := next(judge.faults(simulator, exported), None):
         return Verdict(Outcome.WRONG, fault)
     if trial.fallbacks:
-        return Verdict(Outcome.REFUSED, trial.fallbacks[0]["reason"], judge.loose)
+        return Verdict(Outcome.REFUSED, trial.fallbacks[0].reason, judge.loose)
     return Verdict(Outcome.WARNED if judge.warned else Outcome.PASSED, loose=judge.loose)
 
 

@@ -1,30 +1,32 @@
 """The Python calls behind the commands of `vxc`."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
+from tvm_vx import stages
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
 from tvm_vx.export import dumps, outputs
-from tvm_vx.export.packaging import PLAN_FILE, Packager
+from tvm_vx.export.packaging import Findings, package_of
 from tvm_vx.files import PathLike
 from tvm_vx.formats import FLOOR_DB, Array
 from tvm_vx.frontend.model import Model
-from tvm_vx.inspection.estimate import Estimate
 from tvm_vx.inspection.report import Report, inspect_package
 from tvm_vx.ir.garbage import collecting_rarely, give_back_memory
+from tvm_vx.notes import explained
 from tvm_vx.options import OptionKeywords, Options, Unstated
-from tvm_vx.package.archive import Package
-from tvm_vx.quantization.plan import Plan
+from tvm_vx.package.archive import PLAN_FILE, Package
+from tvm_vx.pipeline import PassTimer
 from tvm_vx.runtime.inputs.photos import files_in
+from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.stages import Compilation
+from tvm_vx.stages import Imported, Planned
 from tvm_vx.target import Target, parse_target
-from tvm_vx.tuning.candidates import applied, is_tuned
+from tvm_vx.tuning.candidates import Tuned, tuned
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
 from tvm_vx.verification.comparison import Settings, compare
@@ -32,16 +34,34 @@ from tvm_vx.verification.layers.errors import accumulated_errors
 from tvm_vx.verification.result import Verification
 
 _FLOOR_DB = Unstated(FLOOR_DB)
+_SAMPLES_BY_LAYER = 3
 
 
-def _accuracy_by_layer(compilation: Compilation, plan: Plan) -> dict[str, float]:
-    if not (samples := compilation.end_planning()[:3]):
+def _accuracy_by_layer(planned: Planned, samples: Sequence[Sample]) -> dict[str, float]:
+    if not samples:
         return {}
-    graph, fallback = compilation.real_graph, compilation.fallback_precision
-    give_back_memory(graph)
-    found = accumulated_errors(graph, plan, fallback, samples, compilation.kernels)
-    compilation.kernels.free_memory()
+    give_back_memory(planned.graph)
+    found = accumulated_errors(planned.graph, planned.plan, planned.imported.fallback_precision, samples)
     return {name: round(db, 1) for name, db in found.items()}
+
+
+def _claimed(
+    imported: Imported, request: outputs.Request, others: Sequence[PathLike | None], force: bool
+) -> Destinations:
+    """Every file that will be written is checked before any time is spent."""
+    options = imported.options
+    destinations = Destinations([*imported.source.files, options.quantization, *files_in(options.calibration)], force)
+    request.claim(destinations, imported.target.chip)
+    for path in others:
+        destinations.claim(path)
+    return destinations
+
+
+def _planned(records: Records, imported: Imported) -> tuple[Tuned, list[Sample]]:
+    """Without the planner and its copies of the weights, and with a few of its samples."""
+    found = tuned(records, imported)
+    samples = found.planned.planner.samples[:_SAMPLES_BY_LAYER] if found.planned.planner else []
+    return replace(found, planned=replace(found.planned, planner=None)), samples
 
 
 @np.errstate(all="ignore")
@@ -72,47 +92,31 @@ def compile(
     """
     request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name)
     request.check(parse_target(target), dump_code)
-    records = Records(tuning_records)
-    compilation = Compilation(model, target, Options(**options))
-    reads = [*compilation.source.files, options.get("quantization")]
-    destinations = Destinations([*reads, *files_in(options.get("calibration"))], force)
-    request.claim(destinations, compilation.target.chip)
+    records, imported = Records(tuning_records), stages.import_model(model, target, Options(**options))
+    if pass_times is not None:
+        imported = replace(imported, pipeline=replace(imported.pipeline, run_pass=PassTimer(pass_times)))
     dump_paths = {kind: dumps.beside(output, kind) for kind in dump_code if output is not None}
-    for path in (save_quantization, *dump_paths.values()):
-        destinations.claim(path)
-    compilation.may_use_the_cpu = output_format not in outputs.NPU_ONLY
-    # The VX delegate declines an operator that gives int16, and runs each conversion as a graph of its own.
-    compilation.widens_ports = output_format == "tflite"
-    if save_quantization is not None and not compilation.is_planned:
+    destinations = _claimed(imported, request, [save_quantization, *dump_paths.values()], force)
+    if save_quantization is not None and not imported.is_planned:
         raise InputError(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
         )
-    compilation, plan, choices = applied(records, compilation)
-    compilation.explain(plan)
-    accuracy = _accuracy_by_layer(compilation, plan)
-    taken = request.accepted(compilation, partial(compilation.lowered_by, plan, choices))
-    lowered = taken.lowered
-    for note in taken.notes:
-        compilation.note(note)
-    schedules = tuned_schedules(records, lowered.partitioned.main, machine_for(compilation.target.host))
-    if tuning_records is not None and not (schedules or choices or is_tuned(records, compilation)):
-        compilation.note(
+
+    best, samples = _planned(records, imported)
+    notes, accuracy = explained(best.planned), _accuracy_by_layer(best.planned, samples)
+    taken = request.accepted(stages.quantize(best.planned), best.choices, notes)
+    schedules = tuned_schedules(records, taken.lowered.partitioned.main, machine_for(imported.target.host))
+    if tuning_records is not None and not (schedules or best.is_known):
+        notes.add(
             f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
         )
-    packager = Packager(compilation, lowered, schedules)
-    package = packager.package(plan)
-    if compilation.target.chip:
-        package.manifest["estimate"] = Estimate(package, lowered.npu_graphs, taken.schedules).to_json()
-    for layer in package.manifest["layers"] if accuracy else ():
-        layer["sqnr_db"] = accuracy.get(layer["name"])
-    give_back_memory(compilation.real_graph)  # The self-test runs the whole model.
-    package = request.fulfil(package, compilation, taken, packager, destinations)
+
+    findings = Findings(notes.all, accuracy, schedules, taken.schedules)
+    package = request.fulfil(package_of(taken.lowered, findings), taken, destinations)
     for kind, path in dump_paths.items():
-        destinations.write({path: dumps.content(kind, packager, lowered, compilation.target)})
+        destinations.write({path: dumps.content(kind, package, taken.lowered, findings)})
     if save_quantization is not None:
         destinations.write({save_quantization: package.files[PLAN_FILE]})
-    if pass_times is not None:
-        pass_times |= compilation.pipeline.seconds
     return package
 
 

@@ -24,7 +24,7 @@ from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax.calls import matched_function, without_composites
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.pipeline import Pipeline
-from tvm_vx.quantization.plan import Plan
+from tvm_vx.quantization.plan import Plan, Structure
 from tvm_vx.target import Chip, find_chip
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,8 @@ def has_real_layers(graph: Graph) -> bool:
 def _lowered(given: Graph, chip: Chip) -> NpuGraph:
     """One NPU graph that takes and gives exactly the tensors of `given`."""
     pipeline = Pipeline(chip, **pass_options())
-    graph = pipeline.lower(pipeline.quantize(pipeline.prepare(given), Plan(), "fp32"), Choices())
+    prepared = pipeline.prepare(given, Structure(), calibrated=False, choices=Choices())
+    graph = pipeline.lower(pipeline.quantize(prepared, Plan(), "fp32"), Choices())
     graph = decomposed(graph, keep=OPS)
     for node, refusal in place(graph, chip, {})[1].items():
         raise UnsupportedError(f"{node.name}: {refusal}")

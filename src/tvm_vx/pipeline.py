@@ -1,8 +1,8 @@
-"""The one ordered list of passes. Calibration happens between its two halves."""
+"""The one ordered list of passes. `stages.py` runs its four parts."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from tvm_vx import relay_passes as passes
@@ -11,10 +11,11 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
-from tvm_vx.quantization.plan import Arrangement, Plan
+from tvm_vx.quantization.plan import Arrangement, Plan, Structure
 from tvm_vx.quantization.rounding.weights import is_integer
 from tvm_vx.relay_passes.canonical.recognise_composites import is_one_call
-from tvm_vx.target import Chip, cost, find_chip
+from tvm_vx.target import Chip, find_chip
+from tvm_vx.target.cost import rules
 
 DEFAULT_OPT_LEVEL = 2
 # Without these, the result would not be the kind of package that was asked for.
@@ -44,83 +45,88 @@ def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool 
     ]
 
 
-@dataclass
+def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices: Choices | None) -> list[GraphPass]:
+    recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
+    return [
+        passes.Simplify(),
+        passes.UnrollRNN(choices, structure.fuses_cells),
+        *(recognising if structure.keeps_composites and calibrated else []),
+        # Here, so that calibration sees each part.
+        passes.Decompose(stays=partial(_stays_whole, calibrated) if structure.keeps_composites else None),
+        # Zero initial states and unused outputs fold away here.
+        passes.Simplify(),
+        passes.FuseActivations(),
+        # Before folding, which looks for per-channel terms next to a layer.
+        passes.ConvertLayout(),
+        passes.FoldAffine(),
+        passes.FoldColours(),
+        # These need each bias inside its layer.
+        passes.LayOutAttention(),
+        passes.RecogniseCells(),
+        passes.MergeFC(),
+        *([passes.ContiguousCopies()] if for_npu else []),
+        # Last, because calibration has to see the weights that will be rounded.
+        *([passes.Equalize()] if calibrated else []),
+    ]
+
+
+def optional_passes() -> list[str]:
+    every = [
+        *_real_passes(Structure(keeps_composites=True), calibrated=True, for_npu=True, choices=None),
+        *_channel_passes(Arrangement()),
+        *_format_passes(Plan(), "fp16", chip=None),
+        *_form_passes(find_chip("imx8mp"), Choices(), DEFAULT_OPT_LEVEL),
+    ]
+    return sorted({str(each.info.name) for each in every} - set(_REQUIRED))
+
+
+def _form_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass]:
+    """These change no number, so tuning tries their choices on one quantized graph."""
+    native = rules.prefers_native_deconv(chip)
+    return [
+        passes.LowerDeconv(choices, "subpixel" if opt_level and not native else "native"),
+        passes.TrimKernels(),
+        passes.LowerStrides(chip, choices, optimize=opt_level > 1),
+        passes.LowerDilation(chip),
+        # After the strides, whose removal can shrink a kernel enough.
+        passes.SplitKernels(chip),
+        passes.FCToConv(choices, opt_level=1, pointwise=chip.pointwise_dense),
+    ]
+
+
+def run_pass(step: GraphPass, graph: Graph) -> Graph:
+    return step.on_graph(graph)
+
+
+@dataclass(frozen=True)
 class Pipeline:
     chip: Chip | None
     opt_level: int = DEFAULT_OPT_LEVEL
     disabled: Sequence[str] = ()
-    seconds: dict[str, float] = field(default_factory=dict)
-    """The time that each pass has taken so far."""
-    structure: Choices = field(default_factory=Choices)
-    """The choices that shape the graph which a plan names."""
+    run_pass: Callable[[GraphPass, Graph], Graph] = run_pass
+    """Whoever times or watches the passes puts a function of their own here."""
 
     def __post_init__(self) -> None:
         if self.opt_level not in range(4):
             raise InputError(f"-O is {self.opt_level}. Give 0, 1, 2 or 3.")
-        optional = self.optional_passes()
+        optional = optional_passes()
         for name in self.disabled:
             if name not in optional:
                 raise InputError(
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
-    def optional_passes(self) -> list[str]:
-        every = [
-            *self._real_passes(True, True, True, True),
-            *_channel_passes(Arrangement()),
-            *_format_passes(Plan(), "fp16", None),
-            *self._form_passes(find_chip("imx8mp"), Choices()),
-        ]
-        return sorted({str(each.info.name) for each in every} - set(_REQUIRED))
-
-    def _real_passes(self, for_npu: bool, calibrated: bool, fuse_cells: bool, latest: bool) -> list[GraphPass]:
-        recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
-        return [
-            passes.Simplify(),
-            passes.UnrollRNN(self.structure if for_npu and self.opt_level > 1 else None, fuse_cells),
-            *(recognising if latest and calibrated else []),
-            # Here, so that calibration sees each part.
-            passes.Decompose(stays=partial(_stays_whole, calibrated) if latest else None),
-            # Zero initial states and unused outputs fold away here.
-            passes.Simplify(),
-            passes.FuseActivations(),
-            # Before folding, which looks for per-channel terms next to a layer.
-            passes.ConvertLayout(),
-            passes.FoldAffine(),
-            passes.FoldColours(),
-            # These need each bias inside its layer.
-            passes.LayOutAttention(),
-            passes.RecogniseCells(),
-            passes.MergeFC(),
-            *([passes.ContiguousCopies()] if for_npu else []),
-            # Last, because calibration has to see the weights that will be rounded.
-            *([passes.Equalize()] if calibrated else []),
-        ]
-
-    def _form_passes(self, chip: Chip, choices: Choices) -> list[GraphPass]:
-        """These change no number, so tuning tries their choices on one quantized graph."""
-        native = cost.prefers_native_deconv(chip)
-        return [
-            passes.LowerDeconv(choices, "subpixel" if self.opt_level and not native else "native"),
-            passes.TrimKernels(),
-            passes.LowerStrides(chip, choices, optimize=self.opt_level > 1),
-            passes.LowerDilation(chip),
-            # After the strides, whose removal can shrink a kernel enough.
-            passes.SplitKernels(chip),
-            passes.FCToConv(choices, opt_level=1, pointwise=chip.pointwise_dense),
-        ]
-
     def _run(self, graph: Graph, steps: Sequence[GraphPass]) -> Graph:
         for step in steps:
-            started, name = time.perf_counter(), str(step.info.name)
-            if step.info.opt_level <= self.opt_level and name not in self.disabled:
-                graph = step.on_graph(graph)
-            self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - started
+            if step.info.opt_level <= self.opt_level and str(step.info.name) not in self.disabled:
+                graph = self.run_pass(step, graph)
         return graph
 
-    def prepare(self, graph: Graph, calibrated: bool = False, fuse_cells: bool = False, latest: bool = False) -> Graph:
-        """Rewrites that keep the real-valued result. Without `latest`, the graph is that of a version 1 plan."""
-        return self._run(graph, self._real_passes(self.chip is not None, calibrated, fuse_cells, latest))
+    def prepare(self, graph: Graph, structure: Structure, calibrated: bool, choices: Choices) -> Graph:
+        """Rewrites that keep the real-valued result."""
+        for_npu = self.chip is not None
+        may_choose = for_npu and self.opt_level > 1
+        return self._run(graph, _real_passes(structure, calibrated, for_npu, choices if may_choose else None))
 
     def arrange(self, graph: Graph, plan: Arrangement) -> Graph:
         """Rewrites that keep the result too, and that calibration chooses."""
@@ -128,10 +134,22 @@ class Pipeline:
 
     def quantize(self, graph: Graph, plan: Plan, fallback: str) -> Graph:
         """With no chip, only the formats are applied."""
-        return self._run(
-            graph, _format_passes(plan, fallback, self.chip, self.opt_level > 1)[: None if self.chip else 1]
-        )
+        steps = _format_passes(plan, fallback, self.chip, optimize=self.opt_level > 1)
+        return self._run(graph, steps if self.chip else steps[:1])
 
     def lower(self, graph: Graph, choices: Choices) -> Graph:
         """Give each layer of a quantized graph the form in which the chip runs it best."""
-        return self._run(graph, self._form_passes(self.chip, choices)) if self.chip else graph
+        return self._run(graph, _form_passes(self.chip, choices, self.opt_level)) if self.chip else graph
+
+
+class PassTimer:
+    """For a pipeline's `run_pass`."""
+
+    def __init__(self, seconds: dict[str, float]) -> None:
+        self._seconds = seconds
+
+    def __call__(self, step: GraphPass, graph: Graph) -> Graph:
+        started, name = time.perf_counter(), str(step.info.name)
+        result = step.on_graph(graph)
+        self._seconds[name] = self._seconds.get(name, 0) + time.perf_counter() - started
+        return result

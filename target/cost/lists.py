@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tvm_vx.target.cost import Block
+from tvm_vx.target.cost.schedule import Block
 
 Tally = Mapping[str, Sequence[int]]
 """For each "ENGINE:OPERATION", how many blocks the driver printed, and their cycles."""

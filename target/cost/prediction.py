@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tvm_vx.target.chips import Chip
-from tvm_vx.target.cost import Block, pools_cheaply
 from tvm_vx.target.cost.graph import CONVOLUTIONS, Call, Graph, Tensor, buffers, is_view
 from tvm_vx.target.cost.prices import board_of
+from tvm_vx.target.cost.rules import pools_cheaply
+from tvm_vx.target.cost.schedule import Block
 
 _MOVES = ("Concat", "Slice", "StridedSlice", "Transpose")
 _TABLES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "SoftRelu", "Swish", "Tanh", "Clip", "Erf")

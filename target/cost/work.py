@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from tvm_vx.target.chips import Chip
-from tvm_vx.target.cost import Block
 from tvm_vx.target.cost.graph import Call, Graph, products
+from tvm_vx.target.cost.schedule import Block
 
 Work = dict[str, float]
 

@@ -189,7 +189,7 @@ def repacked(source, path, changes):
     ("changes", "expected"),
     [
         ({"regions/vx_region_0.weights": lambda old: b"\1" + old[:-1]}, "vx_region_0.weights"),
-        ({"manifest.json": lambda old: old.replace(b'"format_version": 2', b'"format_version": 3')}, "Upgrade tvm-vx"),
+        ({"manifest.json": lambda old: old.replace(b'"format_version": 3', b'"format_version": 4')}, "Upgrade tvm-vx"),
         ({"../escape": lambda _: b"x"}, "'../escape'"),
         ({"/absolute": lambda _: b"x"}, "'/absolute'"),
     ],

@@ -32,7 +32,7 @@ def without_the_rule(fault):
 def test_an_unknown_fault_is_narrowed_to_its_layer_and_gone_round(fault, layer):
     path, target, options = without_the_rule(fault)
     package = tvm_vx.compile(path, target, precompile=True, **options)
-    (note,) = (note for note in package.manifest["notes"] if "the driver" in note)
+    (note,) = (note for note in package.manifest.notes if "the driver" in note)
     assert note.startswith(f"At the layer '{layer}")
     assert tvm_vx.verify(path, package, options["calibration"], device="sim").passed
 
@@ -65,8 +65,8 @@ def test_where_no_form_helps_the_region_is_cut(net, monkeypatch, layers, regions
     failing_with(monkeypatch, *layers)
     package = tvm_vx.compile(path, "imx8mp", calibration=samples, precompile=True)
     manifest = package.manifest
-    assert (len(manifest["regions"]), [each["node"] for each in manifest["fallbacks"]]) == (regions, on_the_cpu)
-    assert f"'middle', the driver crashed (SIGSEGV). So it {outcome}" in manifest["notes"][-1]
+    assert (len(manifest.regions), [each.node for each in manifest.fallbacks]) == (regions, on_the_cpu)
+    assert f"'middle', the driver crashed (SIGSEGV). So it {outcome}" in manifest.notes[-1]
     assert tvm_vx.verify(path, package, samples, device="sim").passed
 
 
@@ -90,7 +90,7 @@ def test_an_sdk_that_fails_on_everything_blames_no_layer(net, monkeypatch):
 def test_compile_and_inspect_give_one_estimate(net, chip):
     path, samples = three_layers(net)
     package = tvm_vx.compile(path, chip, calibration=samples)
-    estimate, report = package.manifest["estimate"], tvm_vx.inspect(package)
+    estimate, report = package.manifest.estimate, tvm_vx.inspect(package)
     assert (estimate["latency_basis"], estimate["latency_ms"]) == ("schedule", report.latency_ms)
     assert report.work["operation_start"] == 3
 

@@ -98,7 +98,7 @@ def test_a_board_is_not_given_an_nbg_that_a_release_compiled_for_the_simulator(m
     assert tvm_vx.selftest(released, device="sim").passed
     # The simulator stands in for a board that has OpenVX and no headers.
     simulator = sdk.require()
-    for name, value in simulator.environment(released.manifest["simulator_id"]).items():
+    for name, value in simulator.environment(released.manifest.simulator_id).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(board, "is_simulated", lambda: False)
     regions = Regions(released, sdk.Sdk.without_headers(simulator.root), simulated=False)
@@ -151,7 +151,7 @@ def test_booleans_cross_the_ports_of_a_version_that_lacks_them(net, needs, tmp_p
     path = saved(net, net.Greater(chosen, np.float32([0])))
     samples = {"x": np.float32([[[1, -1, 1, -1]], [[-1, 1, 1, 1]]]), "mask": np.bool_([[[1, 1, 0, 0]], [[1, 1, 1, 0]]])}
     package = tvm_vx.compile(path, "imx8mp", tmp_path / "c", output_format="c", calibration=samples)
-    assert not package.manifest["fallbacks"]
+    assert not package.manifest.fallbacks
     ports = old_loaders.sections(package.files[BOARDS], 2)
     assert max(port[7] for side in ports for port in old_loaders.records(side, 116)) <= 12
     main = c_projects.build(tmp_path / "c", optimized=False)

@@ -116,7 +116,7 @@ def test_the_cpu_part_comes_along_as_plain_c(make, net, tmp_path):
     samples = {"x": net.samples(5)["x"]}
     options = {"calibration": samples, "state": state, "flags": c_projects.SANITIZED}
     package, main = exported(tmp_path, saved(net, outputs), **options)
-    assert package.manifest["fallbacks"]
+    assert package.manifest.fallbacks
     code, report = self_test(main, package)
     assert code == 0, report
     got, expected = c_projects.outputs_of(main, package, samples), tvm_vx.run(package, samples, device="sim")
@@ -143,7 +143,7 @@ def test_kernels_in_c_agree_with_onnxruntime(net, tmp_path, monkeypatch):
     ]
     path, samples = saved(net, outputs), net.samples(1)
     package, main = exported(tmp_path, path, precision="fp32", flags=c_projects.SANITIZED)
-    assert not package.manifest["regions"]
+    assert not package.manifest.regions
     expected = onnxruntime.InferenceSession(path).run(None, {"x": samples["x"][0]})
     assert (
         min(map(sqnr_db, expected, (each[0] for each in c_projects.outputs_of(main, package, samples).values()))) > 60

@@ -52,9 +52,9 @@ def test_the_cpp_project_and_the_nbg_give_the_package_outputs(job, needs, tmp_pa
     shell(f"cmake -S . -B build && cmake --build build && build/main {' '.join(files + outputs)}", folder)
     for name, wanted in zip(outputs, expected.values()):
         np.testing.assert_array_equal(np.fromfile(folder / name, wanted.dtype).reshape(wanted.shape), wanted)
-    assert ("tvm_runtime" in (folder / "CMakeLists.txt").read_text()) == bool(package.manifest["fallbacks"])
+    assert ("tvm_runtime" in (folder / "CMakeLists.txt").read_text()) == bool(package.manifest.fallbacks)
 
-    if package.manifest["fallbacks"]:
+    if package.manifest.fallbacks:
         with pytest.raises(tvm_vx.InputError, match=r"'odd' \(Atan\): the NPU has no operator"):
             tvm_vx.compile(path, "imx8mp", tmp_path / "model.nb", output_format="nbg", **options)
         return

@@ -160,7 +160,7 @@ def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, preci
     region = {side: [_as_the_delegate_describes(graph.tensors[i]) for i in places] for side, places in sides.items()}
     first = {name: each[0] for name, each in samples.items()}
     operands = _builtins(content, slice(at), graph.inputs, custom.inputs, first.values())
-    with Driver(sdk.require(), package.manifest["simulator_id"]) as driver:
+    with Driver(sdk.require(), package.manifest.simulator_id) as driver:
         handle = precompiled.open_binary(driver, "nbg", custom.customOptions.tobytes(), region)
         results = driver.run(handle, operands, [(each["shape"], each["dtype"]) for each in region["outputs"]])
     got = _builtins(content, slice(at + 1, None), custom.outputs, graph.outputs, results)

@@ -82,7 +82,7 @@ def test_an_int8_loop():
 def test_a_long_loop_keeps_one_copy_of_its_weights_and_joins_its_steps_once():
     flat, path = loop(200)
     trial = Trial(path, flat.samples(1))
-    nodes = trial.compilation.model.graph.nodes
+    nodes = trial.imported.model.graph.nodes
     assert len({node.args[1] for node in nodes if node.is_a(ops.Dense)}) == 1
     assert [len(node.args) for node in nodes if node.is_a(ops.Concat)] == [200]
     assert worst_db(trial.expected(), trial.twin()) > 60

@@ -53,7 +53,7 @@ def test_shape_arithmetic_folds(net):
         {"x": net.weights(1, 2, 3, 4)},
         input_shapes={"x": [2, 3, 4]},
     )
-    assert [node.op for node in trial.compilation.real_graph.nodes] == ["input", "reshape"]
+    assert [node.op for node in trial.planned.graph.nodes] == ["input", "reshape"]
 
 
 @pytest.mark.parametrize(("rate", "formula"), [(16000, np.tanh), (8000, np.negative)])

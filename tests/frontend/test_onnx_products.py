@@ -136,7 +136,7 @@ def test_four_bit_weights_in_blocks(net):
     scales = np.abs(net.weights(4, 6)) + 0.05
     codes = net.QuantizeLinear(net.weights(32, 6), scales, axis=0, block_size=8, output_dtype=TensorProto.INT4)
     trial = on_cpu(net, net.MatMul(net.input(2, 32), net.DequantizeLinear(codes, scales, axis=0, block_size=8)))
-    assert any(node.is_a(ops.Dense) for node in trial.compilation.real_graph.nodes)
+    assert any(node.is_a(ops.Dense) for node in trial.planned.graph.nodes)
 
 
 @pytest.mark.parametrize("has_zero_points", [False, True])

@@ -149,7 +149,7 @@ def test_a_keyword_model_is_one_region_from_its_samples_on():
 
     program, samples = exported(Function(keyword, nn.Linear(33, 8), nn.Linear(136, 5)), (1, 512), count=24)
     package = tvm_vx.compile(model := tvm_vx.load(program), "imx8mp", calibration=samples)
-    assert (package.manifest["fallbacks"], len(npu_graphs(package))) == ([], 1)
+    assert (package.manifest.fallbacks, len(npu_graphs(package))) == ([], 1)
     assert tvm_vx.verify(model, package, samples, min_sqnr=28).passed
 
 
@@ -225,5 +225,5 @@ def test_a_causal_decoder_streams_with_its_cache_as_state():
     for step in zip(*test.values()):
         y, *state = module(*map(torch.from_numpy, step), *state)
         expected.append(y.detach().numpy())
-    assert (package.manifest["fallbacks"], len(npu_graphs(package))) == ([], 1)
+    assert (package.manifest.fallbacks, len(npu_graphs(package))) == ([], 1)
     assert sqnr_db(np.stack(expected), tvm_vx.run(package, test, device="sim")["output_0"]) >= 25

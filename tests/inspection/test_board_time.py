@@ -19,11 +19,11 @@ from tvm_vx.codegen.npu.graph import NpuGraph, Operation, Tensor
 from tvm_vx.export.stored_graphs import npu_graphs
 from tvm_vx.runtime import runner
 from tvm_vx.target import chips, find_chip
-from tvm_vx.target.cost import Block
 from tvm_vx.target.cost.lists import LISTS, tally_of
 from tvm_vx.target.cost.memory import memory_bytes
 from tvm_vx.target.cost.prediction import predicted_schedule
 from tvm_vx.target.cost.prices import PRICES_FILE, board_of, latency_range
+from tvm_vx.target.cost.schedule import Block
 from tvm_vx.target.cost.work import npu_work, total
 
 LONG_NAME = "model/backbone/" + "inverted_residual_block/" * 6 + "expand"
@@ -104,7 +104,7 @@ def test_the_estimate_without_the_sdk_is_near_the_one_with_it(net, monkeypatch):
     with monkeypatch.context() as patches:
         patches.setattr("tvm_vx.runtime.driver.sdk.find", lambda: None)
         package = tvm_vx.compile(saved(net, x), "imx8mp", calibration=net.samples(1), precision="uint8", opt_level=0)
-    report, stored = tvm_vx.inspect(package), package.manifest["estimate"]
+    report, stored = tvm_vx.inspect(package), package.manifest.estimate
     assert (report.latency_basis, stored["latency_basis"]) == ("schedule", "graph")
     assert fit_prices.factor(stored["latency_ms"]["likely"], report.latency_ms["likely"]) <= 1.5
 

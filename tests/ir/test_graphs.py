@@ -77,7 +77,7 @@ def test_a_node_the_npu_lacks_runs_on_the_cpu_with_a_reason(net):
 def test_an_island_that_saves_nothing_stays_on_the_cpu(net):
     trial = calibrated(net, net.Atan(net.Tanh(net.Atan(net.input(2, 5)), name="small")))
     assert trial.lowered.npu_graphs == {}
-    assert "cost more than it saves" in {each["node"]: each["reason"] for each in trial.fallbacks}["small"]
+    assert "cost more than it saves" in {each.node: each.reason for each in trial.fallbacks}["small"]
     assert worst_db(trial.expected(), trial.twin()) >= 25
 
 
@@ -197,7 +197,7 @@ def test_ports_keep_their_types(net):
     model = tvm_vx.load(path)
     assert [port.dtype for port in (*model.inputs, *model.outputs)] == ["float64", "float32", "int64", "bool"]
     package = tvm_vx.compile(model, "imx8mp", precision="fp32")
-    assert (package.manifest["fallbacks"], tvm_vx.verify(path, package, samples, min_sqnr=60).passed) == ([], True)
+    assert (package.manifest.fallbacks, tvm_vx.verify(path, package, samples, min_sqnr=60).passed) == ([], True)
     assert [each.dtype.name for each in tvm_vx.run(package).values()] == [port.dtype for port in model.outputs]
     assert np.dtype(package.inputs[0].stored_dtype) == np.float32
 

@@ -170,7 +170,7 @@ def test_a_partitioned_model_agrees_after_every_pass(net):
     trial = calibrated(net, mixed_net(net))
     partitioned, (port,) = trial.lowered.partitioned, trial.lowered.inputs
     assert {node.op for node in partitioned.whole.nodes + partitioned.main.nodes} >= STRUCTURAL - {"recurrent"}
-    module = as_module(partitioned, trial.compilation.target.chip)
+    module = as_module(partitioned, trial.imported.target.chip)
     for name in partitioned.regions:
         module[name] = module[name].without_attr("Codegen")
     codes = port.to_stored(trial.samples["x"][0])

@@ -11,7 +11,8 @@ import tvm_vx
 from tests.support import DIGITS_MODEL, DIGITS_TEST, ROOT
 from tvm_vx import stages
 from tvm_vx.quantization.search.planner import Goal
-from tvm_vx.quantization.stored.plan_file import parse_plan, plan_text
+from tvm_vx.quantization.stored.reading import parse_plan
+from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.tuning.npu import tuned_candidate
 from tvm_vx.tuning.records import Records
@@ -32,7 +33,7 @@ def any_sdk(monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_version_1_package_still_opens_and_runs(device):
     package = tvm_vx.Package.open(FIXTURES / "digits-v1.tar.gz")
-    assert (package.manifest["format_version"], tvm_vx.inspect(package).npu_regions) == (1, 1)
+    assert (package.manifest.format_version, tvm_vx.inspect(package).npu_regions) == (1, 1)
     assert tvm_vx.verify(DIGITS_MODEL, package, {"image": np.load(DIGITS_TEST)["image"][:8]}, device=device).passed
 
 

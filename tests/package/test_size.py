@@ -8,7 +8,7 @@ from tests.support import saved
 from tvm_vx.package import archive as packages
 from tvm_vx.quantization.plan import WIDE_LEVELS
 from tvm_vx.quantization.search import space
-from tvm_vx.quantization.stored.plan_file import parse_plan
+from tvm_vx.quantization.stored.reading import parse_plan
 
 
 @pytest.mark.parametrize("target", ["imx8mp", "imx8mp, llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a55"])
@@ -39,7 +39,7 @@ def test_int16_weights_on_fewer_steps_are_compressed_and_keep_the_target(net, tm
     path, samples = saved(net, net.MatMul(net.input(1, 600), net.weights(600, 500))), net.samples(32)
     options = {"calibration": samples, "min_sqnr": 45, "calibration_method": "minmax"}
     package = tvm_vx.compile(path, "imx8mp", tmp_path / "m.tar", save_quantization=tmp_path / "plan.toml", **options)
-    (layer,) = parse_plan((tmp_path / "plan.toml").read_text()).layers.values()
+    (layer,) = parse_plan((tmp_path / "plan.toml").read_text()).plan.layers.values()
     assert (layer.input.precision, layer.levels in WIDE_LEVELS) == ("int16", True)
     assert (tmp_path / "m.tar").stat().st_size < 0.48 * path.stat().st_size
     assert tvm_vx.verify(path, tmp_path / "m.tar", samples, min_sqnr=45).passed

@@ -73,7 +73,7 @@ def check(net, y, parts, calibration, test, target="imx8mp", **options):
     expected = trial.expected()[0]
     for got in (trial.twin()[0], trial.simulated()[0]):
         assert min(part_db(expected[part], got[part]) for part in parts) >= 20
-    plan = trial.compilation.plan
+    plan = trial.planned.plan
     assert np.isfinite([(each.low, each.high) for each in plan.tensors.values()]).all()
     return trial
 
@@ -116,7 +116,7 @@ def test_a_mask_works_although_calibration_saw_no_padding(net, form, mask):
     kept = np.arange(12) < np.array([2, 5, 9, 12]).reshape(4, 1, 1, 1)
     test["mask"] = np.where(kept, *((0, mask) if form == "added" else (1, 0))).astype(test["mask"].dtype)
     calibration["mask"][...] = form != "added"
-    plan = check(net, y, EVERYTHING, calibration, test).compilation.plan
+    plan = check(net, y, EVERYTHING, calibration, test).planned.plan
     assert max(-each.low for each in plan.tensors.values() if each.precision != "fp32") < 100
 
 
@@ -170,18 +170,16 @@ def test_an_argmax_may_flip_at_near_ties(net):
 
 def test_the_reported_figure_holds_on_other_samples_or_is_doubted():
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp", calibration=DIGITS_CALIBRATION)
-    reported, found = package.manifest["calibration"], tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST).sqnr_db
-    assert min(reported["sqnr_db"], 40) <= found + 3 or any("unlike" in note for note in package.manifest["notes"])
+    reported, found = package.manifest.calibration, tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST).sqnr_db
+    assert min(reported.sqnr_db, 40) <= found + 3 or any("unlike" in note for note in package.manifest.notes)
 
 
 @pytest.mark.parametrize(("count", "doubted"), [(6, True), (32, False)])
 def test_too_few_samples_are_said_to_be(net, count, doubted):
     path = saved(net, net.MatMul(net.input(16, 32), net.weights(32, 16)))
     package = tvm_vx.compile(path, "imx8mp", calibration=net.samples(count))
-    assert ["too few" in note for note in package.manifest["notes"]] == [True] * doubted
-    assert (
-        doubted or package.manifest["calibration"]["sqnr_db"] < tvm_vx.verify(path, package, net.samples(8)).sqnr_db + 3
-    )
+    assert ["too few" in note for note in package.manifest.notes] == [True] * doubted
+    assert doubted or package.manifest.calibration.sqnr_db < tvm_vx.verify(path, package, net.samples(8)).sqnr_db + 3
 
 
 @pytest.mark.parametrize(("width", "narrowed"), [(96, False), (1024, True)])

@@ -8,7 +8,8 @@ from scripts.common.trial import Trial, worst_db
 from tests.support import calibrated, calls, check_simulated, saved
 from tvm_vx.formats import sqnr_db
 from tvm_vx.quantization.plan import LayerPlan, Plan, TensorPlan, names
-from tvm_vx.quantization.stored.plan_file import parse_plan, plan_text
+from tvm_vx.quantization.stored.reading import parse_plan
+from tvm_vx.quantization.stored.writing import plan_text
 
 LOUDNESS = np.float32([30, 1, 0.1, 1, 0.1, 30, 0.1, 1])[:, None, None, None]
 
@@ -47,7 +48,7 @@ def test_a_saved_plan_gives_the_same_package(net, make, tmp_path):
     path, plan = saved(net, make(net)), tmp_path / "plan.toml"
     first = tvm_vx.compile(path, "imx8mp", calibration=net.samples(8), precision="uint8", save_quantization=plan)
     assert "[channel_" in plan.read_text()
-    assert plan_text(parse_plan(plan.read_text())) == plan.read_text()
+    assert plan_text(parse_plan(plan.read_text()).plan) == plan.read_text()
     assert tvm_vx.compile(path, "imx8mp", quantization=plan).folder("regions") == first.folder("regions")
 
 
@@ -55,7 +56,7 @@ def test_a_saved_plan_gives_the_same_package(net, make, tmp_path):
 @pytest.mark.parametrize("target", ["imx8mp", "a733"])
 def test_groups_on_the_simulator(net, target):
     trial = calibrated(net, swish_net(net), net.samples(8), target)
-    assert trial.compilation.plan.arrangement.groups
+    assert trial.planned.plan.arrangement.groups
     check_simulated(trial)
 
 
@@ -75,7 +76,7 @@ def test_a_plan_cannot_round_a_divisor_to_zero(net):
     path, values = saved(net, net.Softsign(net.input(1, 4))), np.float32([[[0, 2e6, -1e6, 5]]])
     trial = Trial(path, {"x": values}, "imx8mp", planned_by=in_int16)
     assert np.isfinite(trial.twin()).all()
-    assert "round the divisor" in trial.compilation.notes[0]
+    assert "round the divisor" in trial.planned.notes[0]
 
 
 @pytest.mark.sim

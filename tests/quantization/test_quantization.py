@@ -70,7 +70,7 @@ def test_a_file_a_folder_and_an_iterator_give_the_same_plan(net, tmp_path):
     for at in range(3, 12):
         np.save(folder / f"part{at}.npy", samples["x"][at])
     plans = [
-        Trial(path, {}, "imx8mp", {"calibration": each}).compilation.plan
+        Trial(path, {}, "imx8mp", {"calibration": each}).planned.plan
         for each in (tmp_path / "all.npz", folder, iter(samples["x"]))
     ]
     assert plans[0] == plans[1] == plans[2]
@@ -118,7 +118,7 @@ def test_states_packed_in_one_tensor_get_their_own_ranges(net):
 
 def test_a_range_stops_where_the_following_sigmoid_saturates(net):
     trial = calibrated(net, net.Sigmoid(net.MatMul(net.input(8, 16), net.weights(16, 8, scale=10), name="wide")))
-    planned = trial.compilation.plan.tensors["wide | dense"]
+    planned = trial.planned.plan.tensors["wide | dense"]
     assert (planned.low, planned.high) == (-6.25, 6.25)
 
 
@@ -181,7 +181,7 @@ def test_auto_widens_only_the_layer_that_needs_it(net):
     plain, mixed = (calibrated(net, y, samples, precision=each, **UNBALANCED) for each in ("uint8", "auto"))
     assert worst_db(plain.expected(), plain.twin()) < 15
     assert worst_db(mixed.expected(), mixed.twin()) > 28
-    assert {name: layer.input.precision for name, layer in mixed.compilation.plan.layers.items()} == {
+    assert {name: layer.input.precision for name, layer in mixed.planned.plan.layers.items()} == {
         "touchy | dense": "int16",
         "easy | dense": "uint8",
     }
@@ -189,9 +189,9 @@ def test_auto_widens_only_the_layer_that_needs_it(net):
 
 def test_a_target_out_of_reach_is_said_with_the_layers(net):
     y, samples = touchy_net(net)
-    (note,) = tvm_vx.compile(saved(net, y), "imx8mp", calibration=samples, precision="int16", min_sqnr=120).manifest[
-        "notes"
-    ]
+    (note,) = tvm_vx.compile(
+        saved(net, y), "imx8mp", calibration=samples, precision="int16", min_sqnr=120
+    ).manifest.notes
     assert "120 dB is not reached" in note
     assert "'touchy'" in note
 
@@ -212,14 +212,12 @@ def test_requantizing_is_reported_and_can_be_forbidden(net, keep, multiplies):
         {"calibration": net.samples(16), "keep_numbers": keep, "min_sqnr": 15},
     )
     assert calls(Trial(path, {}, "imx8mp", options))["Multiply"] == multiplies
-    assert (
-        any("Numbers changed" in note for note in tvm_vx.compile(path, "imx8mp", **options).manifest["notes"]) != keep
-    )
+    assert any("Numbers changed" in note for note in tvm_vx.compile(path, "imx8mp", **options).manifest.notes) != keep
 
 
 def test_without_data_a_float_model_gets_fp32_and_a_warning(caplog):
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp")
-    assert {layer["format"] for layer in package.manifest["layers"]} == {"fp32"}
+    assert {layer.format for layer in package.manifest.layers} == {"fp32"}
     assert "--calibration" in caplog.text
 
 
@@ -234,7 +232,7 @@ def test_a_saved_plan_reads_back_and_can_be_edited(tmp_path):
     ]
     plan.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     edited = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=plan)
-    assert "int16" in next(layer["format"] for layer in edited.manifest["layers"] if layer["name"] == "classifier")
+    assert "int16" in next(layer.format for layer in edited.manifest.layers if layer.name == "classifier")
     assert tvm_vx.verify(DIGITS_MODEL, edited, DIGITS_TEST).passed
     for old, new, complaint in (
         ("classifier |", "clasifier |", "Did you mean 'classifier"),
@@ -260,5 +258,5 @@ def test_per_layer_verification_puts_the_worst_layer_first(net, device):
 @pytest.mark.parametrize(("chip", "narrowed"), [("imx8mp", True), ("a311d", False), ("stm32mp25", False)])
 def test_weights_are_narrowed_only_where_the_driver_compresses_them(net, chip, narrowed):
     y = net.MatMul(net.Relu(net.MatMul(net.input(1, 512), net.weights(512, 512))), net.weights(512, 8))
-    plan = calibrated(net, y, net.samples(16), target=chip, precision="auto", min_sqnr=22).compilation.plan
+    plan = calibrated(net, y, net.samples(16), target=chip, precision="auto", min_sqnr=22).planned.plan
     assert any(layer.levels < 255 for layer in plan.layers.values()) == narrowed

@@ -14,6 +14,7 @@ from tvm_vx.formats import FP16, decibels
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.builder import Builder, parameter
 from tvm_vx.ir.graph import Graph
+from tvm_vx.notes import explained
 from tvm_vx.quantization.statistics.bounds import UNBOUNDED, bounds_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -147,7 +148,7 @@ def test_a_slow_average_and_a_total_do_not_stall(net, target, run):
 
 def test_a_quantized_layer_gives_fp16_where_its_own_rounding_is_the_coarser(net):
     y = quantized_dense(0.03, 0.01)(net, net.input(*SHAPE))
-    plan = Trial(saved(net, y), {}, "imx8mp").compilation.plan
+    plan = Trial(saved(net, y), {}, "imx8mp").planned.plan
     assert ([each.precision for name, each in plan.tensors.items() if "dense" in name], plan.layers) == (["fp16"], {})
 
 
@@ -167,7 +168,7 @@ def test_an_offset_that_cancels_a_quantized_tensor_is_not_rounded(net):
 def test_explicit_fp16_stays_and_names_the_tensors_at_risk(net, caplog):
     floored = net.Max(net.Sigmoid(net.input(*SHAPE, name="audio")), 1e-10, name="floor")
     trial = Trial(saved(net, net.Log(floored)), {}, "imx8mp", {"precision": "fp16"})
-    trial.compilation.explain(trial.compilation.plan)
+    explained(trial.planned)
     assert {node.format for node in trial.quantized.nodes if not node.is_a(ops.Input)} == {FP16}
     assert "'audio' may pass 65,504; 'floor' may fall under" in caplog.text
 

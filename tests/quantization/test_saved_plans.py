@@ -8,7 +8,7 @@ from PIL import Image
 import tvm_vx
 from scripts.common.onnx_graphs import Net
 from tests.support import DIGITS_MODEL, DIGITS_TEST, ROOT, saved
-from tvm_vx.quantization.stored.plan_file import parse_plan
+from tvm_vx.quantization.stored.reading import parse_plan
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PIXELS = {"channel_order": "bgr", "std": 255, "fit": "letterbox"}
@@ -61,7 +61,7 @@ def test_a_plan_is_refused_for_anything_else(planned, gain, options, cause):
 @pytest.mark.parametrize("name", ["digits-v1.toml", "digits-v2.toml"])
 def test_an_earlier_plan_loses_its_means_and_keeps_its_numbers(name, tmp_path):
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=FIXTURES / name, save_quantization=tmp_path / "new")
-    old, new = (parse_plan(path.read_text()) for path in (FIXTURES / name, tmp_path / "new"))
+    old, new = (parse_plan(path.read_text()).plan for path in (FIXTURES / name, tmp_path / "new"))
     assert (new.tensors, new.retired.input_means) == (old.tensors, {})
     assert {name for name, layer in new.layers.items() if layer.corrections} == set(old.retired.input_means) != set()
     again = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=tmp_path / "new")

@@ -9,11 +9,11 @@ from PIL import Image
 import tvm_vx
 from tests.support import saved
 from tvm_vx.quantization.search.space import Space
-from tvm_vx.quantization.stored.plan_file import parse_plan
+from tvm_vx.quantization.stored.reading import parse_plan
 
 
 def plan_of(package):
-    return parse_plan(package.files["quantization.toml"].decode())
+    return parse_plan(package.files["quantization.toml"].decode()).plan
 
 
 def worst(model, samples, tests, **options):

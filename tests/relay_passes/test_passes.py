@@ -78,7 +78,7 @@ def test_a_hand_unrolled_cell_is_treated_like_a_fused_one(net):
     on_cpu(net, y)
     trial = calibrated(net, y)
     assert (calls(trial)["Sigmoid"], calls(trial)["Tanh"]) == (1, 1)
-    assert trial.compilation.plan.tensors["state | cell state | add"].precision == "fp16"
+    assert trial.planned.plan.tensors["state | cell state | add"].precision == "fp16"
 
 
 FOLDS = {
@@ -136,7 +136,7 @@ def test_equalization_evens_the_channels_and_keeps_the_result(net):
 
 def _read_back(trial):
     """The pipeline stays on graphs, but a pass that is used alone reads the Relax that the last one wrote."""
-    written = trial.compilation.pipeline.lower(trial.quantized, trial.lowered.choices)
+    written = trial.lowered.graph
     sample = {name: each[0] for name, each in trial.samples.items()}
     return [Interpreter(graph, KERNELS).run(sample) for graph in (written, read_function(module_of(written)["main"]))]
 

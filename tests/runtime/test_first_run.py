@@ -154,10 +154,10 @@ def test_prelinked_regions_need_no_compiler_also_on_armv7l(layer, monkeypatch, t
     package = tvm_vx.compile(
         layer[0], "imx8mp", calibration=layer[1], cross_compiler="c++", sysroot=simulator.root, precompile=False
     )
-    package.manifest["builds"][0]["triple"] = "arm-linux-gnueabihf"
+    package.manifest.builds[0]["triple"] = "arm-linux-gnueabihf"
     monkeypatch.setattr("platform.machine", lambda: "armv7l")
     variables = {"TVM_VX_BOARD_SDK": str(simulator.root), "CXX": "false", "TVM_VX_CACHE": str(tmp_path)}
-    for name, value in (simulator.environment(package.manifest["simulator_id"]) | variables).items():
+    for name, value in (simulator.environment(package.manifest.simulator_id) | variables).items():
         monkeypatch.setenv(name, value)
     assert tvm_vx.selftest(package).passed
 

@@ -151,7 +151,7 @@ def test_a_camera_is_preprocessed_on_the_npu(net, photos, device, camera, kind, 
     (expected,), (port,) = source_runtime(model).run({"x": given}).values(), package.inputs
     (got,) = tvm_vx.run(package, {"x": frame[None]}, device=device).values()
     assert (port.name, port.shape, port.dtype, port.stored) == ("x", (1, *frame.shape), "uint8", None)
-    assert package.manifest["program"] is not None
+    assert package.manifest.program is not None
     assert sqnr_db(expected, got) >= 30
     (graph,) = npu_graphs(package).values()
     assert sum(call.call == "Conv2d" for call in graph.operations) == convolutions
@@ -224,7 +224,7 @@ def test_a_folder_gives_all_its_visible_samples(net, photos, tmp_path):
     (arrays := tmp_path / "arrays").mkdir()
     np.save(arrays / "s0.npy", net.samples(4)["x"])
     (arrays / "._s0.npy").write_bytes(bytes(64))
-    assert tvm_vx.compile(model, "imx8mp", calibration=arrays).manifest["calibration"]["set_aside"] == 1
+    assert tvm_vx.compile(model, "imx8mp", calibration=arrays).manifest.calibration.set_aside == 1
 
 
 @pytest.mark.parametrize(

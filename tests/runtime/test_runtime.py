@@ -173,7 +173,7 @@ def test_input_far_outside_the_calibrated_range_is_an_error(digits_package, gain
 
 def test_a_package_refuses_a_cpu_that_lacks_its_features(digits_package, monkeypatch):
     package = tvm_vx.Package.open(digits_package)
-    builds = [{**build, "features": ["avx512fp16"]} for build in package.manifest["builds"]]
+    builds = [{**build, "features": ["avx512fp16"]} for build in package.manifest.builds]
     monkeypatch.setattr("tvm_vx.runtime.backends.present_features", frozenset)
     with pytest.raises(tvm_vx.InputError, match="this machine lacks avx512fp16"):
         tvm_vx.run(replace(package, manifest=package.manifest | {"builds": builds}))

@@ -20,7 +20,7 @@ from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.quantization.interpreter import Interpreter, Kernels
 from tvm_vx.quantization.plan import Retired
-from tvm_vx.quantization.stored.plan_file import plan_text
+from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.stages import Compilation
 from tvm_vx.target import Host
@@ -60,7 +60,7 @@ def test_npu_tuning_improves_resumes_and_serves_equal_layers(tmp_path):
     assert cycles(path, options, records) == result["tuned_cycles"] < cycles(path, options) == result["default_cycles"]
     other = strided_net(1, "Tanh")
     assert cycles(*other, records) < cycles(*other)
-    assert "hold nothing" in tvm_vx.compile(path, "a733", tuning_records=records, **options).manifest["notes"][-1]
+    assert "hold nothing" in tvm_vx.compile(path, "a733", tuning_records=records, **options).manifest.notes[-1]
     assert len(JSONDatabase(work_dir=str(records), allow_missing=False)) == len(Records(records).all)
 
 
@@ -123,7 +123,7 @@ def test_cpu_tuning_resumes_and_its_records_apply(tmp_path):
     assert [(each["trials"], each["resumed"]) for each in (first, second)] == [(4, 0), (5, 4)]
     assert second["layers"][0]["name"] == "lstm"
     package = tvm_vx.compile(DIGITS_MODEL, "llvm", tuning_records=tmp_path / "records")
-    assert (package.manifest["notes"], tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST, min_sqnr=60).passed) == (
+    assert (package.manifest.notes, tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST, min_sqnr=60).passed) == (
         [],
         True,
     )

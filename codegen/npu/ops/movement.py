@@ -27,7 +27,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.copies import flat_range, is_contiguous
 from tvm_vx.ir.analysis.views import permuted
 from tvm_vx.ir.graph import Node
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 _VIEW_ALIGNMENT = 64
 
@@ -45,7 +45,7 @@ def around(shape: Shape, axis: int) -> Shape:
 
 def _gathers(lowering: Lowering, x: Tensor, size: int | None = None) -> bool:
     """Whether a rearrangement of `x` with this many results is best left to the shader."""
-    return x.dtype in REAL_DTYPES and x.size <= MAX_EXTENT and cost.sooner_on_the_shader(lowering.chip, size or x.size)
+    return x.dtype in REAL_DTYPES and x.size <= MAX_EXTENT and rules.sooner_on_the_shader(lowering.chip, size or x.size)
 
 
 def _places(x: Tensor) -> Array:

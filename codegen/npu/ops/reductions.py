@@ -19,7 +19,7 @@ from tvm_vx.codegen.npu.ops.movement import around, sliced
 from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 
 def _neighbours(axes: Shape, shape: Shape, limit: int) -> list[list[int]]:
@@ -99,7 +99,7 @@ def reduce(lowering: Lowering, node: Node) -> Tensor:
         and tuple(node.as_(ops.Reduction).axes) == (2, 3)
         # An odd count has no ties and a large one has few, so they need no pool.
         and (
-            (kinds == {"uint8"} and (refused or (count % 2 == 0 and cost.pools_cheaply(count))))
+            (kinds == {"uint8"} and (refused or (count % 2 == 0 and rules.pools_cheaply(count))))
             or (refused and "float32" not in kinds)
         )
     ):

@@ -9,7 +9,7 @@
 #include "vx_board.h"
 
 struct vx_board_graph {
-  const vx_board_nbg* nbg;
+  const vx_board_region* nbg;
   char* content; /* The driver keeps it, and may write to it. */
   vx_kernel kernel;
   vx_graph graph;
@@ -24,9 +24,9 @@ static int check(vx_status status, const char* action) {
 }
 
 /* Up to version 0x10014, an NBG calls them uint8. Versions differ only in this byte. */
-static int has_booleans(const vx_board_nbg* nbg) { return nbg->content[4] > 0x14; }
+static int has_booleans(const vx_board_region* nbg) { return nbg->content[4] > 0x14; }
 
-static vx_enum type_of(vx_model_type type, const vx_board_nbg* nbg) {
+static vx_enum type_of(vx_model_type type, const vx_board_region* nbg) {
   switch (type) {
     case VX_MODEL_BOOL: return has_booleans(nbg) ? VX_TYPE_BOOL8 : VX_TYPE_UINT8;
     case VX_MODEL_UINT8: return VX_TYPE_UINT8;
@@ -37,7 +37,7 @@ static vx_enum type_of(vx_model_type type, const vx_board_nbg* nbg) {
   }
 }
 
-static vx_tensor create_tensor(vx_context context, const vx_board_nbg* nbg, int slot) {
+static vx_tensor create_tensor(vx_context context, const vx_board_region* nbg, int slot) {
   const vx_board_tensor* tensor = &nbg->tensors[slot];
   vx_tensor_create_params_t parameters;
   __typeof__(*parameters.sizes) sizes[VX_BOARD_RANK]; /* Their width depends on how the driver was built. */
@@ -61,7 +61,9 @@ static int bind(vx_board_graph* graph, int slot) {
   return check(vxSetParameterByIndex(graph->node, (vx_uint32)slot, (vx_reference)graph->tensors[slot]), "bind a tensor");
 }
 
-int vx_board_load(const vx_driver* driver, const vx_board_nbg* nbg, vx_board_graph** loaded) {
+const vx_driver* vx_board_open_driver(void) { return vx_driver_open(); }
+
+int vx_board_load(const vx_driver* driver, const vx_board_region* nbg, vx_board_graph** loaded) {
   vx_board_graph* graph = *loaded = calloc(1, sizeof *graph + (size_t)nbg->slots * sizeof(vx_tensor));
   const size_t bytes = (size_t)(nbg->end - nbg->content);
   if (!graph) return vx_board_out_of_memory();

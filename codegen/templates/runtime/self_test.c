@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "vx_driver.h"
+#include "vx_board.h"
 
 enum { PASSED = 0, MISMATCH = 1, DRIVER_FAILED = 3, TIMED_RUNS = 10, TIMED_MS = 1000 };
 
@@ -128,7 +128,7 @@ int self_test(void) {
   signal(SIGSEGV, report_crash);
   printf("tvm-vx self-test\nmodel:     %s\n", the_test.model);
   if (uname(&machine) == 0) printf("machine:   %s, %s %s\n", machine.machine, machine.sysname, machine.release);
-  const vx_driver* driver = vx_model_open_driver();
+  const vx_driver* driver = vx_board_open_driver();
   if (driver) {
     printf("driver:    %s%s\n", driver->version, driver->is_simulated ? " (the simulator)" : "");
     printf(driver->chip_id ? "chip id:   0x%X\n" : "chip id:   not told by the driver\n", driver->chip_id);

@@ -49,9 +49,7 @@ int vx_is_simulated(void);
 int vx_driver_start(vx_driver* driver);
 void vx_driver_stop(vx_driver* driver);
 
-/* For the self-test, each kind of project defines these two. The first is vx_driver_open() with any settings that
-   the model needs. The second gives an output of a region's latest run, as the NPU stores it. */
-const vx_driver* vx_model_open_driver(void);
+/* For the self-test: an output of a region's latest run, as the NPU stores it. */
 int vx_model_region_output(vx_model* model, int region, int output, void* data);
 
 #ifdef __cplusplus

@@ -30,10 +30,8 @@ const vx_model_tensor* vx_model_output(int index) {
   return index >= 0 && index < program->output_count ? &program->outputs[index].tensor : NULL;
 }
 
-const vx_driver* vx_model_open_driver(void) { return vx_driver_open(); }
-
 /* No driver checks a graph, and a damaged one gives wrong answers or crashes it. */
-static int check_whole(const vx_board_nbg* nbg) {
+static int check_whole(const vx_board_region* nbg) {
   uint32_t table[256], crc = ~0u;
   for (uint32_t byte = 0; byte < 256; ++byte) {
     table[byte] = byte;
@@ -58,12 +56,13 @@ static int start(vx_model* model) {
   for (int i = 0; i < program->value_count; ++i) {
     if (!(model->values[i] = calloc(program->value_bytes[i] + 1, 1))) return vx_board_out_of_memory();
   }
-  if (!(model->driver = vx_driver_open()) || vx_check_chip(model->driver, program->chip_id, program->target)) return 1;
+  if (!(model->driver = vx_board_open_driver())) return 1;
+  if (vx_check_chip(model->driver, program->chip_id, program->target)) return 1;
   for (int i = 0; i < program->region_count; ++i) {
-    const vx_board_nbg* nbg = &program->regions[i];
-    if (check_whole(nbg)) return 1;
-    if (model->driver->is_simulated && nbg->stand_in && check_whole(nbg = nbg->stand_in)) return 1;
-    if (vx_board_load(model->driver, nbg, &model->graphs[i])) return 1;
+    const vx_board_region* region = &program->regions[i];
+    if (region->content && check_whole(region)) return 1;
+    if (model->driver->is_simulated && region->stand_in && check_whole(region = region->stand_in)) return 1;
+    if (vx_board_load(model->driver, region, &model->graphs[i])) return 1;
   }
   reset(model);
   return model->is_spoilt;
@@ -143,6 +142,30 @@ static int take_inputs(vx_model* model, const void* const* inputs, vx_fitness fi
   return 0;
 }
 
+static int call_region(vx_model* model, const vx_call* call) {
+  const vx_board_region* region = &program->regions[call->region];
+  vx_board_graph* graph = model->graphs[call->region];
+  for (int slot = 0; slot < region->inputs; ++slot) {
+    if (call->values[slot] >= 0 && vx_board_write(graph, slot, model->values[call->values[slot]])) return 1;
+  }
+  if (vx_board_run(graph)) return 1;
+  for (int slot = region->inputs; slot < region->slots; ++slot) {
+    if (call->values[slot] >= 0 && vx_board_read(graph, slot, model->values[call->values[slot]])) return 1;
+  }
+  return 0;
+}
+
+static int run_calls(vx_model* model) {
+  for (const vx_call* call = program->calls; call < program->calls + program->call_count; ++call) {
+    if (call->function) {
+      call->function(model->values);
+    } else if (call_region(model, call)) {
+      return 1;
+    }
+  }
+  return 0;
+}
+
 static int give_outputs(vx_model* model, void* const* outputs) {
   EACH_STATE(state) {
     if (state->region < 0 || state->output >= program->output_count || !outputs[state->output]) continue;
@@ -191,7 +214,7 @@ static int run(vx_model* model, const void* const* inputs, void* const* outputs)
     if (!inputs[i] && !is_state(i)) return 1 + vx_fail("The input '%s' is missing.", port->tensor.name);
     fitness = vx_check_input(&port->tensor, inputs[i], port->limits, fitness);
   }
-  const int failed = take_inputs(model, inputs, fitness) || vx_program_run(model->graphs, model->values) ||
+  const int failed = take_inputs(model, inputs, fitness) || run_calls(model) ||
                      give_outputs(model, outputs) || (fitness != VX_HOLDS_NAN && carry_state(model));
   model->is_spoilt = failed && program->state_count;
   return failed ? failed : fitness == VX_FITS ? 0 : VX_MODEL_BAD_INPUT;

@@ -20,20 +20,25 @@ typedef struct {
   int spare_value;
 } vx_state;
 
+/* A step of the host program: a function on the CPU, or else a region. */
+typedef struct {
+  void (*function)(void* const* values);
+  int region;
+  const int* values; /* The host's buffer for each of the region's slots, or -1 for state that stays in the graph. */
+} vx_call;
+
 typedef struct {
   const char* target;
   unsigned chip_id;
   int input_count, output_count; /* Those that the caller sees. State inside the model follows them. */
-  int state_count, region_count, value_count;
+  int state_count, call_count, region_count, value_count;
   const vx_port *inputs, *outputs;
   const vx_state* states;
-  const vx_board_nbg* regions;
+  const vx_call* calls;
+  const vx_board_region* regions;
   const size_t* value_bytes;
 } vx_program;
 
 extern const vx_program vx_the_program;
-
-/* Computes the outputs' values from the inputs'. */
-int vx_program_run(vx_board_graph* const* graphs, void* const* values);
 
 #endif /* VX_PROGRAM_H_ */

@@ -7,7 +7,7 @@
 #include "vx_board.h"
 
 struct vx_board_graph {
-  const vx_board_nbg* nbg;
+  const vx_board_region* nbg;
   vip_network network;
   int is_prepared;
   vip_buffer buffers[];
@@ -74,7 +74,9 @@ static int bind(vx_board_graph* graph, int slot) {
                "bind a buffer");
 }
 
-int vx_board_load(const vx_driver* driver, const vx_board_nbg* nbg, vx_board_graph** loaded) {
+const vx_driver* vx_board_open_driver(void) { return vx_driver_open(); }
+
+int vx_board_load(const vx_driver* driver, const vx_board_region* nbg, vx_board_graph** loaded) {
   vx_board_graph* graph = *loaded = calloc(1, sizeof *graph + (size_t)nbg->slots * sizeof(vip_buffer));
   vip_network network = NULL;
   (void)driver;

@@ -25,6 +25,7 @@ from tvm_vx.formats import Array
 from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
 from tvm_vx.package.ports import Port
+from tvm_vx.package.typed_json import as_json
 from tvm_vx.runtime import timing
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.inputs.photos import files_in
@@ -74,12 +75,12 @@ def compile_command(arguments: Namespace) -> None:
     if arguments.print_pass_times:
         terminal.print_table(["pass", "ms"], ([name, 1000 * taken] for name, taken in seconds.items()))
     placed = (
-        f": {len(manifest['regions'])} NPU region(s), {len(manifest['fallbacks'])} fallback(s)"
+        f": {len(manifest.regions)} NPU region(s), {len(manifest.fallbacks)} fallback(s)"
         if package.target != "llvm"
         else ""
     )
     print(terminal.printable(f"Wrote {output} for {package.target}{placed}"))
-    terminal.print_fallbacks(manifest["fallbacks"])
+    terminal.print_fallbacks(as_json(manifest.fallbacks))
     if summary := timing.compile_summary(package):
         print(summary)
 
@@ -183,7 +184,7 @@ def _print_run(arguments: Namespace, package: Package, batch: Batch, results: _R
                     "samples": batch.count,
                     "outputs": described,
                     "times_ms": times_ms,
-                    "estimated_ms": package.manifest.get("estimate", {}).get("latency_ms"),
+                    "estimated_ms": estimate["latency_ms"] if (estimate := package.manifest.estimate) else None,
                     "top": top,
                 }
             )
@@ -266,6 +267,7 @@ def sdk_command(arguments: Namespace) -> None:
         raise InputError("--from goes with `vxc sdk install`.")
     installed = sdk.install(arguments.source) if arguments.action == "install" else sdk.require()
     if arguments.action == "env":
+        # Projects that were exported with a CPU part in TVM's runtime look for it there.
         wheels = {"TVM_ROOT": find_spec("tvm"), "TVM_FFI_ROOT": find_spec("tvm_ffi")}
         roots = {name: Path(spec.origin).parent for name, spec in wheels.items() if spec and spec.origin}
         for name, value in {**installed.environment(chip.simulator_id), "TIM_VX_ROOT": installed.root, **roots}.items():

@@ -18,7 +18,7 @@ from tvm_vx.runtime.driver import precompiled
 from tvm_vx.runtime.driver.sdk import Sdk
 from tvm_vx.stages import Lowered
 from tvm_vx.target import Chip
-from tvm_vx.target.cost import Block
+from tvm_vx.target.cost.schedule import Block
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,16 @@
 """The code of a compiled model, as text to read."""
 
+from tvm_vx.codegen.cpu.build import build_functions
+from tvm_vx.codegen.cpu.machine import machine_for
+from tvm_vx.codegen.cpu.store import WeightStore
 from tvm_vx.codegen.partition.regions import as_module
 from tvm_vx.destinations import SEAL, sealed
-from tvm_vx.export.packaging import Packager
+from tvm_vx.export.packaging import Findings
 from tvm_vx.files import PathLike
 from tvm_vx.ir.relax.passes import module_of
+from tvm_vx.package.archive import Package
+from tvm_vx.package.manifest import MAIN
 from tvm_vx.stages import Lowered
-from tvm_vx.target import Target
 
 _COMMENTS = {"relax": "#", "cpp": "//", "ll": ";"}
 KINDS = tuple(_COMMENTS)
@@ -16,15 +20,17 @@ def beside(output: PathLike, kind: str) -> str:
     return f"{output}.{kind}"
 
 
-def _code(kind: str, packager: Packager, lowered: Lowered, target: Target) -> str:
+def _code(kind: str, package: Package, lowered: Lowered, findings: Findings) -> str:
+    target, main = lowered.planned.imported.target, lowered.partitioned.main
     if kind == "relax":
-        module = as_module(lowered.partitioned, target.chip) if target.chip else module_of(lowered.partitioned.main)
-        return str(module.script())
+        return str((as_module(lowered.partitioned, target.chip) if target.chip else module_of(main)).script())
     if kind == "cpp":
-        return "\n".join(text.decode() for name, text in packager.sources.items() if name.endswith(".cc"))
-    modules = packager.executables["twin"].mod.imports
-    return "\n".join(each.inspect_source("ll") for each in modules if each.kind == "llvm")
+        return "\n".join(text.decode() for name, text in package.folder("regions").items() if name.endswith(".cc"))
+    twin = build_functions(
+        {MAIN: main}, machine_for(target.host), findings.kernel_schedules, WeightStore(package.files, "unused")
+    )
+    return "\n".join(each.inspect_source("ll") for each in twin.mod.imports if each.kind == "llvm")
 
 
-def content(kind: str, packager: Packager, lowered: Lowered, target: Target) -> bytes:
-    return sealed(f"{_code(kind, packager, lowered, target)}\n{_COMMENTS[kind]} {SEAL}\n".encode())
+def content(kind: str, package: Package, lowered: Lowered, findings: Findings) -> bytes:
+    return sealed(f"{_code(kind, package, lowered, findings)}\n{_COMMENTS[kind]} {SEAL}\n".encode())

@@ -1,11 +1,11 @@
 """The light runtime: the part of tvm-vx that runs packages, as a wheel that needs only NumPy."""
 
-import base64
-import hashlib
-import io
+import tempfile
 import zipfile
 from importlib import metadata
 from pathlib import Path
+
+from wheel.wheelfile import WheelFile
 
 from tvm_vx.destinations import ZIP_COMMENT, Destinations
 from tvm_vx.files import PathLike
@@ -26,11 +26,6 @@ Requires-Dist: numpy
 """
 
 
-def _record_line(name: str, content: bytes) -> str:
-    checksum = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-    return f"{name},sha256={checksum},{len(content)}\n"
-
-
 def write_wheel(folder: PathLike, force: bool = False) -> Path:
     version = metadata.version("tvm-vx")
     name = f"tvm_vx_runtime-{version}"
@@ -42,12 +37,11 @@ def write_wheel(folder: PathLike, force: bool = False) -> Path:
         "entry_points.txt": "[console_scripts]\nvxc = tvm_vx.cli:main\n",
     }
     files |= {f"{name}.dist-info/{file}": text.encode() for file, text in about.items()}
-    record = f"{name}.dist-info/RECORD"
-    files[record] = "".join([*(_record_line(*each) for each in files.items()), f"{record},,\n"]).encode()
-    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
-        archive.comment = ZIP_COMMENT
-        for file, content in files.items():
-            archive.writestr(zipfile.ZipInfo(file), content, zipfile.ZIP_DEFLATED)
     path = Path(folder) / f"{name}-py3-none-any.whl"
-    Destinations(force=force).write({path: stream.getvalue()})
+    with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+        with WheelFile(draft := Path(scratch, path.name), "w") as archive:
+            archive.comment = ZIP_COMMENT
+            for file, content in files.items():
+                archive.writestr(zipfile.ZipInfo(file), content, zipfile.ZIP_DEFLATED)
+        Destinations(force=force).write({path: draft.read_bytes()})
     return path

@@ -1,25 +1,28 @@
 """The output formats: checking a request for one, completing the package for it, and handing that to its writer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from tvm_vx import stages
+from tvm_vx.codegen.host.c_program import CProgram
 from tvm_vx.codegen.npu.workarounds.unknown_faults import Avoided
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import DriverError, InputError, SdkError, UnsupportedError, choices_hint, first_line
 from tvm_vx.export import dumps, nbg, tflite_file
 from tvm_vx.export.acceptance import Accepted, Wanted, accepted
 from tvm_vx.export.nbg_versions import parse_version
-from tvm_vx.export.packaging import Packager
-from tvm_vx.export.projects import c, cpp, folders
+from tvm_vx.export.projects import folders, project
 from tvm_vx.export.projects.naming import check_name, default_name
 from tvm_vx.export.self_tests import with_self_test
 from tvm_vx.files import PathLike
+from tvm_vx.ir.garbage import give_back_memory
+from tvm_vx.notes import Notes
 from tvm_vx.package.archive import Package
 from tvm_vx.runtime import exported_files
 from tvm_vx.runtime.driver import precompiled, sdk
-from tvm_vx.stages import Compilation, Lowered
+from tvm_vx.stages import Fixed, Imported, Lowered, Placement, Quantized
 from tvm_vx.target import Chip, Target
 
 OUTPUT_FORMATS = ("tar", "c", "cpp", "nbg", "tflite")
@@ -46,14 +49,11 @@ class Request:
     def _board_api(self, chip: Chip) -> str:
         return self.board_api or (chip.board_api if self.output_format in _FOR_EITHER_API else "openvx")
 
-    def _name(self, compilation: Compilation) -> str:
-        return self.name or default_name(compilation.model)
-
     def check(self, target: Target, dump_code: Sequence[str]) -> None:
         """What can be refused before any time is spent."""
         for flag, given, known in (
             ("--output-format", [self.output_format], OUTPUT_FORMATS),
-            ("--board-api", [self.board_api] if self.board_api else [], c.BOARD_APIS),
+            ("--board-api", [self.board_api] if self.board_api else [], project.BOARD_APIS),
             ("--dump-code", dump_code, dumps.KINDS),
         ):
             if unknown := [name for name in given if name not in known]:
@@ -95,72 +95,81 @@ class Request:
         if self._needs_nbgs:
             sdk.require()
 
-    def _wanted(self, compilation: Compilation, chip: Chip) -> Wanted:
+    def _wanted(self, imported: Imported, chip: Chip) -> Wanted:
         """An NBG holds the weights again, so a package gets one only if it is for a board."""
-        host, options = compilation.target.host, compilation.options
-        is_for_a_board = bool(host.triple or options.cross_compiler or options.sysroot)
+        options = imported.options
+        is_for_a_board = bool(imported.target.host.triple or options.cross_compiler or options.sysroot)
         nbgs = self._needs_nbgs or (self.output_format == "tar" and self.precompile is None and is_for_a_board)
         version = chip.nbg_version if self.nbg_version is None else parse_version(self.nbg_version)
         return Wanted(nbgs, version, self._board_api(chip), self.output_format in NPU_ONLY)
 
-    def accepted(self, compilation: Compilation, lower: Callable[[Avoided], Lowered]) -> Accepted:
+    def accepted(self, quantized: Quantized, fixed: Fixed, notes: Notes) -> Accepted:
         """The model as the driver takes it, wherever there is a driver to ask."""
-        if (chip := compilation.target.chip) is None:
+
+        def lower(avoided: Avoided) -> Lowered:
+            # The VX delegate declines an operator that gives int16, and runs each conversion as a graph of its own.
+            widens_ports = self.output_format == "tflite"
+            return stages.lower(quantized, fixed, Placement(self.output_format not in NPU_ONLY, widens_ports, avoided))
+
+        imported = quantized.planned.imported
+        if (chip := imported.target.chip) is None:
             return Accepted(lower({}))
-        wanted = self._wanted(compilation, chip)
+        taken = self._by_the_driver(lower, chip, self._wanted(imported, chip), notes)
+        for note in (*taken.notes, *_notes_on_size(taken, chip)):
+            notes.add(note)
+        return taken
+
+    def _by_the_driver(self, lower: Callable[[Avoided], Lowered], chip: Chip, wanted: Wanted, notes: Notes) -> Accepted:
         if (installed := sdk.find()) is None:
             if wanted.nbgs:
-                compilation.note(
-                    "Without the SDK nothing is precompiled, so a board needs TIM-VX. Run: vxc sdk install"
-                )
+                notes.add("Without the SDK nothing is precompiled, so a board needs TIM-VX. Run: vxc sdk install")
             return Accepted(lower({}))
         try:
             return accepted(lower, installed, chip, wanted)
         except UnsupportedError as error:
             if self._needs_nbgs or not wanted.nbgs:
                 raise
-            compilation.note(f"Nothing is precompiled, so a board needs TIM-VX. {first_line(error)}")
+            notes.add(f"Nothing is precompiled, so a board needs TIM-VX. {first_line(error)}")
             return accepted(lower, installed, chip, replace(wanted, nbgs=False))
         except SdkError as error:
             if self._needs_nbgs or isinstance(error, DriverError):
                 raise
-            compilation.note(f"The driver could not be asked whether it takes the model. {first_line(error)}")
+            notes.add(f"The driver could not be asked whether it takes the model. {first_line(error)}")
             return Accepted(lower({}))
 
-    def _completed(self, package: Package, compilation: Compilation, taken: Accepted) -> Package:
-        chip, package = compilation.target.chip, replace(package, files={**package.files, **taken.nbgs})
-        stored = [package.files.get(precompiled.member(region["name"]), b"") for region in package.manifest["regions"]]
-        largest_mb = max(map(len, stored), default=0) / 1e6
-        if chip and largest_mb > _LARGEST_SAFE_NBG_MB and chip.has_fault("large-nbg"):
-            compilation.note(
-                f"An NBG has {largest_mb:.0f} MB, and this chip is reported to fail somewhere past "
-                f"{_LARGEST_SAFE_NBG_MB}. Run the self-test on the board, and if it fails, lower --min-sqnr."
-            )
-        return with_self_test(package, taken.lowered.npu_graphs if taken.nbgs else None)
+    def _project_files(self, package: Package, code: CProgram, imported: Imported) -> dict[str, bytes]:
+        assert imported.target.chip is not None
+        board_api = self._board_api(imported.target.chip) if self.output_format == "c" else project.TIM_VX
+        return project.files_of(package, code, board_api, self.name or default_name(imported.model))
 
-    def fulfil(
-        self, package: Package, compilation: Compilation, taken: Accepted, packager: Packager, to: Destinations
-    ) -> Package:
+    def fulfil(self, package: Package, taken: Accepted, to: Destinations) -> Package:
         """The package with its NBGs and its self-test, after writing whatever was asked for."""
+        lowered, code = taken.lowered, None
         # A format's refusals come before the time on the simulator.
-        if self.output_format == "c":
-            program = c.program_for(package, taken.lowered.partitioned.main, compilation.model)
+        if self.output_format in _PROJECTS:
+            code = project.code_for(package, lowered)
         elif self.output_format == "tflite":
             tflite_file.check(package)
         elif self.output_format == "nbg":
             nbg.OneGraph.of(package)
-        package, chip = self._completed(package, compilation, taken), compilation.target.chip
+        give_back_memory(lowered.graph)  # The self-test runs the whole model.
+        package = with_self_test(replace(package, files={**package.files, **taken.nbgs}), lowered, bool(taken.nbgs))
         if self.output is None:
             return package
         path = Path(self.output)
-        if self.output_format == "tar" or chip is None:
+        if code:
+            folders.write_folder(path, self._project_files(package, code, lowered.planned.imported), to)
+        elif self.output_format == "tar":
             to.write({path: package.to_bytes()})
-        elif self.output_format == "c":
-            files = c.files_of(package, program, self._board_api(chip), self._name(compilation))
-            folders.write_folder(path, files, to)
-        elif self.output_format == "cpp":
-            files = cpp.files_of(package, packager.host_objects(), self._name(compilation))
-            folders.write_folder(path, files, to)
         else:
             to.write((nbg if self.output_format == "nbg" else tflite_file).files_of(package, path))
         return package
+
+
+def _notes_on_size(taken: Accepted, chip: Chip) -> Iterator[str]:
+    sizes = (len(taken.nbgs.get(precompiled.member(region), b"")) for region in taken.lowered.npu_graphs)
+    if (largest_mb := max(sizes, default=0) / 1e6) > _LARGEST_SAFE_NBG_MB and chip.has_fault("large-nbg"):
+        yield (
+            f"An NBG has {largest_mb:.0f} MB, and this chip is reported to fail somewhere past "
+            f"{_LARGEST_SAFE_NBG_MB}. Run the self-test on the board, and if it fails, lower --min-sqnr."
+        )

@@ -3,40 +3,59 @@
 import json
 import shlex
 import shutil
-import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict
-from importlib import metadata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from tvm_vx.codegen.cost import cpu_elements
-from tvm_vx.codegen.cpu.build import build
+from tvm_vx.codegen.cpu.build import build_functions
 from tvm_vx.codegen.cpu.machine import Machine, machine_for
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.store import WeightStore
+from tvm_vx.codegen.host.library import linked, objects_of
+from tvm_vx.codegen.host.program import host_code
+from tvm_vx.codegen.host.twin import twin_graph
 from tvm_vx.codegen.npu import printer
-from tvm_vx.codegen.npu.graph import NpuGraph, Tensor
-from tvm_vx.codegen.partition.placement import working_nodes
-from tvm_vx.errors import InputError, SdkError
-from tvm_vx.export.range_graph import calibrated_limits, has_ranges, range_graph
-from tvm_vx.formats import precision_name
-from tvm_vx.ir import ops
-from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.errors import InputError
+from tvm_vx.export.manifests import manifest_of
+from tvm_vx.export.range_graph import has_ranges, range_graph
+from tvm_vx.ir.graph import Graph
 from tvm_vx.options import Options
-from tvm_vx.package.archive import FORMAT_VERSION, RANGE_GRAPH, Package, limits_of
-from tvm_vx.quantization.plan import Plan, names
-from tvm_vx.quantization.search.planner import Outcome
-from tvm_vx.quantization.statistics.format_groups import HEADROOM
-from tvm_vx.quantization.stored.plan_file import plan_text
+from tvm_vx.package.archive import PLAN_FILE, RANGE_GRAPH, TWIN_GRAPH, Package
+from tvm_vx.package.manifest import MAIN, Build
+from tvm_vx.package.program import Program
+from tvm_vx.quantization.stored.writing import plan_text
+from tvm_vx.runtime.cpu_code import LIBRARY
 from tvm_vx.runtime.driver.regions import library_sources
 from tvm_vx.runtime.driver.sdk import Sdk
-from tvm_vx.runtime.driver.toolchain import default_compiler, link_library
-from tvm_vx.stages import Compilation, Lowered
+from tvm_vx.runtime.driver.toolchain import default_compiler
+from tvm_vx.stages import Imported, Lowered
 from tvm_vx.target import Host
+from tvm_vx.target.cost.schedule import Block
 
-PLAN_FILE = "quantization.toml"
+
+@dataclass(frozen=True)
+class Findings:
+    """What was learned of a model beside its stages."""
+
+    notes: Sequence[str] = ()
+    accuracy_by_layer: Mapping[str, float] = field(default_factory=dict)
+    kernel_schedules: Mapping[str, Schedule] = field(default_factory=dict)
+    driver_schedules: Mapping[str, list[Block]] | None = None
+
+
+@dataclass(frozen=True)
+class _Toolchain:
+    machine: Machine
+    compiler: str | None
+    """With none the objects are stored, and the machine that runs them links them."""
+    flags: Sequence[str] = ()
+    builds_the_twin: bool = False
+    sysroot: str | None = None
+
+    @property
+    def build(self) -> Build:
+        machine = self.machine
+        return Build(f"cpu/{machine.family}", machine.triple, machine.cpu, machine.features)
 
 
 def cross_flags(options: Options) -> list[str]:
@@ -51,228 +70,64 @@ def cross_flags(options: Options) -> list[str]:
     return [*flags, f"--sysroot={Path(options.sysroot or '').absolute()}"] if whole else flags
 
 
-def _linked(files: Mapping[str, bytes], flags: list[str], compiler: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
-        for name, content in files.items():
-            (Path(scratch) / name).write_bytes(content)
-        try:
-            return link_library(Path(scratch), "library.so", flags, compiler).read_bytes()
-        except SdkError as error:
-            raise InputError(f"{error}\nCheck --cross-compiler, its options and --sysroot.") from error
+def _toolchains(imported: Imported) -> list[_Toolchain]:
+    """The target's. A package for a board also gets one for this machine, so that it can be verified here."""
+    options, wanted, here = imported.options, machine_for(imported.target.host), machine_for(Host())
+    native = default_compiler() if shutil.which(shlex.split(default_compiler())[0]) else None
+    flags, is_foreign = cross_flags(options), wanted.family != here.family
+    roots = [flag.removeprefix("--sysroot=") for flag in flags if flag.startswith("--sysroot=")]
+    own = _Toolchain(
+        wanted,
+        compiler=options.cross_compiler or (None if is_foreign else native),
+        flags=flags,
+        # With no NPU the twin is the product, and a board may have no compiler to build it with later.
+        builds_the_twin=imported.target.chip is None or is_foreign or bool(options.cross_compiler),
+        sysroot=str(options.sysroot or next(iter(roots), "")) or None,
+    )
+    return [own, _Toolchain(here, native)] if is_foreign else [own]
 
 
-def _objects(executable: Any) -> dict[str, bytes]:
-    objects: dict[str, bytes] = {}
-
-    def collect(_: str, paths: list[str], **__: Any) -> None:
-        objects.update({Path(path).name: Path(path).read_bytes() for path in paths})
-
-    collect.object_format = "o"  # type: ignore[attr-defined]
-    with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
-        executable.export_library(str(Path(scratch) / "library.so"), fcompile=collect, workspace_dir=scratch)
-    return objects
+def _cpu_code(
+    part: str, functions: Mapping[str, Graph], tools: _Toolchain, findings: Findings, store: WeightStore
+) -> dict[str, bytes]:
+    folder = f"{tools.build.folder}/{part}"
+    objects = objects_of(build_functions(functions, tools.machine, findings.kernel_schedules, store))
+    files = {LIBRARY: linked(objects, tools.flags, tools.compiler)} if tools.compiler else objects
+    return store.files(folder) | {f"{folder}/{name}": content for name, content in files.items()}
 
 
-def program_of(main: Graph) -> dict[str, Any] | None:
-    """The calls of a graph that only passes tensors between regions. Values are numbered as they are made."""
-    numbers: dict[Any, int] = {node: at for at, node in enumerate(main.inputs)}
-    calls, count = [], len(numbers)
-    for node in main.nodes:
-        if node.is_a(ops.RegionCall):
-            calls.append({"region": node.name, "inputs": [numbers[arg] for arg in node.args]})
-            numbers[node], count = count, count + len(node.results)
-        elif node.is_a(ops.Item):
-            numbers[node] = numbers[node.args[0]] + node.as_(ops.Item).index
-        elif not node.is_a(ops.Input):
-            return None
-    return {"calls": calls, "outputs": [numbers[node] for node in main.outputs]}
+def _linked_regions(sources: dict[str, bytes], tools: _Toolchain) -> dict[str, bytes]:
+    if not (tools.compiler and sources and tools.sysroot and (board := Sdk.at(tools.sysroot))):
+        return {}
+    flags = [*tools.flags, *board.compile_flags, *board.link_flags]
+    return {f"{tools.build.folder}/regions.so": linked(library_sources(sources), flags, tools.compiler)}
 
 
-def _layers(lowered: Lowered, on_npu: bool) -> list[dict[str, Any]]:
-    by_source: dict[str, list[Node]] = defaultdict(list)
-    for node in working_nodes(lowered.partitioned.whole):
-        by_source[node.origin.source].append(node)
-    rows = []
-    for source, nodes in by_source.items():
-        on_cpu = {node for node in nodes if not on_npu or node in lowered.partitioned.fallbacks}
-        devices = {"cpu" if node in on_cpu else "npu" for node in nodes}
-        tensors = [each for node in nodes for each in (node, *node.args[1:2] * bool(node.products))]
-        formats = {precision_name(each.format, each.dtype) for each in tensors if each.dtype != "tuple"}
-        steps = {node.origin.step for node in nodes} - {None}
-        reads = dict.fromkeys(arg.origin.source for node in nodes for arg in node.args if not arg.is_const)
-        rows.append(
-            {
-                "name": source,
-                "op": nodes[0].origin.op_type,
-                "device": "+".join(sorted(devices, reverse=True)),
-                "format": "+".join(sorted(formats, reverse=True)),
-                "macs": sum(node.products for node in nodes),
-                "cpu_elements": cpu_elements(on_cpu),
-                "steps": len(steps) or None,
-                "inputs": [name for name in reads if name != source],
-            }
-        )
-    return rows
-
-
-def fallbacks_of(lowered: Lowered) -> list[dict[str, str]]:
-    found: dict[str, dict[str, str]] = {}
-    # The node's own obstacle comes before what it only inherits from its neighbours.
-    for node, refusal in lowered.partitioned.fallbacks.items():
-        entry = {
-            "node": node.origin.source,
-            "op": node.origin.op_type,
-            "reason": str(refusal),
-            "remedy": refusal.remedy,
-        }
-        found.setdefault(node.origin.source, entry)
-    return list(found.values())
-
-
-def region_entry(name: str, graph: NpuGraph, runs: int) -> dict[str, Any]:
-    def entry(tensor: Tensor) -> dict[str, Any]:
-        return {
-            "shape": list(tensor.shape),
-            "dtype": tensor.dtype,
-            "npu_format": tensor.format and tensor.format.to_json(),
-        }
-
-    tensors = {"inputs": [*map(entry, graph.inputs)], "outputs": [*map(entry, graph.outputs)]}
-    return {"name": name, "runs": runs, "memory": graph.memory_needed, **tensors}
-
-
-def _calibration(outcome: Outcome, min_sqnr: float) -> dict[str, Any]:
-    figure = outcome.figure
-    return {
-        "method": outcome.method,
-        "min_sqnr": min_sqnr,
-        "sqnr_db": round(figure.sqnr_db, 2),
-        "reached": outcome.shortfall is None,
-        "worst_part": str(figure.worst),
-        "set_aside": figure.set_aside,
-        "doubt": figure.doubt,
-        "detections": outcome.detections and asdict(outcome.detections),
-        "task_score": outcome.task_score,
-    }
-
-
-def _input_ranges(graph: Graph, plan: Plan) -> dict[str, list[float]]:
-    """What calibration saw of each input that is stored in 16 bits. The tensors after it may hold no more."""
-    named = names(graph)
-    entries = {node.name: plan.tensors.get(named[node]) for node in graph.inputs}
-    return {
-        name: [entry.low / HEADROOM, entry.high / HEADROOM]
-        for name, entry in entries.items()
-        if entry and entry.precision in ("fp16", "int16") and entry.low < entry.high
-    }
-
-
-class Packager:
-    def __init__(self, compilation: Compilation, lowered: Lowered, schedules: Mapping[str, Schedule]) -> None:
-        self._compilation, self._lowered, self._schedules = compilation, lowered, schedules
-        self._wanted = machine_for(compilation.target.host)
-        self._program = program_of(lowered.partitioned.main) if compilation.target.chip else None
-        self.sources = printer.source_files(lowered.npu_graphs) if lowered.npu_graphs else {}
-        self._weights = WeightStore(self.sources)
-        self.executables: dict[str, Any] = {}
-        """The target machine's, by their part: "twin" or "host"."""
-
-    def host_objects(self) -> dict[str, bytes]:
-        """The host's part with its weights inside, for a program that opens no package."""
-        main = self._lowered.partitioned.main
-        return {} if self._program else _objects(build(main, self._wanted, self._schedules, offloaded=True))
-
-    def _build(self, folder: str, machine: Machine, compiler: str | None, flags: list[str]) -> dict[str, bytes]:
-        """With no compiler the objects are stored, and the machine that runs them links them."""
-        needs_host = self._compilation.target.chip is not None and self._program is None
-        files: dict[str, bytes] = {}
-        for part in ("twin", "host")[: 1 + needs_host]:
-            self.executables[part] = build(
-                self._lowered.partitioned.main, machine, self._schedules, offloaded=part == "host", store=self._weights
-            )
-            objects = _objects(self.executables[part])
-            files |= self._weights.files(f"{folder}/{part}")
-            linked = {"library.so": _linked(objects, flags, compiler)} if compiler else objects
-            files |= {f"{folder}/{part}/{name}": content for name, content in linked.items()}
-        roots = [flag.removeprefix("--sysroot=") for flag in flags if flag.startswith("--sysroot=")]
-        root = (self._compilation.options.sysroot or next(iter(roots), None)) if machine is self._wanted else None
-        if compiler and self.sources and root and (board := Sdk.at(root)):
-            board_flags = [*flags, *board.compile_flags, *board.link_flags]
-            files[f"{folder}/regions.so"] = _linked(library_sources(self.sources), board_flags, compiler)
-        return files
-
-    def _builds(self) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
-        options, wanted, here = self._compilation.options, self._wanted, machine_for(Host())
-        native = default_compiler() if shutil.which(shlex.split(default_compiler())[0]) else None
-        foreign = wanted.family != here.family
-        # A package for a board also gets a build for this machine, so that it can be verified here.
-        plans: list[tuple[Machine, str | None, list[str]]] = [(here, native, [])] if foreign else []
-        plans.append((wanted, options.cross_compiler or (None if foreign else native), cross_flags(options)))
-        entries, files = [], dict[str, bytes]()
-        for machine, compiler, flags in plans:
-            folder = f"cpu/{machine.family}"
-            entries.append(
-                {"folder": folder, "triple": machine.triple, "cpu": machine.cpu, "features": list(machine.features)}
-            )
-            files |= self._build(folder, machine, compiler, flags)
-        return entries[::-1], files
-
-    def _input_limits(self, plan: Plan) -> dict[str, list[Any]]:
-        """The CPU alone treats a NaN as the source does, and so does a model that looks for it."""
-        compilation, graph = self._compilation, self._compilation.real_graph
-        looks_for_nan = any(node.name == "relax.isnan" for node in graph.nodes)
-        checked = [port for port in self._lowered.inputs if port.stored or not looks_for_nan]
-        if compilation.target.chip is None and not has_ranges(plan):
-            return {}
-        return limits_of(checked, calibrated_limits(graph, plan, set(compilation.model.feeds)))
-
-    def package(self, plan: Plan) -> Package:
-        compilation, lowered = self._compilation, self._lowered
-        chip, options, outcome = compilation.target.chip, compilation.options, compilation.outcome
-        files = {}
-        if has_ranges(plan) or (chip and options.precision == "fp16"):
-            files[RANGE_GRAPH] = range_graph(lowered.graph, compilation.real_graph, plan, self._weights)
-        builds, built = self._builds()
-        files |= built
-        files |= {f"regions/{name}": content for name, content in self.sources.items()}
-        files |= {
-            f"regions/{name}.json": json.dumps(graph.to_json()).encode() for name, graph in lowered.npu_graphs.items()
-        }
-        if compilation.is_planned:
-            files[PLAN_FILE] = plan_text(compilation.stamped(plan)).encode()
-        runs = Counter(node.name for node in lowered.partitioned.main.nodes if node.is_a(ops.RegionCall))
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "producer": f"tvm-vx {metadata.version('tvm-vx')}",
-            "model": {"name": compilation.model.path.name, "format": compilation.model.model_format},
-            "target": compilation.target.name,
-            "simulator_id": chip and chip.simulator_id,
-            "nbgs_suit_a_board": True,
-            "simulates_its_nbgs": bool(chip and chip.simulates_its_nbgs),
-            "options": {
-                "precision": options.precision,
-                "opt_level": options.opt_level,
-                "disabled_pass": list(options.disabled_pass),
-            },
-            "inputs": [port.to_json() for port in lowered.inputs],
-            "outputs": [port.to_json() for port in lowered.outputs],
-            "state": dict(compilation.model.state),
-            "frozen": {
-                name: {"dtype": value.dtype.name, "value": value.tolist()}
-                for name, value in compilation.model.frozen.items()
-            },
-            "choices": [[*decision, offer.chosen] for decision, offer in lowered.choices.offers.items()],
-            "builds": builds,
-            "regions": [region_entry(name, graph, runs[name]) for name, graph in lowered.npu_graphs.items()],
-            "program": self._program,
-            "layers": _layers(lowered, chip is not None),
-            "fallbacks": fallbacks_of(lowered),
-            "calibration": outcome and _calibration(outcome, options.min_sqnr),
-            "input_ranges": _input_ranges(compilation.real_graph, plan) if compilation.is_planned else {},
-            "input_limits": self._input_limits(plan),
-            "preprocessing": compilation.preprocessing and compilation.preprocessing.to_json(),
-            "signature": compilation.model.signature,
-            "cut_after": list(compilation.model.cut_after),
-            "notes": compilation.notes,
-        }
-        return Package(manifest, files)
+def package_of(lowered: Lowered, findings: Findings | None = None) -> Package:
+    planned, imported, findings = lowered.planned, lowered.planned.imported, findings or Findings()
+    main, chip, toolchains = lowered.partitioned.main, imported.target.chip, _toolchains(imported)
+    sources = printer.source_files(lowered.npu_graphs) if lowered.npu_graphs else {}
+    files = {f"regions/{name}": content for name, content in sources.items()}
+    files |= {f"regions/{name}.json": json.dumps(each.to_json()).encode() for name, each in lowered.npu_graphs.items()}
+    store, host = WeightStore(files), host_code(main) if chip else None
+    if has_ranges(planned.plan) or (chip and imported.options.precision == "fp16"):
+        files[RANGE_GRAPH] = range_graph(lowered.graph, planned.graph, planned.plan, store)
+    if not toolchains[-1].builds_the_twin:
+        files[TWIN_GRAPH] = twin_graph({MAIN: main}, findings.kernel_schedules, store)
+    for tools in toolchains:
+        if tools.builds_the_twin:
+            files |= _cpu_code("twin", {MAIN: main}, tools, findings, store)
+        if host and host.functions:
+            files |= _cpu_code("host", host.functions, tools, findings, store)
+        files |= _linked_regions(sources, tools)
+    files |= store.own_block()
+    if imported.is_planned:
+        files[PLAN_FILE] = plan_text(planned.stored_plan).encode()
+    program = host.program if host else Program.of_one_function(MAIN, len(main.inputs), len(main.outputs))
+    manifest = replace(
+        manifest_of(lowered, program, findings.accuracy_by_layer),
+        builds=[tools.build for tools in toolchains],
+        notes=list(findings.notes),
+        estimate=lowered.estimate(findings.driver_schedules).stored() if chip else None,
+    )
+    return Package(manifest, files)

@@ -10,16 +10,21 @@ from typing import Any
 
 import numpy as np
 
+from tvm_vx.codegen.host.program import host_code
 from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.errors import DriverError, VxError, first_line
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.formats import Array
-from tvm_vx.package.archive import SELF_TEST, Package
+from tvm_vx.package.archive import SELF_TEST, TWIN_GRAPH, Package
 from tvm_vx.package.ports import Port
+from tvm_vx.package.typed_json import as_json
 from tvm_vx.progress import waiting
+from tvm_vx.quantization.interpreter import InterpretedGraphs
+from tvm_vx.runtime.backends import Backend, HostProgram
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.runtime.self_test import FORMAT_VERSION, distance, observed, sample_of
+from tvm_vx.stages import Lowered
 from tvm_vx.target.cost.simulation import simulator_seconds
 
 log = logging.getLogger(__name__)
@@ -53,7 +58,7 @@ def _patterns(port: Port, package: Package, random: np.random.Generator) -> list
         codes = np.rint(random.triangular(kind.min + 1, (kind.min + kind.max) / 2, kind.max - 1, count))
         return [(codes + nudge).astype(int).tolist() for nudge in nudges]
     coded = port.stored if port.stored and not port.stored.is_float else None
-    low, high = package.manifest["input_ranges"].get(port.name) or (coded.limits if coded else (-1.0, 1.0))
+    low, high = package.manifest.input_ranges.get(port.name) or (coded.limits if coded else (-1.0, 1.0))
     # Real data is mostly near zero, and a model may saturate on anything else.
     centre, shares = np.clip(0, low, high), random.uniform(0, 1, count) ** 3
     values = centre + shares * (random.uniform(low, high, count) - centre)
@@ -79,14 +84,14 @@ def _simulated(
 ) -> list[Array]:
     """This is most of an export's time, so the same model in another format finds it in the cache."""
     manifest = package.manifest
-    seconds = steps * sum(entry["runs"] * simulator_seconds(graphs[entry["name"]]) for entry in manifest["regions"])
+    seconds = steps * sum(entry.runs * simulator_seconds(graphs[entry.name]) for entry in manifest.regions)
 
     def fill(folder: Path) -> None:
         running = waiting("The simulator is running the self-test", seconds)
         with running, Runner(package, "sim", checks=False) as simulator:
             np.savez(folder / "results.npz", *_results(simulator, patterns, steps, checks))
 
-    described = json.dumps([patterns, steps, checks, *(manifest[key] for key in ("inputs", "outputs", "state"))])
+    described = json.dumps([patterns, steps, checks, as_json([manifest.inputs, manifest.outputs]), manifest.state])
     folder = cached_folder("self-tests", digest(sdk.require().version, described, *package.files.values()), fill)
     with np.load(folder / "results.npz") as results:
         return list(results.values())
@@ -115,9 +120,26 @@ def _leaves_the_twin(simulated: Array, twin: Array, step: float, jitter: float) 
     return distance(twin, simulated) > max(_MOST_SHARE * _spread(twin), 2 * jitter, 3 * step, _NEGLIGIBLE)
 
 
-def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> dict[str, Any]:
+class _InterpretedTwin(Runner):
+    """For a package whose twin is not compiled yet. A few runs are not worth the wait."""
+
+    def __init__(self, package: Package, lowered: Lowered) -> None:
+        self._parts = lowered.partitioned
+        super().__init__(package, checks=False)
+
+    def _local_backend(self, *_: Any) -> Backend:
+        host = host_code(self._parts.main)
+        graphs = InterpretedGraphs(self._parts.regions | host.functions)
+        return HostProgram(host.program, graphs, graphs)
+
+
+def _twin(package: Package, lowered: Lowered) -> Runner:
+    return _InterpretedTwin(package, lowered) if TWIN_GRAPH in package.files else Runner(package, checks=False)
+
+
+def _record(package: Package, lowered: Lowered, precompiled: bool) -> dict[str, Any]:
     device = "sim" if precompiled else "cpu"
-    random, state = np.random.default_rng(0), package.manifest["state"]
+    random, state = np.random.default_rng(0), package.manifest.state
     fed = {port.name: _patterns(port, package, random) for port in package.inputs if port.name not in state.values()}
     patterns, *nudged = ({name: each[at] for name, each in fed.items()} for at in range(1 + _NUDGES))
     steps = _STEPS_WITH_STATE if state else 1
@@ -131,7 +153,7 @@ def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> dic
     # Rounding differs between the twin and an NPU. What a nudge does to the twin shows how much that may matter.
     jitters, expected = [0.0] * len(checks), None
     try:
-        with Runner(package, checks=False) as twin:
+        with _twin(package, lowered) as twin:
             expected, *others = (_results(twin, each, steps, checks) for each in (patterns, *nudged))
         jitters = [3 * max(distance(values, each[at]) for each in others) for at, values in enumerate(expected)]
     except VxError:
@@ -139,12 +161,12 @@ def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> dic
             raise
     # The CPU's work can hide a wrong NPU result, as when no box passes a threshold.
     inner = [
-        (_check(f"{region['name']} output {at}", at, tensor["shape"], region=region["name"]), tensor["npu_format"])
-        for region in (package.manifest["regions"] if device == "sim" and not package.manifest["program"] else ())
-        for at, tensor in enumerate(region["outputs"])
+        (_check(f"{region.name} output {at}", at, tensor.shape, region=region.name), tensor.npu_format)
+        for region in (package.manifest.regions if device == "sim" and package.manifest.program.functions else ())
+        for at, tensor in enumerate(region.outputs)
     ]
     if precompiled:
-        simulated = _simulated(package, precompiled, patterns, steps, [*checks, *(check for check, _ in inner)])
+        simulated = _simulated(package, lowered.npu_graphs, patterns, steps, [*checks, *(check for check, _ in inner)])
         # A self-test only shows that a board equals the simulator, so the simulator has to be right.
         for port, ours, twins, jitter in zip(ports.values(), simulated, expected or (), jitters):
             if not port.length and _leaves_the_twin(ours, twins, _step(port), jitter):
@@ -161,15 +183,15 @@ def _record(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> dic
         if device == "sim" or package.target == "llvm" or jitter <= max(_spread(values), 3 * _step(port))
     ]
     for (check, stored), values in zip(inner, expected[len(checks) :]):
-        kept.append(_finished(check, values, float(bool(stored and "scale" in stored)), 0.0))
+        kept.append(_finished(check, values, float(bool(stored and not stored.is_float)), 0.0))
     made_by = "simulator" if device == "sim" else "twin"
     return {"format_version": FORMAT_VERSION, "made_by": made_by, "steps": steps, "inputs": patterns, "checks": kept}
 
 
-def with_self_test(package: Package, precompiled: Mapping[str, NpuGraph] | None) -> Package:
+def with_self_test(package: Package, lowered: Lowered, precompiled: bool) -> Package:
     """The twin gives the expected result, or the simulator if the regions are `precompiled`, which proves they load."""
     try:
-        record = _record(package, precompiled)
+        record = _record(package, lowered, precompiled)
     except (VxError, RuntimeError) as error:
         if precompiled:
             raise

@@ -10,11 +10,11 @@ from tvm_vx.package.archive import Package
 def npu_graphs(package: Package) -> dict[str, NpuGraph]:
     try:
         return {
-            entry["name"]: NpuGraph.from_json(
-                json.loads(package.files[f"regions/{entry['name']}.json"]),
-                package.files[f"regions/{entry['name']}.weights"],
+            entry.name: NpuGraph.from_json(
+                json.loads(package.files[f"regions/{entry.name}.json"]),
+                package.files[f"regions/{entry.name}.weights"],
             )
-            for entry in package.manifest["regions"]
+            for entry in package.manifest.regions
         }
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(

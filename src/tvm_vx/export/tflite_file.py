@@ -1,13 +1,12 @@
 """A package as a TFLite file: its NBG in the operator that the VX delegate loads, with any builtin conversions."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import flatbuffers
 import numpy as np
-import tflite
+from ai_edge_litert import schema_py_generated as schema
 
 from tvm_vx.errors import InputError
 from tvm_vx.export import nbg
@@ -19,7 +18,6 @@ from tvm_vx.runtime import exported_files
 
 CUSTOM_OPERATOR = "vsi-npu"
 _SCHEMA_VERSION = 3
-_ALIGNMENT = 64
 # The first version of each builtin that takes every type that it is given here.
 _VERSIONS = {"QUANTIZE": 2, "DEQUANTIZE": 3, "CAST": 1, "CUSTOM": 1, "TILE": 1}
 _MOST_AXES, _LONGEST_AXIS = 6, 65_535
@@ -82,7 +80,7 @@ class _Graph:
         first = len(package.all_inputs)
         self.outputs = {
             port.name: self._result(results[value - first], self._outside(port))
-            for port, value in zip(package.outputs, package.manifest["program"]["outputs"])
+            for port, value in zip(package.outputs, package.manifest.program.outputs)
         }
 
     @staticmethod
@@ -121,103 +119,57 @@ class _Graph:
         return at
 
 
-class _Writer:
-    def __init__(self, metadata: bytes) -> None:
-        self.builder = flatbuffers.Builder(1 << 16)
-        self.buffers = [self.table("Buffer"), self.table("Buffer", Data=metadata)]
-
-    def table(self, kind: str, **fields: Any) -> int:
-        """Strings and vectors among the fields are made first, as FlatBuffers requires."""
-        made = {name: self._field(value) for name, value in fields.items() if value is not None}
-        getattr(tflite, f"{kind}Start")(self.builder)
-        for name, value in made.items():
-            getattr(tflite, f"{kind}Add{name}")(self.builder, value)
-        return int(getattr(tflite, f"{kind}End")(self.builder))
-
-    def _field(self, value: Any) -> Any:
-        builder = self.builder
-        if isinstance(value, bytes):
-            builder.Prep(_ALIGNMENT, len(value))
-        makers: dict[type, Callable[[Any], int]] = {
-            str: builder.CreateString,
-            bytes: builder.CreateByteVector,
-            np.ndarray: builder.CreateNumpyVector,
-            list: self._tables,
-        }
-        return makers[type(value)](value) if type(value) in makers else value
-
-    def _tables(self, offsets: Sequence[int]) -> int:
-        self.builder.StartVector(4, len(offsets), 4)
-        for offset in reversed(offsets):
-            self.builder.PrependUOffsetTRelative(offset)
-        return int(self.builder.EndVector())
-
-    def tensor(self, tensor: _Tensor) -> int:
-        coded = tensor.format if tensor.is_coded else None
-        quantization = coded and self.table(
-            "QuantizationParameters",
-            Scale=np.array(coded.scales, np.float32),
-            ZeroPoint=np.array(coded.zero_points, np.int64),
-        )
-        kind = getattr(tflite.TensorType, tensor.dtype.upper())
-        buffer = len(self.buffers) if tensor.is_ones else 0
-        if tensor.is_ones:
-            self.buffers.append(self.table("Buffer", Data=np.ones(tensor.shape, tensor.dtype).tobytes()))
-        return self.table(
-            "Tensor", Name=tensor.name, Shape=_ints(tensor.shape), Type=kind, Quantization=quantization, Buffer=buffer
-        )
-
-    def code(self, builtin: str) -> int:
-        number = getattr(tflite.BuiltinOperator, builtin)
-        name = CUSTOM_OPERATOR if builtin == "CUSTOM" else None
-        return self.table(
-            "OperatorCode",
-            BuiltinCode=number,
-            DeprecatedBuiltinCode=number,
-            CustomCode=name,
-            Version=_VERSIONS[builtin],
-        )
+def _tensor(tensor: _Tensor, buffers: list[Any]) -> Any:
+    """A constant adds its buffer."""
+    made = schema.TensorT(list(tensor.shape), getattr(schema.TensorType, tensor.dtype.upper()), name=tensor.name)
+    if tensor.format and tensor.is_coded:
+        scales, zero_points = list(tensor.format.scales), list(tensor.format.zero_points)
+        made.quantization = schema.QuantizationParametersT(scale=scales, zeroPoint=zero_points)
+    if tensor.is_ones:
+        made.buffer = len(buffers)
+        buffers.append(schema.BufferT(np.ones(tensor.shape, tensor.dtype).view(np.uint8)))
+    return made
 
 
-def _ints(values: Any) -> Any:
-    return np.array(list(values), np.int32)
+def _operator_code(builtin: str) -> Any:
+    number, name = getattr(schema.BuiltinOperator, builtin), CUSTOM_OPERATOR if builtin == "CUSTOM" else None
+    return schema.OperatorCodeT(
+        deprecatedBuiltinCode=number, customCode=name, version=_VERSIONS[builtin], builtinCode=number
+    )
+
+
+def _signature(package: Package, graph: _Graph) -> Any:
+    inputs, outputs = (
+        [schema.TensorMapT(port.alias or port.name, places[port.name]) for port in ports]
+        for ports, places in ((package.inputs, graph.inputs), (package.outputs, graph.outputs))
+    )
+    return schema.SignatureDefT(inputs, outputs, "serving_default")
 
 
 def files_of(package: Package, output: Path) -> dict[PathLike, bytes]:
     (binary, description), graph = nbg.described(package), _Graph(package)
-    writer = _Writer(exported_files.tflite_metadata(description))
-    table, used = writer.table, list(dict.fromkeys(builtin for builtin, _, _ in graph.operators))
-    operators = [
-        table(
-            "Operator",
-            OpcodeIndex=used.index(builtin),
-            Inputs=_ints(operands),
-            Outputs=_ints(results),
-            CustomOptions=binary if builtin == "CUSTOM" else None,
-        )
-        for builtin, operands, results in graph.operators
-    ]
-    subgraph = table(
-        "SubGraph",
-        Name="main",
-        Tensors=[writer.tensor(tensor) for tensor in graph.tensors],
-        Inputs=_ints(graph.inputs.values()),
-        Outputs=_ints(graph.outputs.values()),
-        Operators=operators,
+    used = list(dict.fromkeys(builtin for builtin, _, _ in graph.operators))
+    buffers = [schema.BufferT(), schema.BufferT(np.frombuffer(exported_files.tflite_metadata(description), np.uint8))]
+    options = {"CUSTOM": np.frombuffer(binary, np.uint8)}
+    subgraph = schema.SubGraphT(
+        tensors=[_tensor(tensor, buffers) for tensor in graph.tensors],
+        inputs=list(graph.inputs.values()),
+        outputs=list(graph.outputs.values()),
+        operators=[
+            schema.OperatorT(used.index(builtin), operands, results, customOptions=options.get(builtin))
+            for builtin, operands, results in graph.operators
+        ],
+        name="main",
     )
-    inputs, outputs = (
-        [table("TensorMap", Name=port.alias or port.name, TensorIndex=places[port.name]) for port in ports]
-        for ports, places in ((package.inputs, graph.inputs), (package.outputs, graph.outputs))
+    model = schema.ModelT(
+        version=_SCHEMA_VERSION,
+        operatorCodes=[_operator_code(builtin) for builtin in used],
+        subgraphs=[subgraph],
+        description=package.manifest.producer,
+        buffers=buffers,
+        metadata=[schema.MetadataT("tvm_vx", buffer=1)],
+        signatureDefs=[_signature(package, graph)],
     )
-    model = table(
-        "Model",
-        Version=_SCHEMA_VERSION,
-        Description=package.manifest["producer"],
-        OperatorCodes=[writer.code(builtin) for builtin in used],
-        Subgraphs=[subgraph],
-        Buffers=writer.buffers,
-        Metadata=[table("Metadata", Name="tvm_vx", Buffer=1)],
-        SignatureDefs=[table("SignatureDef", SignatureKey="serving_default", Inputs=inputs, Outputs=outputs)],
-    )
-    writer.builder.Finish(model, file_identifier=b"TFL3")
-    return {output: bytes(writer.builder.Output()), **nbg.stand_in_files(package, output)}
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return {output: bytes(builder.Output()), **nbg.stand_in_files(package, output)}

@@ -1,6 +1,6 @@
 """Reading ONNX, TFLite and PyTorch models into Relax."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -62,17 +62,17 @@ def load(
     model_format: str | None = None,
     cut_after: Sequence[str] = (),
     signature: str | None = None,
-    planned: Collection[str] = (),
+    onnx_forms: Mapping[str, str] | None = None,
 ) -> Model:
     """Import a model file or an `ExportedProgram`. `state` maps an output to the input whose next value it is.
 
     `cut_after` names tensors that become the outputs, in place of the model's own. `signature` picks one of a TFLite
-    file's several. `planned` has the tensors of a saved plan, whose operators then keep the form that it was made for.
+    file's several. `onnx_forms` comes from a saved plan, and names the nodes that it was made for in another form.
     """
     cut_after = [cut_after] if isinstance(cut_after, str) else list(cut_after)
     if model_format not in (None, *FORMATS):
         raise InputError(f"--model-format '{model_format}' is unknown. {choices_hint(str(model_format), FORMATS)}")
-    options = InputOptions(input_shapes or {}, freeze or {}, cut_after, signature, planned)
+    options = InputOptions(input_shapes or {}, freeze or {}, cut_after, signature, onnx_forms or {})
     is_program = type(path).__name__ == "ExportedProgram"
     try:
         model = import_pytorch(path, options) if is_program else _import(Path(path), model_format, options)

@@ -1,6 +1,6 @@
 """What an importer returns, and the options that every importer takes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from tvm_vx.ir.relax.opaque import relax_op
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.package.ports import Port
+from tvm_vx.package.state import feeds_of
 
 
 def _made_if_empty(output: Node, port: Port) -> Node:
@@ -79,7 +80,7 @@ class Model:
     @property
     def feeds(self) -> dict[str, int]:
         """For each state input, the position of the output that is its next value."""
-        return {self.state[port.name]: at for at, port in enumerate(self.outputs) if port.name in self.state}
+        return feeds_of(self.state, self.outputs)
 
     def with_state(self, state: Mapping[str, str]) -> "Model":
         inputs, outputs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
@@ -105,8 +106,8 @@ class InputOptions:
     freeze: Mapping[str, Any] = field(default_factory=dict)
     cut_after: Sequence[str] = ()
     signature: str | None = None
-    planned: Collection[str] = ()
-    """The tensors that a saved plan names."""
+    onnx_forms: Mapping[str, str] = field(default_factory=dict)
+    """As a plan's `Structure` has them."""
 
     def check_names(self, names: Sequence[str]) -> None:
         for flag, given in (("--input-shapes", self.shapes), ("--freeze", self.freeze)):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_vx.codegen.npu.graph import Operation
-from tvm_vx.inspection.estimate import Estimate
+from tvm_vx.package.manifest import Manifest
 from tvm_vx.target.cost import graph as graphs
+from tvm_vx.target.cost.estimate import Estimate
+from tvm_vx.target.cost.graph import Call
 from tvm_vx.target.cost.work import Work, total
 
 _SMALLEST_SHARE_WORTH_SAYING = 0.03
@@ -16,12 +17,12 @@ _SMALLEST_SHARE_WORTH_SAYING = 0.03
 class _Change:
     subject: str
     remedy: str
-    calls: list[Operation]
+    calls: list[Call]
     instead: Work
     """What the changed model does in place of those calls."""
 
 
-def _in_uint8(estimate: Estimate, call: Operation) -> Work:
+def _in_uint8(estimate: Estimate, call: Call) -> Work:
     work, width = estimate.calls[call], call.inputs[0].byte_size / call.inputs[0].size
     starts = work.get("shader_start", 0) + work.get("operation_start", 0)
     runs = next(estimate.runs[name] for name, graph in estimate.graphs.items() if call in graph.operations)
@@ -33,15 +34,15 @@ def _in_uint8(estimate: Estimate, call: Operation) -> Work:
     }
 
 
-def _as_nearest(work: Work, call: Operation) -> Work:
+def _as_nearest(work: Work, call: Call) -> Work:
     """A gather along each axis."""
     x, result, runs = call.inputs[0], call.outputs[0], work.get("shader_start", 0)
     halfway = result.size * x.shape[-1] / result.shape[-1]
     return work | {"shader_start": 2 * runs, "shader_element": runs * (halfway + result.size)}
 
 
-def _changes(estimate: Estimate) -> Iterator[_Change]:
-    calls, ops = estimate.calls, {row["name"]: row["op"].upper() for row in estimate.package.manifest["layers"]}
+def _changes(estimate: Estimate, manifest: Manifest) -> Iterator[_Change]:
+    calls, ops = estimate.calls, {layer.name: layer.op.upper() for layer in manifest.layers}
     owners = {tensor: owner for graph in estimate.graphs.values() for tensor, owner in graphs.buffers(graph).items()}
     inputs = {tensor for graph in estimate.graphs.values() for tensor in graph.inputs}
     outputs = {owners.get(tensor) for graph in estimate.graphs.values() for tensor in graph.outputs}
@@ -50,7 +51,7 @@ def _changes(estimate: Estimate) -> Iterator[_Change]:
         call.outputs[0]: call.source for call in convolutions if call.outputs[0].dtype != "uint8"
     }
 
-    def named(name: str) -> list[Operation]:
+    def named(name: str) -> list[Call]:
         return [call for call in calls if call.call == name]
 
     floats = [call for call in convolutions if "float" in call.inputs[0].dtype]
@@ -71,7 +72,7 @@ def _changes(estimate: Estimate) -> Iterator[_Change]:
     yield _Change("PReLUs", "ReLU in their place", [call for call in calls if ops.get(call.source) == "PRELU"], {})
     nearest = total(_as_nearest(calls[call], call) for call in named("Resize"))
     yield _Change("Bilinear resizes", "Nearest", named("Resize"), nearest)
-    if estimate.package.manifest["program"]:  # Otherwise a graph's ports need not be the model's.
+    if not manifest.program.functions:  # Otherwise a graph's ports need not be the model's.
         last = [call for call in named("Softmax") if call.outputs[0] in outputs]
         yield _Change("Final softmaxes", "The top class needs none. Leaving them out", last, {})
         turned = [call for call in named("Transpose") if owners.get(call.inputs[0]) in inputs]
@@ -88,9 +89,9 @@ def _entry(
     return {"text": text, "layers": layers, "ms": ms, "saving_ms": saving}
 
 
-def _entries(estimate: Estimate) -> Iterator[dict[str, Any]]:
+def _entries(estimate: Estimate, manifest: Manifest) -> Iterator[dict[str, Any]]:
     price = estimate.board.milliseconds
-    for change in _changes(estimate):
+    for change in _changes(estimate, manifest):
         if change.calls:
             ms = price(total(estimate.calls[call] for call in change.calls))
             layers = list(dict.fromkeys(call.source for call in change.calls))
@@ -103,7 +104,8 @@ def _entries(estimate: Estimate) -> Iterator[dict[str, Any]]:
         yield _entry(estimate, subject, "Operators that the NPU has", list(on_cpu), price(work), saving)
 
 
-def advice_on(estimate: Estimate) -> list[dict[str, Any]]:
+def advice_on(estimate: Estimate, manifest: Manifest) -> list[dict[str, Any]]:
     """The largest saving first."""
-    worthwhile = (each for each in _entries(estimate) if each["saving_ms"] > _SMALLEST_SHARE_WORTH_SAYING * estimate.ms)
+    least = _SMALLEST_SHARE_WORTH_SAYING * estimate.ms
+    worthwhile = (each for each in _entries(estimate, manifest) if each["saving_ms"] > least)
     return sorted(worthwhile, key=lambda each: -each["saving_ms"])

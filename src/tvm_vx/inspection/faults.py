@@ -27,8 +27,8 @@ make survey SURVEY="--chips VIP9000PICO_PID0XEE"          # any chip, by its sim
 TVM_VX_SDK=/path/to/sdk make survey                       # another SDK's simulator
 ```
 
-The survey runs the small cases in `scripts/boards/fault_cases.py` without the fault's rule and with it, and compares the
-results with onnxruntime or a formula. It takes about a minute for each chip, and prints a table:
+The survey runs the small cases in `scripts/boards/fault_cases.py` without the fault's rule and with it, and compares
+the results with onnxruntime or a formula. It takes about a minute for each chip, and prints a table:
 
 | Finding | Meaning |
 |---|---|

@@ -12,11 +12,13 @@ from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.export.stored_graphs import npu_graphs
 from tvm_vx.inspection.advice import advice_on
-from tvm_vx.inspection.estimate import Estimate
+from tvm_vx.inspection.estimate import package_estimate
 from tvm_vx.package.archive import Package
+from tvm_vx.package.typed_json import as_json
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.timing import NOT_ON_SILICON, SCALED
-from tvm_vx.target.cost import Block, by_engine
+from tvm_vx.target.cost.estimate import Estimate
+from tvm_vx.target.cost.schedule import Block, by_engine
 
 CAVEAT = "Cycles are the vendor model's estimates, and are not board time; nothing has run on silicon."
 LAYER_ORDERS = ("model", "time")
@@ -61,7 +63,7 @@ def is_a_layer_table(path: Path) -> bool:
 def _schedules(package: Package, graphs: dict[str, NpuGraph]) -> dict[str, list[Block]] | None:
     if (installed := sdk.find()) is None:
         return None
-    with DriverCompiler(installed, package.manifest["simulator_id"]) as model:
+    with DriverCompiler(installed, package.manifest.chip_model) as model:
         return {name: model.blocks(graph, name) for name, graph in graphs.items()}
 
 
@@ -69,7 +71,7 @@ def _estimate(package: Package) -> Estimate | None:
     if package.target == "llvm":
         return None
     graphs = npu_graphs(package)
-    return Estimate(package, graphs, _schedules(package, graphs))
+    return package_estimate(package, graphs, _schedules(package, graphs))
 
 
 def _blocks(estimate: Estimate | None) -> list[Block] | None:
@@ -83,22 +85,32 @@ def _layers(package: Package, estimate: Estimate | None, blocks: list[Block] | N
     by_source: dict[str, list[Block]] = defaultdict(list)
     for block in blocks or ():
         by_source[block.source].append(block)
-    layers = []
-    for index, row in enumerate(package.manifest["layers"]):
+    layers, times = [], estimate.by_source() if estimate else {}
+    for index, row in enumerate(as_json(package.manifest.layers)):
         own = by_source[row["name"]]
         costed = blocks is not None and "npu" in row["device"]
         engines = [name for name, cycles in by_engine(own).items() if cycles] or ["free" if costed else "NPU"]
         engine = "+".join([*(engines if "npu" in row["device"] else ()), *(["CPU"] if "cpu" in row["device"] else ())])
         figures = {"cycles": sum(block.cycles for block in own), "ddr_bytes": sum(block.ddr_bytes for block in own)}
-        layer = {"sqnr_db": None, **row, "index": index, "engine": engine, "ms": None, "share": None}
+        layer = {**row, "index": index, "engine": engine, "ms": None, "share": None}
         if estimate:
-            ms = estimate.layer_ms[row["name"]]
+            ms = times.get(row["name"], 0)
             layer |= {"ms": ms, "share": ms and ms / estimate.ms}
         layers.append(layer | (figures if costed else dict.fromkeys(figures)))
     return layers
 
 
-def _timing(estimate: Estimate | None) -> dict[str, Any]:
+def _overheads(package: Package, estimate: Estimate) -> dict[str, float]:
+    """The time that is no layer's. `copies` are the calls that only bring a graph's inputs and outputs in form."""
+    layers, price = {layer.name for layer in package.manifest.layers}, estimate.board.milliseconds
+    return {
+        "graph_runs": price({"graph_run": estimate.work["graph_run"]}),
+        "conversion": price({"converted_element": estimate.converted}),
+        "copies": sum(ms for source, ms in estimate.by_source().items() if source not in layers),
+    }
+
+
+def _timing(package: Package, estimate: Estimate | None) -> dict[str, Any]:
     if estimate is None:
         absent = (
             "latency_ms",
@@ -110,9 +122,10 @@ def _timing(estimate: Estimate | None) -> dict[str, Any]:
             "overhead_ms",
         )
         return {**dict.fromkeys(absent), "advice": []}
-    figures = estimate.to_json()
+    figures = estimate.stored()
     note = f"{NOT_ON_SILICON} {SCALED}" if figures["latency_scaled"] else NOT_ON_SILICON
-    return figures | {"latency_note": note, "overhead_ms": estimate.overhead_ms, "advice": advice_on(estimate)}
+    overheads, advice = _overheads(package, estimate), advice_on(estimate, package.manifest)
+    return {**figures, "latency_note": note, "overhead_ms": overheads, "advice": advice}
 
 
 def inspect_package(package: Package, sort: str = "model") -> Report:
@@ -130,13 +143,13 @@ def inspect_package(package: Package, sort: str = "model") -> Report:
     cycles = None if blocks is None else by_engine(blocks)
     return Report(
         {
-            **{key: manifest[key] for key in _COPIED},
+            **{key: as_json(getattr(manifest, key)) for key in _COPIED},
             "inputs": [port.to_json() for port in package.inputs],
             "outputs": [port.to_json() for port in package.outputs],
-            "builds": manifest["builds"],
-            "npu_regions": len(manifest["regions"]),
-            "region_runs": sum(entry["runs"] for entry in manifest["regions"]),
-            **_timing(estimate),
+            "builds": as_json(manifest.builds),
+            "npu_regions": len(manifest.regions),
+            "region_runs": sum(entry.runs for entry in manifest.regions),
+            **_timing(package, estimate),
             "layers": layers,
             "cycles": cycles,
             "cycles_note": CAVEAT,

@@ -9,9 +9,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_vx import plugin
+from tvm_vx import plugin, stages
 from tvm_vx.byoc import ON_THE_SHADER, has_real_layers
-from tvm_vx.codegen.cpu.build import relax_lowering
+from tvm_vx.codegen.cpu.build import relax_lowering, with_kernels_compiled
 from tvm_vx.codegen.cpu.functions import KernelModule
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.partition.regions import CODEGEN, Partitioned, add_regions, partition
@@ -19,13 +19,14 @@ from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
 from tvm_vx.frontend.relax_module import model_of
-from tvm_vx.integration.tvm_context import InstrumentedPipeline, is_simulated, pass_options, target_of
+from tvm_vx.integration.tvm_context import ThroughTvm, is_simulated, pass_options, target_of
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.relax.passes import readable_functions, rewritten, with_attrs_of
+from tvm_vx.notes import Notes, explained
 from tvm_vx.options import OptionKeywords, Options
-from tvm_vx.stages import Compilation
+from tvm_vx.stages import Fixed, Planned
 from tvm_vx.target import Target
-from tvm_vx.tuning.candidates import applied
+from tvm_vx.tuning.candidates import tuned
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
 
@@ -72,26 +73,32 @@ def _options_by_function(names: Sequence[str], options: Mapping[str, Any]) -> di
     return found
 
 
+def _before_the_instruments(planned: Planned, fixed: Fixed, watch: ThroughTvm) -> Planned:
+    """The same passes again, in sight of the current context's instruments, which do not see calibration's trials."""
+    imported = replace(planned.imported, pipeline=replace(planned.imported.pipeline, run_pass=watch))
+    prepared = stages.prepare(imported, fixed)
+    graph = imported.pipeline.arrange(prepared.graph, planned.plan.arrangement) if not watch.refused else prepared.graph
+    return replace(planned, imported=imported, graph=graph)
+
+
 def _parts(model: Model, target: Target, options: Options, records: Records, prefix: str) -> Partitioned:
     assert target.chip is not None
     with tvm.transform.PassContext():  # The caller's settings are not meant for the kernels that calibration builds.
-        compilation, plan, choices = applied(records, Compilation(model, target, options))
-        if compilation.is_planned or options.precision != "fp32":
-            compilation.explain(plan)
-    shown = compilation
+        best = tuned(records, stages.import_model(model, target, options))
+    planned, watch, choices = best.planned, ThroughTvm(), Choices(best.choices)
     if tvm.transform.PassContext.current().instruments:
-        plain = replace(options, calibration=None, precision="auto") if compilation.planner else options
-        shown = Compilation(model, target, plain, plan if compilation.planner else None)
-        shown.pipeline = watched = InstrumentedPipeline(**vars(compilation.pipeline))
-    lowered = shown.pipeline.lower(shown.quantized(plan), picked := Choices(choices))
-    if shown is not compilation and watched.refused:
+        planned = _before_the_instruments(planned, best.choices, watch)
+    final = planned.imported.pipeline.lower(stages.quantize(planned).graph, choices)
+    if watch.refused:
         # The plan was made for a graph that these passes had rewritten.
-        fewer = replace(options, disabled_pass=[*options.disabled_pass, *watched.refused])
+        fewer = replace(options, disabled_pass=[*options.disabled_pass, *watch.refused])
         with tvm.transform.PassContext():
             return _parts(model, target, fewer, records, prefix)
-    parts = partition(lowered, target.chip, prefix=prefix, choices=picked)
+    notes = explained(planned) if planned.imported.is_planned or options.precision != "fp32" else Notes()
+    # A function keeps its signature, so no conversion is left to a host program.
+    parts = partition(final, target.chip, prefix=prefix, choices=choices)
     for node, refusal in {node.origin.source: refusal for node, refusal in parts.fallbacks.items()}.items():
-        compilation.note(f"'{node}' runs on the CPU: {refusal}.")
+        notes.add(f"'{node}' runs on the CPU: {refusal}.")
     return parts
 
 
@@ -176,8 +183,12 @@ def relax_pipeline(
     def schedule(module: tvm.IRModule, _: Any) -> tvm.IRModule:
         return _scheduled(module, target_of(None), Records(tuning_records))
 
+    def compile_kernels(module: tvm.IRModule, _: Any) -> tvm.IRModule:
+        return with_kernels_compiled(module, machine_for(target_of(None).host))
+
     ours = (
         tvm.transform.module_pass(offload, 0, "PartitionForVX"),
         tvm.transform.module_pass(schedule, 1, "ScheduleKernels"),
     )
-    return tvm.transform.Sequential([*ours, relax_lowering()], name="VXPipeline")
+    last = tvm.transform.module_pass(compile_kernels, 0, "CompileKernels")
+    return tvm.transform.Sequential([*ours, relax_lowering(), last], name="VXPipeline")

@@ -1,7 +1,6 @@
 """What TVM's current `Target` and `PassContext` mean for us."""
 
 import platform
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,7 @@ import tvm
 from tvm_vx.errors import InputError
 from tvm_vx.ir.graph import Graph
 from tvm_vx.ir.relax.passes import GraphPass, module_of
-from tvm_vx.pipeline import Pipeline
+from tvm_vx.pipeline import optional_passes
 from tvm_vx.target import TAG_PREFIX, Host, Target, chips, find_chip, parse_target
 
 _USUAL_CHIP = "imx8mp"
@@ -58,17 +57,17 @@ def pass_options() -> dict[str, Any]:
     context = tvm.transform.PassContext.current()
     return {
         "opt_level": min(max(int(context.opt_level), 0), 3),
-        "disabled": [str(name) for name in context.disabled_pass if str(name) in Pipeline(None).optional_passes()],
+        "disabled": [str(name) for name in context.disabled_pass if str(name) in optional_passes()],
     }
 
 
 @dataclass
-class InstrumentedPipeline(Pipeline):
-    """Runs each pass through TVM, so that the instruments of the current context see it and may refuse it."""
+class ThroughTvm:
+    """For a pipeline's `run_pass`: the instruments of the current context see each pass, and may refuse it."""
 
     refused: set[str] = field(default_factory=set)
 
-    def _through_tvm(self, step: GraphPass, graph: Graph) -> Graph:
+    def __call__(self, step: GraphPass, graph: Graph) -> Graph:
         results = []
 
         def apply(module: tvm.IRModule, _: Any) -> tvm.IRModule:
@@ -79,9 +78,3 @@ class InstrumentedPipeline(Pipeline):
         if not results:
             self.refused.add(str(step.info.name))
         return results[0] if results else graph
-
-    def _run(self, graph: Graph, steps: Sequence[GraphPass]) -> Graph:
-        def seen(step: GraphPass) -> GraphPass:
-            return GraphPass(str(step.info.name), lambda graph: self._through_tvm(step, graph), step.info.opt_level)
-
-        return super()._run(graph, [seen(step) for step in steps])

@@ -1,6 +1,6 @@
 """The choices that passes leave open. Rules give the defaults; the tuner searches the same options."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tvm_vx.ir.graph import Node
@@ -30,27 +30,21 @@ class OpenChoice:
 @dataclass
 class Choices:
     fixed: Mapping[Decision, str] = field(default_factory=dict)
+    of_layers: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    """For a knob, the option of each layer that is named. It goes before `fixed`."""
     offers: dict[Decision, OpenChoice] = field(default_factory=dict)
     """Every decision that the passes have come to."""
+    _taken: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def pick(self, knob: str, node: Node, options: Sequence[str], default: str) -> str:
         decision = (knob, describe(node))
-        wanted = self.fixed.get(decision)
+        wanted = self.of_layers.get(knob, {}).get(node.origin.source) or self.fixed.get(decision)
         chosen = wanted if wanted is not None and wanted in options else default
         offer = self.offers.setdefault(decision, OpenChoice(options, chosen, node))
         offer.weight += node.products // 256 + node.size + sum(arg.size for arg in node.args)
+        self._taken[knob, node.origin.source] = chosen
         return chosen
 
-
-@dataclass
-class ChoicesOfAPlan(Choices):
-    """A saved plan keeps the directions of a recurrent layer as they were: apart, if it names a backward one."""
-
-    tensors: Collection[str] = ()
-
-    def pick(self, knob: str, node: Node, options: Sequence[str], default: str) -> str:
-        start = f"{node.origin.source} | "
-        roles = [name.removeprefix(start) for name in self.tensors if name.startswith(start)]
-        if knob != "directions" or not roles:
-            return super().pick(knob, node, options, default)
-        return "apart" if any("backward" in role for role in roles) else "joined"
+    def taken(self, knob: str) -> dict[str, str]:
+        """The option that each layer got, by its name."""
+        return {layer: option for (each, layer), option in self._taken.items() if each == knob}

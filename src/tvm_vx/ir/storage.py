@@ -28,9 +28,11 @@ def _decoded(value: Any) -> Any:
 def graph_to_json(graph: Graph, stored: Callable[[Node], Any]) -> dict[str, Any]:
     """`stored` puts a constant away, and says where."""
     formats: dict[Format | None, int] = {None: 0}
-    nodes = []
+    nodes, regions = [], dict[str, Any]()
     for node in graph.nodes:
-        fields = () if node.is_const else dataclasses.fields(node.operator)
+        fields = [] if node.is_const else [each for each in dataclasses.fields(node.operator) if each.name != "graph"]
+        if isinstance(call := node.operator, ops.RegionCall) and call.name not in regions:
+            regions[call.name] = graph_to_json(call.graph, stored)
         entry = {
             "op": node.op,
             "attributes": {each.name: _encoded(getattr(node.operator, each.name)) for each in fields},
@@ -43,6 +45,7 @@ def graph_to_json(graph: Graph, stored: Callable[[Node], Any]) -> dict[str, Any]
         nodes.append(entry | ({"data": stored(node)} if node.is_const else {}))
     return {
         "formats": [each and each.to_json() for each in formats],
+        "regions": regions,
         "nodes": nodes,
         "inputs": [graph.position(node) for node in graph.inputs],
         "outputs": [graph.position(node) for node in graph.outputs],
@@ -51,10 +54,13 @@ def graph_to_json(graph: Graph, stored: Callable[[Node], Any]) -> dict[str, Any]
 
 def graph_from_json(content: Mapping[str, Any], loaded: Callable[[Any], Array]) -> Graph:
     formats = [each and Format.from_json(each) for each in content["formats"]]
+    regions = {name: graph_from_json(each, loaded) for name, each in content.get("regions", {}).items()}
     nodes: list[Node] = []
     for entry in content["nodes"]:
         attributes = {name: _decoded(value) for name, value in entry["attributes"].items()}
         kind: type[ops.Operator] = TirCall if "callee" in attributes else OPERATORS[entry["op"]]
+        if kind is ops.RegionCall:
+            attributes["graph"] = regions[attributes["name"]]
         args, origin = tuple(nodes[at] for at in entry["args"]), Origin(*entry["origin"])
         data = loaded(entry["data"]) if "data" in entry else None
         shape = tuple(entry["shape"])

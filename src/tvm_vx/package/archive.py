@@ -9,41 +9,29 @@ import json
 import re
 import tarfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
-
-import numpy as np
 
 from tvm_vx import limits
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
+from tvm_vx.formats import Array
+from tvm_vx.package.manifest import FORMAT_VERSION, Manifest
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing
+from tvm_vx.package.typed_json import as_json, from_json
+from tvm_vx.package.upgrade import upgraded
 
-FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SELF_TEST = "self_test.json"
+PLAN_FILE = "quantization.toml"
+TWIN_GRAPH = "cpu/twin.json.gz"
 RANGE_GRAPH = "cpu/ranges.json.gz"
 _CHECKSUMS = "checksums.json"
 _LARGEST_PLAIN_BYTES = 4 << 20
 _MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
-_REQUIRED = {
-    "target": str,
-    "inputs": list,
-    "outputs": list,
-    "state": dict,
-    "regions": list,
-    "builds": list,
-    "layers": list,
-    "fallbacks": list,
-    "nbgs_suit_a_board": bool,
-    "simulates_its_nbgs": bool,
-}
-OF_VERSION_1 = {"nbgs_suit_a_board": False, "simulates_its_nbgs": False}
-"""What version 2 added to the manifest. The NBGs of version 1 were compiled for the simulator's own, lesser chip."""
 
 
 class _OtherVersionError(InputError):
@@ -70,38 +58,26 @@ def _members(content: bytes) -> dict[str, bytes]:
     return files
 
 
-def limits_of(ports: Iterable[Port], calibrated: Mapping[str, Sequence[float]]) -> dict[str, list[Any]]:
-    """For each real input of an NPU: the range in `calibrated`, or else that of its format. Infinity is text."""
-    found = {}
-    for port in ports:
-        if "float" in port.dtype and not port.internal and 0 not in port.shape:
-            is_cut = port.stored is not None and port.stored.dtype != "float32" and port.stored.dtype != port.dtype
-            usual = port.stored.holds if port.stored and is_cut else ("-inf", "inf")
-            found[port.name] = list(calibrated.get(port.name, usual))
-    return found
-
-
-def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
-    """From version 1."""
-    checked = map(Port.from_json, manifest["inputs"]) if manifest["target"] != "llvm" else ()
-    ranges = {name: np.multiply(ends, 2).tolist() for name, ends in manifest.get("input_ranges", {}).items()}
-    if (photos := manifest.get("preprocessing")) and photos["std"] is None and "float" in photos["input"]["dtype"]:
-        photos["std"] = 1  # Its ranges were found on undivided pixels.
-    return manifest | OF_VERSION_1 | {"input_limits": limits_of(checked, ranges)}
-
-
 @dataclass(frozen=True)
 class Package:
-    manifest: dict[str, Any]
+    manifest: Manifest
     files: Mapping[str, bytes]
 
-    @cached_property
-    def all_inputs(self) -> list[Port]:
-        return [Port.from_json(entry) for entry in self.manifest["inputs"]]
+    def at(self, entry_point: str | None) -> Package:
+        """The same package, called through this entry point."""
+        return self if entry_point is None else replace(self, manifest=self.manifest.at(entry_point))
 
-    @cached_property
+    @property
+    def all_inputs(self) -> list[Port]:
+        return self.manifest.inputs
+
+    @property
     def all_outputs(self) -> list[Port]:
-        return [Port.from_json(entry) for entry in self.manifest["outputs"]]
+        return self.manifest.outputs
+
+    @property
+    def frozen_inputs(self) -> dict[str, Array]:
+        return {name: each.array for name, each in self.manifest.frozen.items()}
 
     @property
     def inputs(self) -> list[Port]:
@@ -115,19 +91,18 @@ class Package:
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """What `compile` was told about photos, or else the defaults for the image input."""
-        if recorded := self.manifest.get("preprocessing"):
-            return Preprocessing.from_json(recorded)
-        return Preprocessing.of([port for port in self.inputs if port.name not in self.manifest["state"].values()])
+        free = [port for port in self.inputs if port.name not in self.manifest.feeds]
+        return self.manifest.preprocessing or Preprocessing.of(free)
 
     @cached_property
     def input_limits(self) -> dict[str, tuple[float, float]]:
         """For each input that is checked as it is run, the range that the compiled code holds."""
-        stated = self.manifest.get("input_limits", {})
+        stated = self.manifest.input_limits
         return {name: (float(low), float(high)) for name, (low, high) in stated.items()}
 
     @property
     def target(self) -> str:
-        return str(self.manifest["target"])
+        return self.manifest.target
 
     def folder(self, name: str) -> dict[str, bytes]:
         """The files directly in one of the package's folders, by their own names."""
@@ -139,14 +114,15 @@ class Package:
         return {path: content for path, content in inside.items() if "/" not in path}
 
     def to_bytes(self) -> bytes:
-        files = {MANIFEST: json.dumps(self.manifest, indent=1).encode(), **self.files}
+        manifest = as_json(replace(self.manifest, format_version=FORMAT_VERSION))
+        files = {MANIFEST: json.dumps(manifest, indent=1).encode(), **self.files}
         stream = io.BytesIO()
         with tarfile.open(fileobj=stream, mode="w") as archive:
             for name, content in {**files, _CHECKSUMS: json.dumps(_checksums(files), indent=1).encode()}.items():
                 member = tarfile.TarInfo(name)
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
-        is_worth_it = self.manifest.get("calibration") and stream.tell() > _LARGEST_PLAIN_BYTES
+        is_worth_it = self.manifest.calibration and stream.tell() > _LARGEST_PLAIN_BYTES
         return gzip.compress(stream.getbuffer(), 6, mtime=0) if is_worth_it else stream.getvalue()
 
     def save(self, path: PathLike, force: bool = False) -> None:
@@ -158,21 +134,18 @@ class Package:
         if MANIFEST not in files:
             raise InputError(f"it has no {MANIFEST}, so it is not a tvm-vx package")
         manifest = json.loads(files[MANIFEST])
-        if (version := manifest["format_version"]) not in (1, FORMAT_VERSION):
+        if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise _OtherVersionError(f"it has format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}")
         recorded = json.loads(files.pop(_CHECKSUMS, b"{}"))
         found = _checksums(files)
         if damaged := sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name)):
             raise InputError(f"it is damaged: '{damaged[0]}' is missing or does not match its checksum")
         del files[MANIFEST]
-        if version == 1:
-            manifest = _upgraded(manifest)
-        if wrong := [key for key, kind in _REQUIRED.items() if not isinstance(manifest[key], kind)]:
-            raise InputError(f"it is damaged: '{wrong[0]}' in its manifest has the wrong type")
-        package = Package(manifest, files)
-        names = [{port.name for port in ports} for ports in (package.all_outputs, package.all_inputs)]
-        if not all(output in names[0] and given in names[1] for output, given in manifest["state"].items()):
-            raise InputError("it is damaged: its state names an input or output that it lacks")
+        package = Package(from_json(Manifest, upgraded(manifest)), files)
+        for entry in package.manifest.entry_points.values():
+            outputs, inputs = ({port.name for port in ports} for ports in (entry.outputs, entry.inputs))
+            if not (outputs.issuperset(entry.state) and inputs.issuperset(entry.state.values())):
+                raise InputError("it is damaged: its state names an input or output that it lacks")
         return package
 
     @staticmethod

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tvm_vx.formats import FLOOR_DB, Array
+
+if TYPE_CHECKING:
+    from tvm_vx.package.ports import Port
 
 # Fewer values than this have no variance to speak of, and are judged against their size.
 _LEAST_VALUES = 3
@@ -40,3 +44,14 @@ def complaint(sample: Mapping[str, Array], limits: Mapping[str, Sequence[float]]
                 "calibrate on data like this."
             )
     return None
+
+
+def limits_of(ports: Iterable[Port], calibrated: Mapping[str, Sequence[float]]) -> dict[str, list[Any]]:
+    """For each real input of an NPU: the range in `calibrated`, or else that of its format. Infinity is text."""
+    found = {}
+    for port in ports:
+        if "float" in port.dtype and not port.internal and 0 not in port.shape:
+            is_cut = port.stored is not None and port.stored.dtype != "float32" and port.stored.dtype != port.dtype
+            usual = port.stored.holds if port.stored and is_cut else ("-inf", "inf")
+            found[port.name] = list(calibrated.get(port.name, usual))
+    return found

@@ -54,6 +54,13 @@ class Port:
             real = self.stored.decode(array)
             return self.format.encode(real) if self.format else real.astype(self.dtype, copy=False)
 
+    def stores_like(self, other: Port) -> bool:
+        return (self.stored, self.format) == (other.stored, other.format)
+
+    def carried_from(self, output: Port, stored: Array) -> Array:
+        """This input's next value, from what the compiled code gave for that output."""
+        return stored if self.stores_like(output) else self.to_stored(output.from_stored(stored))
+
     def start(self) -> Array:
         """The value that state has before the first sample."""
         real = np.reshape(self.initial, self.shape) if self.initial else np.zeros(self.shape)

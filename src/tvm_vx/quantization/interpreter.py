@@ -274,3 +274,21 @@ class Interpreter:
             self[node][...] = sample[node.name]
         execute(self._program if program is None else program)
         return [self[node] for node in self.graph.outputs]
+
+
+class InterpretedGraphs:
+    """Runs the regions and the functions of a host program."""
+
+    def __init__(self, graphs: Mapping[str, Graph]) -> None:
+        kernels = Kernels()
+        self._interpreters = {
+            name: Interpreter(graph, kernels, read_only=True, reuse_buffers=True) for name, graph in graphs.items()
+        }
+
+    def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        interpreter = self._interpreters[name]
+        sample = {node.name: values for node, values in zip(interpreter.graph.inputs, inputs)}
+        return [each.copy() for each in interpreter.run(sample)]
+
+    def close(self) -> None:
+        self._interpreters.clear()

@@ -47,14 +47,28 @@ class LayerPlan:
 
 
 @dataclass(frozen=True)
+class Structure:
+    """The choices before calibration that shape the graph which a plan names."""
+
+    keeps_composites: bool = False
+    """LayerNorm and GELU are one node each, and heads and attention have a layout of their own."""
+    compresses_embeddings: bool = False
+    """A large table of rows is stored in 8 bits, with a scale for each row."""
+    fuses_cells: bool = False
+    """A recurrent cell's gates are the driver's own gating calls."""
+    directions: dict[str, str] = field(default_factory=dict)
+    """For a bidirectional layer, whether its directions run "apart" or "joined"."""
+    onnx_forms: dict[str, str] = field(default_factory=dict)
+    """The nodes that are imported by ONNX's "definition" of them or as a "relax" call, and not by our converter."""
+
+
+@dataclass(frozen=True)
 class Arrangement:
     """How the graph is rearranged before it gets formats."""
 
     factors: dict[str, tuple[float, ...]] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Both have an entry for each output channel of a layer."""
-    graph_version: int = 1
-    """In version 2, LayerNorm and GELU are one node each, and heads and attention have a layout of their own."""
 
 
 @dataclass(frozen=True)
@@ -69,27 +83,21 @@ class Provenance:
     preprocessing: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Retired:
-    """What earlier versions of the file held. It is never written, and tuning records know such a plan by it."""
-
-    input_means: dict[str, tuple[float, ...]] = field(default_factory=dict)
-    unreached_clips: tuple[str, ...] = ()
-
-
 @dataclass
 class Plan:
     tensors: dict[str, TensorPlan] = field(default_factory=dict)
     layers: dict[str, LayerPlan] = field(default_factory=dict)
     per_channel: dict[str, str] = field(default_factory=dict)
     """For layers of a quantized model that have a scale for each channel, how they reach the NN engine."""
+    structure: Structure = field(default_factory=Structure)
     arrangement: Arrangement = field(default_factory=Arrangement)
     input_levels: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The root mean square of each real input, in the quietest calibration sample and in the loudest."""
     detector: str | None = field(default=None, compare=False)
     """The kind of detector, if the plan was chosen by what that finds."""
     made_for: Provenance | None = field(default=None, compare=False)
-    retired: Retired = field(default_factory=Retired, compare=False)
+    known_as: str | None = field(default=None, compare=False)
+    """The text by which tuning records know it, where its fields do not give that."""
 
 
 def names(graph: Graph) -> dict[Node, str]:

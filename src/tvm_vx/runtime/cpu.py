@@ -73,6 +73,11 @@ def _resize_pool(count: int) -> None:
         _pool.size = count
 
 
+@functools.cache
+def _usual_threads(cores: int) -> int:
+    return int(os.environ.get("TVM_NUM_THREADS") or cores)
+
+
 def use_threads(count: int | None) -> int:
     """Set the size of TVM's thread pool for the calling thread. The default is every core that may be used."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -80,35 +85,31 @@ def use_threads(count: int | None) -> int:
         raise InputError(f"--threads is {count}. Give 1 or more.")
     # TVM would pin this thread to the first core, and use only half of the cores on x86.
     os.environ.setdefault("TVM_BIND_THREADS", "0")
-    limit = int(os.environ.setdefault("TVM_NUM_THREADS", str(cores)))
+    # TVM makes its pool once for each thread of ours, and can then only use fewer of its workers.
+    os.environ["TVM_NUM_THREADS"] = str(max(usual := _usual_threads(cores), count or 0))
     _pool.size = None  # Other code may have resized it.
-    _resize_pool(size := min(count or limit, limit))
+    _resize_pool(size := count or usual)
     return size
 
 
 class AdaptiveThreads:
-    """Calls a compiled function with up to `threads` threads, and with one while more are slower.
+    """Calls one compiled function with up to `threads` threads, and with one while more are slower.
 
     Each parallel loop waits for every thread of the pool. On a busy machine that is a time slice for each kernel.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], threads: int | None, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
-        self._function, self._threads, self._clock = function, use_threads(threads), clock
+    def __init__(self, threads: int, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._threads, self._clock = threads, clock
         self._alone: list[float] = []
         """The seconds of the last runs on one thread."""
         self._lost = 0.0
         self._alone_until = 0.0
 
-    def __call__(self, *arguments: Any) -> Any:
-        if self._threads == 1:
-            _resize_pool(1)
-            return self._function(*arguments)
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         started = self._clock()
         is_alone = len(self._alone) < _TRIAL_RUNS or started < self._alone_until
         _resize_pool(1 if is_alone else self._threads)
-        result = self._function(*arguments)
+        result = function(*arguments)
         seconds = self._clock() - started
         if is_alone:
             self._alone = [*self._alone[-_TRIAL_RUNS:], seconds]
@@ -119,3 +120,14 @@ class AdaptiveThreads:
         if self._lost > usual:
             self._alone_until, self._lost = started + seconds + min(_PATIENCE * self._lost, _LONGEST_WAIT_SECONDS), 0.0
         return result
+
+
+def _on_exactly(threads: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    _resize_pool(threads)
+    return function(*arguments)
+
+
+def with_threads(count: int | None) -> Callable[..., Any]:
+    """What calls a function with its arguments: on `count` threads, or by default on as many as help."""
+    size = use_threads(count)
+    return AdaptiveThreads(size) if count is None and size > 1 else functools.partial(_on_exactly, size)

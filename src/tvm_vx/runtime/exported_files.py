@@ -13,12 +13,18 @@ import numpy as np
 from tvm_vx.destinations import TFLITE_OPENING
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes, read_text
-from tvm_vx.package.archive import OF_VERSION_1, SELF_TEST, Package
+from tvm_vx.package.archive import SELF_TEST, Package
+from tvm_vx.package.manifest import Manifest
+from tvm_vx.package.typed_json import as_json, from_json
+from tvm_vx.package.upgrade import upgraded_excerpt
 from tvm_vx.runtime.driver import nbg, precompiled
 
 KEY = "self_test"
 """Of the description that goes with an NBG."""
-_KEPT = ("producer", "model", "target", "simulator_id", "inputs", "outputs", "state", "regions", "program", "estimate")
+_KEPT = (
+    *("format_version", "producer", "model", "target", "simulator_id", "inputs", "outputs", "state", "regions"),
+    *("program", "estimate", "nbgs_suit_a_board", "simulates_its_nbgs", "entry_point"),
+)
 _SIMULATORS = "simulator_nbg_sha256"
 _TFLITE_MAGIC = b"TFL3"
 
@@ -35,23 +41,29 @@ def stand_in_beside(path: Path) -> Path:
 
 def stand_in_of(package: Package) -> bytes | None:
     """That NBG, of a package with one region."""
-    simulated = package.files.get(precompiled.simulator_member(package.manifest["regions"][0]["name"]))
-    return None if package.manifest["simulates_its_nbgs"] else simulated
+    simulated = package.files.get(precompiled.simulator_member(package.manifest.regions[0].name))
+    return None if package.manifest.simulates_its_nbgs else simulated
 
 
 def entry_for(package: Package, binary: bytes) -> dict[str, Any]:
     """`binary` may be for VIPLite, and so differ in a few bytes from what the simulator's OpenVX has to be given."""
     stand_in = stand_in_of(package)
-    simulated = precompiled.for_simulator(package.files, package.manifest["regions"][0]["name"])
+    simulated = precompiled.for_simulator(package.files, package.manifest.regions[0].name)
     ours = np.frombuffer(binary if stand_in or not simulated else simulated, np.uint8)
     places = np.flatnonzero(ours != np.frombuffer(binary, np.uint8))
     return {
         "nbg": {"bytes": len(binary), "sha256": hashlib.sha256(binary).hexdigest()},
         "for_openvx": base64.b64encode(np.array([places, ours[places]], "<u4").tobytes()).decode(),
         _SIMULATORS: stand_in and hashlib.sha256(stand_in).hexdigest(),
-        "manifest": {key: package.manifest[key] for key in (*_KEPT, *OF_VERSION_1)},
+        "manifest": {key: as_json(getattr(package.manifest, key)) for key in _KEPT},
         "test": json.loads(package.files[SELF_TEST]),
     }
+
+
+def manifest_in(entry: dict[str, Any]) -> Manifest:
+    """As much of it as an export keeps."""
+    manifest: Manifest = from_json(Manifest, upgraded_excerpt(entry["manifest"]))
+    return manifest
 
 
 def tflite_metadata(description: dict[str, Any]) -> bytes:
@@ -87,7 +99,8 @@ def open_any(path: PathLike, simulated: bool) -> Package:
         places, values = np.frombuffer(base64.b64decode(entry["for_openvx"]), "<u4").reshape(2, -1)
         loadable = np.frombuffer(binary, np.uint8).copy()
         loadable[places] = values
-        region = entry["manifest"]["regions"][0]["name"]
+        manifest = manifest_in(entry)
+        region = manifest.regions[0].name
         files = {precompiled.member(region): loadable.tobytes(), SELF_TEST: json.dumps(entry["test"]).encode()}
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
@@ -97,4 +110,4 @@ def open_any(path: PathLike, simulated: bool) -> Package:
         raise InputError(f"The precompiled graph in '{path}' is damaged: its checksum is wrong. Copy it again.")
     if simulated and entry.get(_SIMULATORS):
         files[precompiled.simulator_member(region)] = _stand_in(Path(path), entry[_SIMULATORS])
-    return Package(OF_VERSION_1 | entry["manifest"] | {"builds": []}, files)
+    return Package(manifest, files)

@@ -20,6 +20,7 @@ from tvm_vx.formats import Array
 from tvm_vx.package import input_limits
 from tvm_vx.package.archive import RANGE_GRAPH, Package
 from tvm_vx.package.ports import Port
+from tvm_vx.package.state import State
 from tvm_vx.runtime import rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.driver.regions import Regions
@@ -34,7 +35,7 @@ class Runner:
 
     A state input that is left out of a call takes the value that the last call gave it, starting from zero.
     Calls from several threads take turns. A result that is known to be wrong raises `AccuracyError`, unless
-    `checks` is off.
+    `checks` is off. `entry_point` names another way to call the package than its usual one.
     """
 
     def __init__(
@@ -48,19 +49,20 @@ class Runner:
         rpc_key: str | None = None,
         force: bool = False,
         checks: bool = True,
+        entry_point: str | None = None,
     ) -> None:
         if device not in DEVICES:
             raise InputError(f"--device '{device}' is unknown. {choices_hint(device, DEVICES)}")
         Destinations([package], force).claim(driver_log)
-        self.package, self.checks = Package.open(package), checks
+        self.package, self.checks = Package.open(package).at(entry_point), checks
         self._lock, self._process = threading.RLock(), os.getpid()
         self._survives_a_fork = device == "cpu" and rpc_tracker is None
         self._inputs, self._outputs = self.package.all_inputs, self.package.all_outputs
-        inputs = {port.name: port for port in self._inputs}
-        state = self.package.manifest["state"]
-        self._feeds = [
-            (at, port, inputs[state[port.name]]) for at, port in enumerate(self._outputs) if port.name in state
-        ]
+        state, feeds = self.package.manifest.state, self.package.manifest.feeds
+        carried = [port for port in self._inputs if port.name in feeds]
+        self._feeds = [(feeds[port.name], self._outputs[feeds[port.name]], port) for port in carried]
+        # It stays in the compiled code's formats.
+        self._state = State({port.name: port.to_stored(port.start()) for port in carried}, feeds)
         self._visible = [(at, port) for at, port in enumerate(self._outputs) if not port.internal]
         names = [port.name for port in self._outputs]
         self._lengths = [
@@ -68,13 +70,12 @@ class Runner:
         ]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
         self._needed = self._exact.keys() - set(state.values())
-        self._watches_ranges = device != "npu" and RANGE_GRAPH in self.package.files and bool(find_spec("tvm"))
-        self._watch: Any = None
+        self._checks_saturation = device != "npu" and RANGE_GRAPH in self.package.files and bool(find_spec("tvm"))
+        self._saturation: Any = None
         self.seconds = 0.0
         """What the latest sample took, where it ran. On the simulator this says nothing about a real NPU."""
         self.results: list[Array] = []
         """The latest sample's outputs, internal ones too, as the compiled code gave them."""
-        self.reset()
         self._backend: Backend
         if tracker := rpc.tracker_of(rpc_tracker, rpc_key):
             if driver_log is not None:
@@ -115,15 +116,15 @@ class Runner:
     def reset(self) -> None:
         """Return all state to its first value."""
         with self._turn():
-            self._state = {given.name: given.to_stored(given.start()) for _, _, given in self._feeds}
-            if self._watch:
-                self._watch.reset()
+            self._state.reset()
+            if self._saturation:
+                self._saturation.reset()
 
     @property
     def _model(self) -> tuple[Any, list[str], list[str]]:
         """What a `Batch` takes after its data."""
         manifest = self.package.manifest
-        return self.package.inputs, list(manifest["state"].values()), list(manifest.get("frozen", ()))
+        return self.package.inputs, list(manifest.state.values()), list(manifest.frozen)
 
     def batch(self, inputs: Any) -> Batch:
         if isinstance(inputs, Batch):
@@ -160,36 +161,34 @@ class Runner:
         return dict(given) if given and UNNAMED in given else made | dict(given or {})
 
     def _complaint(self, sample: Sample) -> str | None:
-        if self._watches_ranges and self._watch is None:
+        if self._checks_saturation and self._saturation is None:
             # By name, because it needs the compiler's kernels, and a board has neither those nor a twin.
-            self._watch = importlib.import_module("tvm_vx.quantization.evaluation.saturation").SaturationCheck(
-                self.package
-            )
+            module = importlib.import_module("tvm_vx.quantization.evaluation.saturation")
+            self._saturation = module.SaturationCheck(self.package)
         of_inputs = input_limits.complaint(sample, self.package.input_limits)
-        is_followed = self._watch and not input_limits.with_nan(sample, self.package.input_limits)
-        of_layers = self._watch.complaint(sample) if is_followed else None
+        is_followed = self._saturation and not input_limits.with_nan(sample, self.package.input_limits)
+        of_layers = self._saturation.complaint(sample) if is_followed else None
         return of_inputs or of_layers
 
     def step(self, sample: Sample) -> Sample:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
         with self._turn():
-            state = dict(self._state)
+            state = self._state.values
             outputs = self._computed(sample)
             if self.checks and (complaint := self._complaint(sample)):
                 if input_limits.with_nan(sample, self.package.input_limits):
-                    self._state = state  # It would spoil every later result.
+                    self._state.values = state  # It would spoil every later result.
                 raise AccuracyError(complaint, outputs)
             return outputs
 
     def _computed(self, sample: Sample) -> Sample:
-        started, state = time.perf_counter(), self._state
+        started, state = time.perf_counter(), self._state.values
         stored = [
             port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs
         ]
         self.results = results = self._backend.run(stored)
-        for at, made, given in self._feeds:
-            alike = made.stored == given.stored and made.format == given.format
-            state[given.name] = results[at].copy() if alike else given.to_stored(made.from_stored(results[at]))
+        if self._feeds:
+            self._state.advance({at: given.carried_from(made, results[at]) for at, made, given in self._feeds})
         outputs = {port.name: port.from_stored(results[at]) for at, port in self._visible}
         for name, axis, at in self._lengths:
             outputs[name] = outputs[name].take(range(int(results[at].item())), axis)

@@ -89,10 +89,10 @@ def _describe_driver(package: Package, device: str, lines: dict[str, str]) -> No
     libraries = sdk.require() if device == "sim" else sdk.on_board()
     simulated = device == "sim" or board.is_simulated()
     lines["driver"] = f"OpenVX {libraries.driver_version}" + " (the simulator)" * simulated
-    with Driver(libraries, package.manifest["simulator_id"] if device == "sim" else None) as driver:
+    with Driver(libraries, package.manifest.simulator_id if device == "sim" else None) as driver:
         found = driver.chip_id()
     lines["chip id"] = "not told by the driver" if found is None else f"0x{found:X}"
-    if simulated and not package.manifest["simulates_its_nbgs"]:
+    if simulated and not package.manifest.simulates_its_nbgs:
         lines["graph"] = STAND_IN
 
 
@@ -119,14 +119,14 @@ def _run(package: Package, record: Mapping[str, Any], device: str, test: SelfTes
 
 def model_line(package: Package) -> str:
     manifest = package.manifest
-    chip = f" (chip id 0x{board.chip_id_of(manifest['simulator_id']):X})" if manifest["simulator_id"] else ""
-    graphs = (package.files.get(precompiled.member(region["name"])) for region in manifest["regions"])
+    chip = f" (chip id 0x{board.chip_id_of(manifest.simulator_id):X})" if manifest.simulator_id else ""
+    graphs = (package.files.get(precompiled.member(region.name)) for region in manifest.regions)
     versions = "".join({f", NBG version 0x{Header.of(graph).version:X}" for graph in graphs if graph})
-    return f"{manifest['model']['name']} for {package.target}{chip}{versions}, by {manifest['producer']}"
+    return f"{manifest.model.name} for {package.target}{chip}{versions}, by {manifest.producer}"
 
 
 def estimate_line(package: Package) -> str:
-    if not (estimate := package.manifest.get("estimate")):
+    if not (estimate := package.manifest.estimate):
         return "none"
     return "{likely:.3f} ms ({low:.3f} to {high:.3f}), not made on silicon".format(**estimate["latency_ms"])
 
@@ -137,7 +137,7 @@ def selftest(package: PathLike | Package, *, device: str | None = None) -> SelfT
     is_simulated = device == "sim" or board.is_simulated()
     opened = package if isinstance(package, Package) else exported_files.open_any(package, is_simulated)
     device = device or ("cpu" if opened.target == "llvm" else "npu")
-    if device == "cpu" and not opened.manifest["builds"]:
+    if device == "cpu" and not opened.manifest.builds:
         raise InputError("An exported file holds no twin. Use --device npu or --device sim.")
     record = stored_test(opened)
     machine = f"{platform.machine()}, {platform.system()} {platform.release()}, Python {platform.python_version()}"

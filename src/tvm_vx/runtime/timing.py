@@ -11,6 +11,7 @@ from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.errors import InputError
 from tvm_vx.formats import PLENTY_DB
 from tvm_vx.package.archive import Package
+from tvm_vx.package.typed_json import as_json
 from tvm_vx.terminal import printable
 
 NOT_ON_SILICON = "NPU times are estimates: nothing has run on silicon."
@@ -51,15 +52,13 @@ def _decibels(sqnr_db: float) -> str:
 
 def compile_summary(package: Package) -> str | None:
     """Without an NPU there is no estimate, and without calibration no accuracy."""
-    estimate, calibration = package.manifest.get("estimate"), package.manifest["calibration"]
-    accuracy = calibration and f"{_decibels(calibration['sqnr_db'])} on calibration samples"
-    if calibration and (found := calibration.get("detections")):
-        accuracy = (
-            f"AP50-95 of {calibration['task_score']:.3f} on {found['source']} detections in the calibration samples"
-        )
-    elif calibration and not calibration.get("reached", True):
-        accuracy += f" (BELOW THE TARGET of {calibration['min_sqnr']:g} dB, at {printable(calibration['worst_part'])})"
-    elif calibration and calibration.get("doubt"):
+    estimate, calibration = package.manifest.estimate, package.manifest.calibration
+    accuracy = f"{_decibels(calibration.sqnr_db)} on calibration samples" if calibration else ""
+    if calibration and (found := calibration.detections):
+        accuracy = f"AP50-95 of {calibration.task_score:.3f} on {found['source']} detections in the calibration samples"
+    elif calibration and not calibration.reached:
+        accuracy += f" (BELOW THE TARGET of {calibration.min_sqnr:g} dB, at {printable(calibration.worst_part)})"
+    elif calibration and calibration.doubt:
         accuracy += " (too few, or too unlike each other, to tell)"
     if not estimate:
         return f"Accuracy: {accuracy}" if accuracy else None
@@ -71,7 +70,7 @@ def compile_summary(package: Package) -> str | None:
 
 def comparison(package: Package, times_ms: Sequence[float]) -> str:
     """A board's times beside the estimate that was stored with the package."""
-    median, estimate = statistics.median(times_ms), package.manifest.get("estimate")
+    median, estimate = statistics.median(times_ms), package.manifest.estimate
     if not estimate:
         return f"Measured {figure(median)} ms. This package holds no estimate; `vxc inspect` makes one."
     inside = estimate["latency_ms"]["low"] <= median <= estimate["latency_ms"]["high"]
@@ -84,12 +83,12 @@ def comparison(package: Package, times_ms: Sequence[float]) -> str:
 def check_recordable(package: Package, device: str) -> None:
     if device != "npu":
         raise InputError("--save-timing needs --device npu: only a board's times can refit the estimates.")
-    if not package.manifest.get("estimate"):
+    if not package.manifest.estimate:
         raise InputError("--save-timing needs a package that holds an estimate. Compile the model again, for a chip.")
 
 
 def timing_record(package: Package, times_ms: Sequence[float]) -> bytes:
     """All that `scripts/fit_prices.py` needs. It has no weights or layer names, so it can be shared."""
-    named = {key: package.manifest[key] for key in ("format_version", "producer", "model", "target")}
-    record = {**named, "times_ms": list(times_ms), **package.manifest["estimate"], "seal": SEAL}
+    named = {key: as_json(getattr(package.manifest, key)) for key in ("format_version", "producer", "model", "target")}
+    record = {**named, "times_ms": list(times_ms), **(package.manifest.estimate or {}), "seal": SEAL}
     return sealed(f"{json.dumps(record, indent=1)}\n".encode())

@@ -1,26 +1,18 @@
 """What a lowered model costs: the estimate on the driver's schedule, or the time that boards take."""
 
-import math
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from tvm_vx.codegen.cost import cpu_elements
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.errors import SdkError, VxError
-from tvm_vx.export.packaging import Packager
-from tvm_vx.ir import ops
+from tvm_vx.export.packaging import package_of
 from tvm_vx.package.archive import Package
-from tvm_vx.quantization.plan import Plan
 from tvm_vx.runtime.rpc import ITS_OWN, LostError, RemoteBackend, Tracker
-from tvm_vx.stages import Compilation, Lowered
-from tvm_vx.target.cost.lists import LISTS, tally_of
-from tvm_vx.target.cost.prices import board_of
-from tvm_vx.target.cost.work import npu_work, total
+from tvm_vx.stages import Lowered
 
 _TIMED_RUNS = 5
 _LONGEST_SECONDS = 900
@@ -42,16 +34,6 @@ class Cost:
         return self.cautious <= other.cautious and all(a <= b for a, b in zip(self.listed, other.listed))
 
 
-@dataclass(frozen=True)
-class Trial:
-    compilation: Compilation
-    plan: Plan
-    lowered: Lowered
-
-    def package(self) -> Package:
-        return Packager(self.compilation, self.lowered, {}).package(self.plan)
-
-
 class Meter(Protocol):
     name: str
     """Trials of one name are comparable."""
@@ -59,7 +41,7 @@ class Meter(Protocol):
 
     def batch(self) -> int: ...
 
-    def costs(self, trials: Sequence[Trial]) -> list[Cost | VxError]: ...
+    def costs(self, trials: Sequence[Lowered]) -> list[Cost | VxError]: ...
 
 
 class Estimator:
@@ -71,34 +53,16 @@ class Estimator:
     def batch(self) -> int:
         return 1
 
-    def _cost(self, trial: Trial) -> Cost | VxError:
-        chip, parts = trial.compilation.target.chip, trial.lowered.partitioned
-        assert chip is not None
-        runs = Counter(node.name for node in parts.main.nodes if node.is_a(ops.RegionCall))
+    def _cost(self, trial: Lowered) -> Cost | VxError:
         try:
-            schedules = {name: self._model.blocks(graph, name) for name, graph in trial.lowered.npu_graphs.items()}
+            schedules = {name: self._model.blocks(graph, name) for name, graph in trial.npu_graphs.items()}
         except SdkError as error:
             return error
-        ports, pairs = (*trial.lowered.inputs, *trial.lowered.outputs), trial.compilation.model.state
-        state = {*pairs, *pairs.values()}
-        on_cpu = {
-            "graph_run": runs.total(),
-            "converted_element": sum(math.prod(port.shape) for port in ports if port.stored and port.name not in state),
-            "cpu_element": cpu_elements(parts.fallbacks),
-            "cpu_mac": sum(node.products for node in parts.fallbacks),
-        }
-        graphs = trial.lowered.npu_graphs.items()
-        work = total([on_cpu, *(total(npu_work(each, schedules[name], chip), runs[name]) for name, each in graphs)])
-        cycles = sum(block.cycles * runs[name] for name, blocks in schedules.items() for block in blocks)
-        board, tallies = board_of(chip.name), {name: tally_of(blocks) for name, blocks in schedules.items()}
-        host = board.milliseconds(on_cpu | {"graph_run": 0})
-        listed = [
-            host + sum(runs[name] * prices.milliseconds(tally) for name, tally in tallies.items())
-            for prices in LISTS.values()
-        ]
-        return Cost(board.milliseconds(work), board.cautious_cycles(work), cycles, listed=listed)
+        estimate = trial.estimate(schedules)
+        cycles = sum(block.cycles * estimate.runs[name] for name, blocks in schedules.items() for block in blocks)
+        return Cost(estimate.ms, estimate.cautious_cycles, cycles, listed=estimate.listed_ms)
 
-    def costs(self, trials: Sequence[Trial]) -> list[Cost | VxError]:
+    def costs(self, trials: Sequence[Lowered]) -> list[Cost | VxError]:
         return [self._cost(each) for each in trials]
 
 
@@ -124,7 +88,7 @@ class Boards:
             board.close()
         return Cost(1000 * min(seconds[1:]), basis=board.device)
 
-    def costs(self, trials: Sequence[Trial]) -> list[Cost | VxError]:
+    def costs(self, trials: Sequence[Lowered]) -> list[Cost | VxError]:
         results: list[Cost | VxError] = [LostError(f"No server '{self._tracker.key}' answered.") for _ in trials]
 
         def measure(at: int, package: Package) -> None:
@@ -135,7 +99,7 @@ class Boards:
 
         # Daemons, since a request waits for ever if the last board has gone.
         threads = [
-            threading.Thread(target=measure, args=(at, each.package()), daemon=True) for at, each in enumerate(trials)
+            threading.Thread(target=measure, args=(at, package_of(each)), daemon=True) for at, each in enumerate(trials)
         ]
         for thread in threads:
             thread.start()

@@ -11,20 +11,20 @@ from typing import Any
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
+from tvm_vx import stages
 from tvm_vx.errors import InputError, SdkError, VxError
+from tvm_vx.export.packaging import package_of
 from tvm_vx.formats import sqnr_db
 from tvm_vx.ir.choices import STRUCTURAL, Decision, OpenChoice
-from tvm_vx.ir.graph import Graph
-from tvm_vx.quantization.plan import Plan
-from tvm_vx.quantization.stored.plan_file import plan_text
+from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.rpc import LostError
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.stages import Compilation
+from tvm_vx.stages import Imported, Lowered, Planned, Prepared, Quantized
 from tvm_vx.tuning import meta
 from tvm_vx.tuning.candidates import OF_A_LAYER, Candidate, current, known_layers
 from tvm_vx.tuning.keys import graph_key, model_key
-from tvm_vx.tuning.meters import Cost, Meter, Trial
+from tvm_vx.tuning.meters import Cost, Meter
 from tvm_vx.tuning.records import FAILED, Record, Records, choosing
 
 log = logging.getLogger(__name__)
@@ -42,14 +42,15 @@ def _key(candidate: Candidate) -> str:
 
 
 class NpuTuner:
-    def __init__(self, compilation: Compilation, records: Records, meter: Meter) -> None:
-        assert compilation.target.chip is not None
-        self._compilation, self._records, self._meter = compilation, records, meter
-        self._machine, self._sdk = compilation.target.chip.simulator_id, sdk.require().version
-        self._subject = model_key(compilation)
-        self._forms = {"[]": compilation}
-        self._quantized: tuple[Plan, Graph] | None = None
-        trials = current(records, "trial", compilation, self._subject)
+    def __init__(self, imported: Imported, records: Records, meter: Meter) -> None:
+        assert imported.target.chip is not None
+        self._imported, self._records, self._meter = imported, records, meter
+        self._machine, self._sdk = imported.target.chip.simulator_id, sdk.require().version
+        self._forms: dict[str, tuple[Prepared, Planned]] = {}
+        self._quantized: Quantized | None = None
+        self._usual_form = self._form(Candidate())
+        self._subject = model_key(self._usual_form)
+        trials = current(records, "trial", imported, self._subject)
         self._costs = {
             json.dumps(each.choices): Cost(**each.details["cost"])
             for each in trials
@@ -61,21 +62,25 @@ class NpuTuner:
         self._usual = {decision: offer.chosen for decision, offer in self._offers_of(Candidate()).items()}
         self._exhausted, self._winner = False, Candidate()
 
-    def _form(self, candidate: Candidate) -> Compilation:
+    def _stages(self, candidate: Candidate) -> tuple[Prepared, Planned]:
         if (key := json.dumps(sorted(candidate.structure.items()))) not in self._forms:
-            self._forms[key] = self._compilation.restructured(candidate.structure)
+            prepared = stages.prepare(self._imported, candidate.structure)
+            self._forms[key] = prepared, stages.plan(prepared)
         return self._forms[key]
 
-    def _trial(self, candidate: Candidate) -> Trial:
-        compilation = self._form(candidate)
-        plan = candidate.plan or compilation.plan
-        if self._quantized is None or self._quantized[0] is not plan:
-            self._quantized = plan, compilation.quantized(plan)
-        return Trial(compilation, plan, compilation.lowered(self._quantized[1], candidate.choices))
+    def _form(self, candidate: Candidate) -> Planned:
+        """With the candidate's structure, and the plan that `compile` finds for that."""
+        return self._stages(candidate)[1]
+
+    def _trial(self, candidate: Candidate) -> Lowered:
+        form = self._form(candidate)
+        plan = candidate.plan or form.plan
+        if self._quantized is None or self._quantized.planned.plan is not plan:
+            self._quantized = stages.quantize(replace(form, plan=plan))
+        return stages.lower(self._quantized, candidate.choices)
 
     def _offers_of(self, candidate: Candidate) -> dict[Decision, OpenChoice]:
-        trial = self._trial(candidate)
-        found = trial.compilation.pipeline.structure.offers | trial.lowered.choices.offers
+        found = {**self._stages(candidate)[0].choices, **self._trial(candidate).choices}
         self._offers |= found
         return found
 
@@ -91,11 +96,10 @@ class NpuTuner:
     def _best(self) -> Candidate:
         return self._improvements[-1][0] if self._improvements else Candidate()
 
-    def _is_accurate(self, compilation: Compilation) -> bool:
+    def _is_accurate(self, form: Planned) -> bool:
         """Whether another form of the graph reaches the target, or is as near to it as the usual one."""
-        _ = compilation.plan
-        ours, usual = compilation.outcome, self._compilation.outcome
-        return not (ours and usual and ours.shortfall and ours.figure.sqnr_db < usual.figure.sqnr_db)
+        ours, usual = form.outcome, self._usual_form.outcome
+        return not (ours and usual and ours.shortfall and ours.accuracy.sqnr_db < usual.accuracy.sqnr_db)
 
     def _changes(self, structural: bool) -> Iterator[Candidate]:
         """One change at a time to the best so far, the heaviest layers first."""
@@ -115,19 +119,19 @@ class NpuTuner:
         """None ends a batch, where what follows depends on its results."""
         while not self._improvements:
             yield from (Candidate(), None)
-        known, offers = known_layers(self._records, self._compilation).choices, self._offers
+        known, offers = known_layers(self._records, self._imported, self._subject), self._offers
         yield Candidate({key: value for key, value in known.items() if key in offers and value in offers[key].options})
-        if self._compilation.options.quantization is None:  # A saved plan fixes the graph.
+        if self._imported.options.quantization is None:  # A saved plan fixes the graph.
             yield from self._changes(structural=True)
         yield None
         form = self._form(self._best)
-        for change in _OTHER_GOALS if form.planner and form.goal.precision == "auto" else ():
+        for change in _OTHER_GOALS if form.planner and self._imported.goal.precision == "auto" else ():
             assert form.planner is not None and form.outcome is not None
             if form.outcome.detections:  # Its precision has been searched by what it finds.
                 break
-            outcome = form.planner.plan(replace(form.goal, **change))
+            outcome = form.planner.plan(replace(self._imported.goal, **change))
             if not outcome.shortfall and outcome.plan != form.plan:
-                yield replace(self._best, plan=outcome.plan, graph=graph_key(form))
+                yield replace(self._best, plan=outcome.plan, graph=graph_key(form.graph))
         yield None
         # Until no single change gains: choices act on each other, and a batch keeps only its best.
         while True:
@@ -183,7 +187,7 @@ class NpuTuner:
     def _search(self, budget: int) -> None:
         candidates, session = self._candidates(), meta.Session("Tuning for the NPU", budget)
         proposed: dict[str, Candidate] = {}
-        built: dict[str, tuple[Candidate, Trial]] = {}
+        built: dict[str, tuple[Candidate, Lowered]] = {}
 
         def propose(count: int) -> list[Any]:
             schedules = []
@@ -218,7 +222,7 @@ class NpuTuner:
                 space = ms.space_generator.ScheduleFn(lambda made: made, [], [], {})
                 workload, strategy = choosing(self._subject, {}, {}).mod, session.strategy(propose, budget)
                 task = meta.context(
-                    workload, tvm.target.Target("llvm"), self._compilation.model.path.name, space, strategy
+                    workload, tvm.target.Target("llvm"), self._imported.model.path.name, space, strategy
                 )
                 session.tune([(task, 1)], build, run, lambda *_: None)
         if len(self._seen) < len(self._costs):
@@ -226,7 +230,7 @@ class NpuTuner:
 
     def _agreement(self, candidate: Candidate) -> float:
         """How close the simulator comes to the twin, on one sample."""
-        package, planner = self._trial(candidate).package(), self._compilation.planner
+        package, planner = package_of(self._trial(candidate)), self._usual_form.planner
         with Runner(package, checks=False) as twin, Runner(package, "sim", checks=False) as simulator:
             sample = planner.samples[0] if planner else twin.filled("random")
             expected, got = twin.step(sample), simulator.step(sample)
@@ -241,7 +245,7 @@ class NpuTuner:
             log.warning("A candidate is dropped. %s", error)
             return False
 
-    def winner(self) -> Trial:
+    def winner(self) -> Lowered:
         return self._trial(self._winner)
 
     def tune(self, trials: int) -> dict[str, Any]:
@@ -250,7 +254,7 @@ class NpuTuner:
         if not self._improvements:
             raise SdkError("No trial could be measured; the messages above say why. Check the servers.")
         default, *better = self._improvements
-        recorded = [record.choices for record in current(self._records, "model", self._compilation, self._subject)]
+        recorded = [record.choices for record in current(self._records, "model", self._imported, self._subject)]
         checked = (
             each for each in better[::-1][:_CHECKED_WINNERS] if each[0].named() in recorded or self._is_right(each[0])
         )
@@ -258,7 +262,7 @@ class NpuTuner:
         self._winner = winner
         if [winner.named()] != recorded[-1:]:
             details = {
-                "plan": winner.plan and plan_text(self._compilation.stamped(winner.plan)),
+                "plan": winner.plan and plan_text(replace(self._form(winner), plan=winner.plan).stored_plan),
                 "graph": winner.graph,
                 "basis": cost.basis,
             }

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 import tvm
 
+from tvm_vx import stages
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.errors import InputError
@@ -18,13 +19,13 @@ from tvm_vx.options import OptionKeywords, Options
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.toolchain import default_compiler
 from tvm_vx.runtime.rpc import tracker_of
-from tvm_vx.stages import Compilation
 from tvm_vx.target import Host, Target
-from tvm_vx.tuning.kernels import KernelTuner, tasks_of
+from tvm_vx.tuning.kernels import KernelTuner
 from tvm_vx.tuning.meters import Boards, Estimator
 from tvm_vx.tuning.npu import NpuTuner
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.summary import cpu_lines, npu_lines
+from tvm_vx.tuning.tasks import tasks_of
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +61,19 @@ def tune(
     if trials < 1 or (threads is not None and threads < 1):
         raise InputError("--trials and --threads must be 1 or more.")
     records, tracker = Records(output, create=True), tracker_of(rpc_tracker, rpc_key)
-    compilation = Compilation(main_of(model) if isinstance(model, tvm.IRModule) else model, target, Options(**options))
+    source = main_of(model) if isinstance(model, tvm.IRModule) else model
+    imported = stages.import_model(source, target, Options(**options))
     if tracker:
         tracker.connect()
     records.touch()
-    npu, chip, machine = None, compilation.target.chip, machine_for(compilation.target.host)
+    npu, chip, machine = None, imported.target.chip, machine_for(imported.target.host)
     if chip:
-        with DriverCompiler(sdk.require(), chip.simulator_id) as cycle_model:
-            tuner = NpuTuner(compilation, records, Boards(tracker) if tracker else Estimator(cycle_model))
+        with DriverCompiler(sdk.require(), chip.simulator_id) as driver:
+            tuner = NpuTuner(imported, records, Boards(tracker) if tracker else Estimator(driver))
             npu = tuner.tune(trials)
-        main = tuner.winner().lowered.partitioned.main
+        main = tuner.winner().partitioned.main
     else:
-        main = compilation.lowered_by(compilation.plan, {}).partitioned.main
+        main = stages.by_default(imported).partitioned.main
     if chip and not tasks_of(main, machine):
         return Tuning(npu, None)
     foreign = machine.family != machine_for(Host()).family
@@ -81,6 +83,6 @@ def tune(
             raise InputError(complaint)
         log.warning("%s", complaint)
         return Tuning(npu, None)
-    compiler = compilation.options.cross_compiler or (None if foreign else default_compiler())
-    kernels = KernelTuner(records, machine, tracker, threads, compiler, cross_flags(compilation.options))
+    compiler = imported.options.cross_compiler or (None if foreign else default_compiler())
+    kernels = KernelTuner(records, machine, tracker, threads, compiler, cross_flags(imported.options))
     return Tuning(npu, kernels.tune(main, trials))

@@ -180,13 +180,10 @@ def test_sums_that_could_pass_32_bits_stay_in_float():
 def paced_seconds(monkeypatch, seconds_together, runs):
     """The time of each run on a made-up machine, where one thread takes a millisecond."""
     size, taken = [], []
-    monkeypatch.setattr(pool, "use_threads", lambda count: count)
     monkeypatch.setattr(pool, "_resize_pool", size.append)
-    paced = pool.AdaptiveThreads(
-        lambda at: taken.append(1e-3 if size[-1] == 1 else seconds_together(at)), 2, lambda: sum(taken)
-    )
+    paced = pool.AdaptiveThreads(2, lambda: sum(taken))
     for at in range(runs):
-        paced(at)
+        paced(lambda at: taken.append(1e-3 if size[-1] == 1 else seconds_together(at)), at)
     return taken
 
 

@@ -137,7 +137,7 @@ def test_per_channel_convolution_compiles_and_keeps_its_scales(net, outputs):
     y, scales = per_channel_conv(net, outputs)
     path, samples = saved(net, y), net.samples(2)
     trial = Trial(path, samples, "imx8mp")
-    (weights,) = (node.args[1] for node in trial.compilation.real_graph.nodes if node.op == "conv2d")
+    (weights,) = (node.args[1] for node in trial.planned.graph.nodes if node.op == "conv2d")
     assert Format.from_json(weights.format.to_json()).scales == tuple(scales.tolist())
     package = tvm_vx.compile(path, "imx8mp")
     assert tvm_vx.verify(path, package, samples, device="sim").outputs[0].largest_error <= 0.0401

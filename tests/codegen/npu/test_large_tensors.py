@@ -43,7 +43,7 @@ def test_rows_are_counted_in_bytes(net, name):
 def test_a_window_on_rows_of_too_many_bytes_falls_back(net):
     y = net.Conv(net.input(1, 1, 40_000), net.weights(2, 1, 3))
     assert calibrated(net, y).fallbacks == []
-    assert "65,535 bytes" in calibrated(net, y, precision="int16").fallbacks[0]["reason"]
+    assert "65,535 bytes" in calibrated(net, y, precision="int16").fallbacks[0].reason
 
 
 @pytest.mark.sim
@@ -53,12 +53,12 @@ def test_a_long_softmax_keeps_its_tiny_values(net):
 
 def test_a_softmax_that_a_stream_processor_gets_wrong_falls_back(net):
     (fallback,) = calibrated(net, net.Softmax(net.input(1, 8192)), target="a733").fallbacks
-    assert "more than 8,191" in fallback["reason"]
+    assert "more than 8,191" in fallback.reason
 
 
 def test_a_product_that_the_shader_gets_wrong_falls_back(net):
     y = net.MatMul(net.input(1, 70_000), np.full((70_000, 2), 0.01, np.float32))
-    assert "65,535 products" in calibrated(net, y, precision="fp16").fallbacks[0]["reason"]
+    assert "65,535 products" in calibrated(net, y, precision="fp16").fallbacks[0].reason
 
 
 @pytest.mark.sim

@@ -7,7 +7,7 @@ import pytest
 
 from scripts.common.trial import Trial
 from tests.support import calls, saved
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 # Set CHIPS to try others.
 CHIPS = os.environ.get("CHIPS", "imx8mp a733").split()
@@ -17,8 +17,8 @@ INPUT, RESULT = (np.float32(0.04), np.int8(-11)), (np.float32(0.05), np.int8(20)
 @pytest.fixture
 def small_is_large(monkeypatch):
     """The simulator would take seconds on tensors as large as those that the rules are for."""
-    monkeypatch.setattr(cost, "_OUTPUTS_RESCALED_ON_THE_CHIP", 0)
-    monkeypatch.setattr(cost, "_OUTPUTS_WORTH_A_RUN", 1)
+    monkeypatch.setattr(rules, "_OUTPUTS_RESCALED_ON_THE_CHIP", 0)
+    monkeypatch.setattr(rules, "_OUTPUTS_WORTH_A_RUN", 1)
 
 
 def image(net, *shape):

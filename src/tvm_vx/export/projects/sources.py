@@ -1,4 +1,4 @@
-"""What the C and the C++ project share: the C API, its demo and the self-test."""
+"""The sources of a project that do not depend on the board's library: the C API, its demo and the self-test."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.codegen import templates
+from tvm_vx.codegen.host.c_functions import byte_count
 from tvm_vx.codegen.host.c_printer import real_literal
 from tvm_vx.codegen.npu.printer import c_string
 from tvm_vx.errors import InputError
 from tvm_vx.files import digest
 from tvm_vx.formats import Format
 from tvm_vx.package.archive import SELF_TEST, Package
+from tvm_vx.package.manifest import RegionTensor
 from tvm_vx.package.ports import Port
 from tvm_vx.runtime import self_test
 from tvm_vx.runtime.driver import board
@@ -31,7 +33,7 @@ _SHARED = (
 _API = ("input_count", "output_count", "input", "output", "create", "destroy", "run", "reset", "error")
 _PRIVATE = (
     *("size_of", "are_alike", "convert", "fitness_of", "to_half", "from_half"),
-    *("driver_open", "driver_close", "driver_start", "driver_stop", "model_open_driver", "model_region_output"),
+    *("driver_open", "driver_close", "driver_start", "driver_stop", "model_region_output"),
     *("fail", "take_turn", "end_turn", "check_input", "check_device_node", "check_chip", "is_simulated"),
 )
 _NO_TEST = {"made_by": "twin", "steps": 1, "inputs": {}, "checks": []}
@@ -44,10 +46,6 @@ def encoding(dtype: str, number_format: Format | None) -> str:
         )
     scale, zero_point = (number_format.scale, number_format.zero_point) if number_format else (1.0, 0)
     return f"{{VX_MODEL_{dtype.upper()}, {scale:.9e}f, {zero_point}}}"
-
-
-def byte_count(shape: Any, dtype: str) -> int:
-    return int(math.prod(shape)) * np.dtype(dtype).itemsize
 
 
 def _port(port: Port, limits: Sequence[float] = ()) -> dict[str, Any]:
@@ -64,12 +62,6 @@ def _port(port: Port, limits: Sequence[float] = ()) -> dict[str, Any]:
     }
 
 
-def state_positions(package: Package) -> list[tuple[int, int]]:
-    """Of each output that is an input's next value, and of that input."""
-    inputs, outputs = ([port.name for port in ports] for ports in (package.all_inputs, package.all_outputs))
-    return [(outputs.index(made), inputs.index(given)) for made, given in package.manifest["state"].items()]
-
-
 def template_values(package: Package, name: str) -> dict[str, Any]:
     return {
         "name": name,
@@ -77,23 +69,23 @@ def template_values(package: Package, name: str) -> dict[str, Any]:
         "outputs": [_port(port) for port in package.all_outputs],
         "visible": (len(package.inputs), len(package.outputs) + sum(bool(port.length) for port in package.outputs)),
         "target": c_string(package.target),
-        "chip_id": board.chip_id_of(package.manifest["simulator_id"]),
+        "chip_id": board.chip_id_of(package.manifest.chip_model),
     }
 
 
 def _self_test_data(package: Package) -> str:
     record: dict[str, Any] = self_test.stored_test(package) if SELF_TEST in package.files else _NO_TEST
-    regions, simulates_its_nbgs = package.manifest["regions"], package.manifest["simulates_its_nbgs"]
+    regions, simulates_its_nbgs = package.manifest.regions, package.manifest.simulates_its_nbgs
     fed = {port.name: f"input_{at}" for at, port in enumerate(package.inputs) if record["inputs"].get(port.name)}
     arrays = {array: record["inputs"][name] for name, array in fed.items()}
     checks = []
     for at, check in enumerate(record["checks"]):
-        region = [each["name"] for each in regions].index(check["region"]) if "region" in check else -1
-        tensor = (package.manifest if region < 0 else regions[region])["outputs"][check["output"]]
+        region = [each.name for each in regions].index(check["region"]) if "region" in check else -1
+        tensor: Port | RegionTensor = (package.manifest if region < 0 else regions[region]).outputs[check["output"]]
         arrays[f"expected_{at}"] = check["values"]
-        size = byte_count(tensor["shape"], tensor["dtype"])
+        size = byte_count(tensor.shape, tensor.dtype)
         named = {"name": c_string(check["name"]), "array": f"expected_{at}"}
-        checks.append(check | named | {"region": region, "dtype": tensor["dtype"], "bytes": size})
+        checks.append(check | named | {"region": region, "dtype": tensor.dtype, "bytes": size})
     return templates.render(
         "runtime/self_test_data.c",
         arrays={name: [*map(real_literal, np.array(values, np.float32))] for name, values in arrays.items()},

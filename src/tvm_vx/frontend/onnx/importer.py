@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ from tvm_vx.package.ports import Port
 
 # None stands for a value that a refused node would have made.
 Scope = MutableMapping[str, Node | None]
+_OTHER_FORMS = {"Attention": "definition", "Einsum": "relax", "RotaryEmbedding": "definition"}
 
 
 def _short(domain: str) -> str:
@@ -55,9 +56,9 @@ def _is_computed(value: Node | None) -> bool:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path, planned: Collection[str]) -> None:
+    def __init__(self, model: onnx.ModelProto, folder: Path, forms: Mapping[str, str]) -> None:
         self.refusals = Refusals()
-        self.external, self._planned, self.lengths = reading.ExternalData(folder), planned, Lengths()
+        self.external, self._forms, self.lengths = reading.ExternalData(folder), forms, Lengths()
         self._is_a_detector = any(node.op_type == "NonMaxSuppression" for node in model.graph.node)
         self._opsets = {_short(entry.domain): entry.version for entry in model.opset_import}
         self._names: Counter[str] = Counter()
@@ -150,14 +151,10 @@ class _Importer:
                 self.refusals.add(op_type, origin.source, f"its output {at} is not supported")
             scope[name] = results[at] if at < len(results) else None
 
-    def _keeps_earlier_form(self, op_type: str, origin: Origin) -> bool:
-        """Version 0.1.0 imported these operators otherwise, and a plan that it saved names the tensors of that form."""
-        if op_type not in ("Attention", "Einsum", "RotaryEmbedding"):
-            return False
-        own = " | ".join(filter(None, (origin.source, origin.role)))
-        parts = [name[len(own) :].lstrip(" |") for name in self._planned if name.startswith(f"{own} ")]
-        # The nodes of ONNX's definitions have capitals, and our own roles have none.
-        return ops.Opaque.op in parts if op_type == "Einsum" else any(part[0].isupper() for part in parts)
+    def _asked_form(self, op_type: str, origin: Origin) -> str | None:
+        """Where this node is not to go through our converter."""
+        asked = self._forms.get(" | ".join(filter(None, (origin.source, origin.role))))
+        return asked if asked == _OTHER_FORMS.get(op_type) else None
 
     def _convert(
         self,
@@ -172,8 +169,8 @@ class _Importer:
         constant = bool(inputs) and all(value is None or value.is_const for value in inputs)
         if op_type not in sequences.TAKE_LISTS:
             bundles.refuse_bundles(inputs)
-        earlier = self._keeps_earlier_form(op_type, origin)
-        if op_type not in CONVERTERS or (earlier and op_type != "Einsum"):
+        form = self._asked_form(op_type, origin)
+        if op_type not in CONVERTERS or form == "definition":
             if body := definitions.body(node, inputs, opset):
                 return self._expand(body, inputs, origin)
             if constant and (folded := definitions.fold(node, inputs, opset)):
@@ -187,7 +184,7 @@ class _Importer:
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         context = run_body, self.lengths, self._is_a_detector
         site = Site(node.op_type, Builder(origin), inputs, opset, node.output, attributes, *context)
-        converted = layers.einsum_in_relax(site) if earlier else CONVERTERS[op_type](site)
+        converted = layers.einsum_in_relax(site) if form == "relax" else CONVERTERS[op_type](site)
         if unread := sorted(set(attributes) - site.read):
             raise UnsupportedError(f"the attribute '{unread[0]}' is not supported")
         results = [converted] if isinstance(converted, Node) else converted
@@ -239,7 +236,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
         raise InputError("--signature is for TFLite files, and this one is ONNX. Leave it out")
     if options.cut_after:
         cut(model, options.cut_after)
-    importer = _Importer(model, path.parent, options.planned)
+    importer = _Importer(model, path.parent, options.onnx_forms)
     constants = {tensor.name for tensor in model.graph.initializer}
     declared = {str(value.name): value for value in model.graph.input if value.name not in constants}
     options.check_names(list(declared))

@@ -80,7 +80,7 @@ def _top_k(site: Site) -> list[Node]:
         positions = np.arange(x.shape[axis], dtype=np.int32).reshape(-1, *[1] * (x.rank - axis - 1))
         is_there = build.op(ops.Greater(), length.value, positions)
         x = site.lengths.set(build.op(ops.Where(), is_there, x, -np.inf if wants_largest else np.inf), None)
-    # Plans name the tensors of TVM's own operator, so it stays wherever version 0.1.0 had it.
+    # Elsewhere TVM's own operator serves, which sorts where ours would compare every pair.
     if site.in_a_detector and x.is_real and wants_largest and count * x.size <= _MOST_COMPARISONS:
         values, places = (
             build.move_axis(each, -1, axis) for each in largest(build, build.move_axis(x, axis, -1), count)

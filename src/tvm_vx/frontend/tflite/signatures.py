@@ -7,7 +7,7 @@ from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.frontend.tflite.reading import subgraph_at, tensor_name, text
 
 FIRST_SUBGRAPH = ""
-"""In place of a key: what version 0.1.0 compiled, whatever signatures the file had."""
+"""In place of a key: the first subgraph, whatever signatures the file has."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 from tvm_vx.formats import Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 
 def is_contiguous(whole: Shape, part: Shape) -> bool:
@@ -35,4 +35,4 @@ def copies(node: Node) -> int:
 
 
 def copy_cost(graph: Graph) -> int:
-    return sum(cost.copied_elements(count, node.size) for node in graph.nodes if (count := copies(node)))
+    return sum(rules.copied_elements(count, node.size) for node in graph.nodes if (count := copies(node)))

@@ -7,7 +7,7 @@ import numpy as np
 from tvm_vx.formats import Array
 from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.graph import Node
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 
 def positions(x: Node, first: int = 0) -> Array:
@@ -20,7 +20,7 @@ def rearrange(build: Builder, sources: Sequence[Node], picks: Array) -> Node:
     flat = [build.reshape(source, (-1,)) for source in sources]
     wanted, starts = picks.ravel(), np.cumsum([0, *(source.size for source in sources)])
     breaks = np.flatnonzero((np.diff(wanted) != 1) | np.isin(wanted[1:], starts)) + 1
-    if not cost.slices_beat_a_gather(len(breaks) + 1) or not wanted.size:
+    if not rules.slices_beat_a_gather(len(breaks) + 1) or not wanted.size:
         return build.take(build.concat(flat, 0), picks, 0)
     runs = []
     for run in np.split(wanted, breaks):

@@ -20,6 +20,7 @@ from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.storage import graph_from_json
 from tvm_vx.package.archive import RANGE_GRAPH, Package
 from tvm_vx.package.ports import Port
+from tvm_vx.package.state import State
 from tvm_vx.package.weights import constant_at
 from tvm_vx.quantization.evaluation.observed_outputs import logits_of
 from tvm_vx.quantization.interpreter import Interpreter, Kernels, Step
@@ -82,7 +83,7 @@ class SaturationCheck:
         """For each of a classifier's outputs, the position of its logits."""
         read += [("logits", node) for node in logits.values()]
         self._ports = [Port(name, node.shape, "float32") for name, node in read]
-        state = package.manifest["state"]
+        state = package.manifest.state
         self._carried = {state[port.name]: node for port, node in pairs if port.name in state}
         graph = Graph(whole.inputs, (*(node for _, node in read), *self._carried.values()))
         self._readings = readings(graph)
@@ -91,8 +92,8 @@ class SaturationCheck:
         self.reset()
 
     def reset(self) -> None:
-        starts = {port.name: port.start() for port in self._package.all_inputs if port.name in self._carried}
-        self._states = {"free": starts, "limited": starts}
+        feeds = {name: at for at, name in enumerate(self._carried, len(self._ports))}
+        self._states = {side: State.of(self._package.all_inputs, feeds) for side in ("free", "limited")}
 
     def _meant_ends(self, node: Node) -> tuple[float, float]:
         stored = node.format
@@ -116,14 +117,14 @@ class SaturationCheck:
         return self._interpreter.rounding_by(lambda node, x, result: _cutting(x, result, *self._ends(node)))
 
     def _run(self, side: str, sample: Sample, program: Sequence[Step] | None) -> list[Array]:
-        outputs = [each.copy() for each in self._interpreter.run(self._states[side] | sample, program)]
-        self._states[side] = dict(zip(self._carried, outputs[len(self._ports) :]))
+        outputs = self._interpreter.run(self._states[side].completed(sample), program)
+        self._states[side].advance(outputs)
         return [each.astype(np.float64) for each in outputs[: len(self._ports)]]
 
     def _head(self, expected: Sequence[Array]) -> Candidates | None:
         if self._chosen_from:
             return boxes_and_scores([expected], self._chosen_from)
-        has_photos = bool(self._package.manifest.get("preprocessing"))
+        has_photos = bool(self._package.manifest.preprocessing)
         size = self._package.preprocessing.size if has_photos else (1, 1)
         found = recognise(self._kind or "auto", [expected], size) if self._kind or has_photos else None
         return found if isinstance(found, Candidates) else None
@@ -197,7 +198,7 @@ class SaturationCheck:
     @np.errstate(all="ignore")
     def complaint(self, sample: Sample) -> str | None:
         """Call it for every sample of a stream, in order."""
-        unlike, complete = self._unlike_calibration(sample), self._states["limited"] | sample
+        unlike, complete = self._unlike_calibration(sample), self._states["limited"].completed(sample)
         expected = self._run("free", sample, self._free)
         worst = self._worst(expected, self._run("limited", sample, None if unlike else self._cut))
         if worst is None or worst.sqnr_db >= FLOOR_DB:

@@ -43,7 +43,7 @@ def _check_own_range(model: Model, photos: Preprocessing) -> None:
         )
 
 
-class Calibration:
+class CalibrationData:
     def __init__(self, source: Model, options: Options) -> None:
         self._source, self._options = source, options
         self._paths = photo_paths(options.calibration, *_as_a_batch_takes_it(source))

@@ -99,7 +99,10 @@ class Covariance:
         # The liveliest inputs go first, while there are many left to make up for them.
         self._order = np.argsort(-spreads, 1, kind="stable")
         last_first, blocks = self._order[:, ::-1], np.arange(len(matrix))[:, None, None]
-        lower = np.linalg.cholesky(matrix[blocks, last_first[:, :, None], last_first[:, None, :]])[:, ::-1, ::-1]
+        try:
+            lower = np.linalg.cholesky(matrix[blocks, last_first[:, :, None], last_first[:, None, :]])[:, ::-1, ::-1]
+        except np.linalg.LinAlgError:  # The inputs are so small that float32 has lost their products.
+            return False
         self._products = (lower / np.diagonal(lower, axis1=1, axis2=2)[:, None, :]).astype(np.float32)
         return True
 

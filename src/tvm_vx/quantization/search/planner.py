@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from tvm_vx.formats import FLOOR_DB, PLENTY_DB
 from tvm_vx.frontend.model import Model
@@ -16,7 +16,7 @@ from tvm_vx.quantization.evaluation.detecting import Detecting, DetectorEvaluati
 from tvm_vx.quantization.evaluation.evaluator import Change, Errors, PlanEvaluator, affordable_samples
 from tvm_vx.quantization.evaluation.observed_outputs import ObservedOutputs
 from tvm_vx.quantization.interpreter import Interpreter, Kernels
-from tvm_vx.quantization.plan import FULL_LEVELS, Arrangement, Plan
+from tvm_vx.quantization.plan import FULL_LEVELS, Plan
 from tvm_vx.quantization.rounding.weights import keeps_its_numbers
 from tvm_vx.quantization.search.learned_rounding import LearnedRounding
 from tvm_vx.quantization.search.solver import (
@@ -70,7 +70,7 @@ class Backend(Protocol):
 
     kernels: Kernels
 
-    def finished(self, graph: Graph, plan: Plan) -> Graph: ...
+    def finished(self, graph: Graph, plan: Plan, fixed: Any = None) -> Graph: ...
 
     def cycles(self, plan: Plan) -> float: ...
 
@@ -93,13 +93,14 @@ class Goal:
 @dataclass(frozen=True)
 class Outcome:
     plan: Plan
-    figure: AccuracyResult
+    accuracy: AccuracyResult
     method: str
     shortfall: str | None = None
     detections: DetectionCount | None = None
     task_score: float | None = None
     is_wrong: bool = False
     """Whether `verify` would fail it on these samples."""
+    unvaried: Sequence[str] = ()
 
 
 class Planner:
@@ -109,13 +110,14 @@ class Planner:
         self,
         graph: Graph,
         model: Model,
-        arrangement: Arrangement,
+        arrangement: Plan,
         samples: Iterable[Sample],
         variations: Variations,
         chip: Chip,
         backend: Backend,
     ) -> None:
         """`graph` is the model's, prepared and then arranged."""
+        self.graph = graph
         self._graph, self._chip, self.kernels = graph, chip, backend.kernels
         self._finish, self._cycles = backend.finished, backend.cycles
         inputs, feeds, self._arrangement = model.inputs, model.feeds, arrangement
@@ -323,7 +325,12 @@ class Planner:
         has_own_layers = any(node.is_a(ops.Weighted) and keeps_its_numbers(node) for node in self._graph.nodes)
         is_as_given = has_own_layers and not plan.layers and REQUANTIZED not in plan.per_channel.values()
         is_wrong = is_low and not is_as_given
-        return Outcome(plan, figure, method, self._shortfall(plan, figure, goal, is_wrong), None, score, is_wrong)
+        return Outcome(
+            plan, figure, method, self._shortfall(plan, figure, goal, is_wrong), None, score, is_wrong, self.unvaried
+        )
+
+    def measured(self, plan: Plan, fixed: Any, goal: Goal) -> Outcome:
+        return self.outcome(plan, self.figure(plan, partial(self._finish, fixed=fixed)), goal, goal.method)
 
     def _by_detections(self, goal: Goal, detecting: Detecting) -> Outcome | None:
         if (judge := (finder := self._finder()).judge(detecting)) is None:
@@ -334,7 +341,7 @@ class Planner:
         found = other.plan(replace(goal, narrow_weights=False, detecting=None))
         count = finder.count(self._finish(self._watched.counted, found.plan))
         found.plan.detector = count.kind if count.kind in KINDS else None
-        return replace(found, figure=self.figure(found.plan), detections=count)
+        return replace(found, accuracy=self.figure(found.plan), detections=count)
 
     def plan(self, goal: Goal) -> Outcome:
         if goal.detecting and (outcome := self._by_detections(goal, goal.detecting)):

@@ -12,7 +12,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.builders.activations import clip_limits
 from tvm_vx.ir.graph import Node, in_order
 from tvm_vx.quantization.evaluation.evaluator import Change, PlanEvaluator
-from tvm_vx.quantization.plan import FULL_LEVELS, WIDE_LEVELS, Arrangement, LayerPlan, Plan, TensorPlan
+from tvm_vx.quantization.plan import FULL_LEVELS, WIDE_LEVELS, LayerPlan, Plan, TensorPlan
 from tvm_vx.quantization.rounding.offsets import NOISE_LEFT
 from tvm_vx.quantization.rounding.weights import corrected, keeps_its_numbers, rounded_weights
 from tvm_vx.quantization.search.learned_rounding import LearnedRounding
@@ -20,7 +20,8 @@ from tvm_vx.quantization.search.solver import EXACT, NARROWER_LEVELS, REQUANTIZE
 from tvm_vx.quantization.statistics.format_groups import FormatGroup, FormatGroups, finite
 from tvm_vx.quantization.statistics.observation import Observed
 from tvm_vx.relay_passes.quantize.lower_per_channel import exact_form, is_per_channel, requantized
-from tvm_vx.target import Chip, cost
+from tvm_vx.target import Chip
+from tvm_vx.target.cost import rules
 from tvm_vx.target.cost.prices import board_of
 
 _LARGEST_MEAN = 1e29
@@ -52,7 +53,7 @@ class Space:
     ) -> None:
         """The layers among `exact` stay in fp32."""
         self._ties, self._observed, self._rounder, self._chip = ties, observed, rounder, chip
-        self.arrangement = Arrangement()
+        self.arrangement = Plan()
         self._noises: list[float] = []
         self._layer_plans: dict[tuple[str, str, int], LayerPlan] = {}
         self.layers: dict[str, list[Node]] = defaultdict(list)
@@ -134,7 +135,11 @@ class Space:
         wide_levels: Mapping[str, int] | None = None,
     ) -> Plan:
         """`wide` forces the precision of every widened tensor."""
-        plan = Plan(arrangement=self.arrangement, input_levels=self._observed.input_levels)
+        plan = Plan(
+            structure=self.arrangement.structure,
+            arrangement=self.arrangement.arrangement,
+            input_levels=self._observed.input_levels,
+        )
         widened = {unit.tie for unit, choice in decisions.items() if choice == WIDE}
         exact, in_int16 = exact or self.required, {tie for tie in self._ties.of.values() if tie.offset}
         for unit, choice in decisions.items():
@@ -201,27 +206,27 @@ class Space:
         graph, cycles = self._ties.graph, 0.0
         for node in unit.tie.nodes if unit.tie else ():
             if clip_limits(node):  # In uint8 it is free; otherwise only a convolution can take it in.
-                cycles += 0 if node.args[0].is_a(ops.Weighted) else cost.wide_clip(node.size)
+                cycles += 0 if node.args[0].is_a(ops.Weighted) else rules.wide_clip(node.size)
             elif not node.copies_values:
-                cycles += cost.wide_result(node.size, len(graph.users[node]))
+                cycles += rules.wide_result(node.size, len(graph.users[node]))
             elif not node.is_a(ops.Reshape):
-                cycles += cost.wide_copy(node.size)
-            cycles += sum(cost.wide_product(self._chip, x.products) for x in graph.users[node] if x.is_a(ops.Matmul))
+                cycles += rules.wide_copy(node.size)
+            cycles += sum(rules.wide_product(self._chip, x.products) for x in graph.users[node] if x.is_a(ops.Matmul))
             joins = [self._tie(user) for user in graph.users[node] if user.is_a(ops.Concat)]
             if any(tie and tie.pinned for tie in joins):  # It has to become wide there anyway.
-                cycles -= cost.conversion(3 * node.size)
+                cycles -= rules.conversion(3 * node.size)
             sums = [each for each in (node, *graph.users[node]) if each.is_a(ops.Add) and each.rank == 4]
-            cycles += sum(cost.wide_sum(each.size) for each in sums)
+            cycles += sum(rules.wide_sum(each.size) for each in sums)
         for layer in self.layers.get(unit.layer or "", ()):
-            cycles += cost.wide_layer(self._chip, layer.args[1].size, layer.products)
+            cycles += rules.wide_layer(self._chip, layer.args[1].size, layer.products)
             if max(layer.as_(ops.Windowed).strides) > 1:
-                cycles += cost.wide_stride(self._chip, layer.args[0].size)
-            cycles += 0 if unit.tie else cost.conversion(layer.args[0].size)
+                cycles += rules.wide_stride(self._chip, layer.args[0].size)
+            cycles += 0 if unit.tie else rules.conversion(layer.args[0].size)
         return cycles
 
     def _cycles_per_weight_bit(self, name: str) -> float:
         return sum(
-            cost.weight_bit(self._chip, layer.args[1].size, layer.products)
+            rules.weight_bit(self._chip, layer.args[1].size, layer.products)
             for layer in self.layers[name]
             if layer not in self._last
         )
@@ -234,7 +239,7 @@ class Space:
         for unit, activations, weights in zip(self.units, noises[::2], noises[1::2]):
             if unit.layer in self._per_channel:
                 nodes = self._per_channel[unit.layer]
-                rescaling = sum(cost.rescaling(node.size) for node in nodes)
+                rescaling = sum(rules.rescaling(node.size) for node in nodes)
                 unit.options = {
                     WIDE: (0, rescaling / (2 if exact_form(nodes[0]) == "split" else 1)),
                     REQUANTIZED: (weights, 0),
@@ -282,7 +287,7 @@ class Space:
     def cycles_in_uint8(self) -> float:
         nodes = [node for node in self._ties.names if not node.copies_values and not clip_limits(node)]
         layers = [(node.args[1].size, node.products) for node in nodes if node.is_a(ops.Weighted)]
-        return cost.uint8_model(self._chip, layers, (node.size for node in nodes))
+        return rules.uint8_model(self._chip, layers, (node.size for node in nodes))
 
     def beyond_16_bits(self, judge: PlanEvaluator) -> list[PrecisionVariable]:
         """A unit for each tensor and layer that could go from its widest format to fp32."""
@@ -290,7 +295,7 @@ class Space:
         for tie in dict.fromkeys(self._ties.of.values()):
             formats = {node: wide.tensors[self._ties.names[node]].format for node in tie.nodes}
             if rounded := {node: each for node, each in formats.items() if each and not node.is_a(ops.Weighted)}:
-                cycles = sum(cost.wide_result(node.size, 1) for node in rounded)
+                cycles = sum(rules.wide_result(node.size, 1) for node in rounded)
                 changes[PrecisionVariable(tie.names[0], tie)] = Change(rounded), cycles
         for name, nodes in self.layers.items():
             if given := wide.layers[name].input.format:
@@ -299,7 +304,7 @@ class Space:
                 change = Change(dict.fromkeys(nodes, stored) if stored else {}, dict.fromkeys(nodes, given), weights)
                 changes[PrecisionVariable(name, layer=name)] = (
                     change,
-                    sum(cost.float_layer(node.products) for node in nodes),
+                    sum(rules.float_layer(node.products) for node in nodes),
                 )
         noises = judge.sensitivities([change for change, _ in changes.values()])
         for (unit, (_, cycles)), noise in zip(changes.items(), noises):

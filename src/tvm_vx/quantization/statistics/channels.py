@@ -21,7 +21,7 @@ from tvm_vx.quantization.plan import Arrangement
 from tvm_vx.quantization.rounding.offsets import NOISE_LEFT
 from tvm_vx.relay_passes.quantize.balance import norm_before, scalable_sets
 from tvm_vx.relay_passes.quantize.group_channels import Chain, chains
-from tvm_vx.target import cost
+from tvm_vx.target.cost import rules
 
 # Other samples will reach this many deviations, even in a channel that these few left quiet.
 _DEVIATIONS = 3.5
@@ -202,7 +202,7 @@ class _NoiseModel:
 def plan_channels(reference: Interpreter, watch: Watch) -> Arrangement:
     graph = reference.graph
     sets = scalable_sets(graph)
-    long = {name: each for name, each in chains(graph).items() if cost.groups_can_pay(each.nodes[0].size)}
+    long = {name: each for name, each in chains(graph).items() if rules.groups_can_pay(each.nodes[0].size)}
     every = [*sets.values(), *(each.around for each in long.values())]
     nodes = {node for each in every for node in (*each.tensors, *each.readers, *(one.args[0] for one in each.makers))}
     seen = _observed(reference, watch, nodes)

@@ -11,6 +11,7 @@ from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir.graph import Graph
 from tvm_vx.package.ports import Port
+from tvm_vx.package.state import State
 from tvm_vx.quantization.interpreter import Interpreter, Watchers
 from tvm_vx.quantization.statistics.masks import Masks
 from tvm_vx.quantization.statistics.variations import Copy, Variations
@@ -53,25 +54,19 @@ def streamed(
     variations: Variations | None = None,
 ) -> Iterator[Run]:
     """Runs each sample and its copies, carrying the state that they lack, and yields each after `run` has had it."""
-    starts = {port.name: port.start() for port in ports if port.name in feeds}
-    resettable = {port.name: starts[port.name] for port in ports if port.internal}
-    state, copies_state, fitted = starts, starts, itertools.count()
-
-    def next_state(each: Run) -> Sample:
-        outputs = run(each)
-        return {name: outputs[at].copy() for name, at in feeds.items()}
-
+    state, copies_state, fitted = State.of(ports, feeds), State.of(ports, feeds), itertools.count()
+    resettable = {port.name: state.starts[port.name] for port in ports if port.internal}
     for number, given in enumerate(samples):
         _checked(given, number, masks.inputs if masks else ())
         # Users may reset state that lives inside the model before each sample, or never.
-        others = [state | resettable | given] if resettable and number else []
-        for sample in (*others, *(masks.padded(state | given, number) if masks else ())):
+        others = [state.completed(resettable | given)] if resettable and number else []
+        for sample in (*others, *(masks.padded(state.completed(given), number) if masks else ())):
             run(other := Run(number, sample))
             yield other
-        state = next_state(own := Run(number, state | given, given))
+        state.advance(run(own := Run(number, state.completed(given), given)))
         yield own
         for copy in variations.of(given, next(fitted)) if variations and not own.is_set_aside else ():
-            copies_state = next_state(varied := Run(number, copies_state | copy.sample, copy=copy))
+            copies_state.advance(run(varied := Run(number, copies_state.completed(copy.sample), copy=copy)))
             yield varied
 
 

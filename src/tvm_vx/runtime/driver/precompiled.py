@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tvm_vx.formats import Format
+from tvm_vx.package.manifest import Region, RegionTensor
 from tvm_vx.runtime.driver.process import Driver, GraphHandle
 
 
@@ -23,10 +23,10 @@ def for_simulator(files: Mapping[str, bytes], region: str) -> bytes | None:
     return files.get(simulator_member(region)) or files.get(member(region))
 
 
-def described(tensor: Mapping[str, Any]) -> dict[str, Any]:
+def described(tensor: RegionTensor) -> dict[str, Any]:
     """A region's input or output in OpenVX's terms."""
-    stored = Format.from_json(tensor["npu_format"]) if tensor.get("npu_format") else None
-    plain = {"dtype": tensor["dtype"], "sizes": list(reversed(tensor["shape"] or [1]))}
+    stored = tensor.npu_format
+    plain = {"dtype": tensor.dtype, "sizes": list(reversed(tensor.shape or (1,)))}
     if stored is None or stored.is_float:
         return plain
     if stored.dtype == "int16":
@@ -34,6 +34,5 @@ def described(tensor: Mapping[str, Any]) -> dict[str, Any]:
     return plain | {"affine": [stored.scale, stored.zero_point]}
 
 
-def open_binary(driver: Driver, name: str, binary: bytes, region: Mapping[str, Any]) -> GraphHandle:
-    """`region` lists the graph's "inputs" and "outputs" as the manifest does."""
-    return driver.load(name, binary, [*map(described, region["inputs"])], [*map(described, region["outputs"])])
+def open_binary(driver: Driver, binary: bytes, region: Region) -> GraphHandle:
+    return driver.load(region.name, binary, [*map(described, region.inputs)], [*map(described, region.outputs)])

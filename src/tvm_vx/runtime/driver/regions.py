@@ -7,7 +7,6 @@ import logging
 import platform
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from tvm_vx.destinations import SEAL, sealed
 from tvm_vx.errors import DriverError, SdkError
@@ -34,8 +33,8 @@ def library_sources(sources: dict[str, bytes]) -> dict[str, bytes]:
 class Regions:
     def __init__(self, package: Package, sdk: Sdk, simulated: bool, driver_log: PathLike | None = None) -> None:
         self._package, self._sdk, self._driver_log = package, sdk, driver_log
-        self._entries: dict[str, dict[str, Any]] = {entry["name"]: entry for entry in package.manifest["regions"]}
-        self._simulator_id = package.manifest["simulator_id"] if simulated else None
+        self._entries = {entry.name: entry for entry in package.manifest.regions}
+        self._simulator_id = package.manifest.simulator_id if simulated else None
         self._sources = package.folder("regions")
         # A board's driver puts cycles in the log only for a graph that it compiles and keeps.
         self._uses_cache = driver_log is None or simulated
@@ -47,7 +46,7 @@ class Regions:
         self._driver = self._start()
         if not simulated:
             try:
-                board.check_chip(self._driver.chip_id(), package.target, package.manifest["simulator_id"])
+                board.check_chip(self._driver.chip_id(), package.target, package.manifest.chip_model)
             except SdkError:
                 self.close()
                 raise
@@ -58,16 +57,14 @@ class Regions:
             self._simulator_id,
             for_a_board=for_a_board,
             cycles=self._driver_log is not None and (for_a_board or not self._simulator_id),
-            memory=sum(entry["memory"] for entry in self._entries.values()),
+            memory=sum(entry.memory for entry in self._entries.values()),
             listener=self._log.append if self._driver_log else None,
         )
 
     @property
     def _prelinked(self) -> bytes | None:
-        builds = [] if self._simulator_id else self._package.manifest["builds"]
-        found = (
-            self._package.files.get(f"{each['folder']}/regions.so") for each in builds if runs_here(each["triple"])
-        )
+        builds = [] if self._simulator_id else self._package.manifest.builds
+        found = (self._package.files.get(f"{each.folder}/regions.so") for each in builds if runs_here(each.triple))
         return next(filter(None, found), None)
 
     @property
@@ -91,7 +88,7 @@ class Regions:
     def _exported(self, name: str) -> bytes:
         """The simulator gets the board's NBG wherever it can run that, and its log has the board's schedule."""
         library, symbol = self._library(), f"{name}_create"
-        runs_the_boards = self._package.manifest["simulates_its_nbgs"]
+        runs_the_boards = self._package.manifest.simulates_its_nbgs
         if self._simulator_id and (runs_the_boards or self._driver_log):
             with self._start(for_a_board=True) as compiler:
                 content = compiler.export(compiler.open(name, library, symbol))
@@ -108,7 +105,7 @@ class Regions:
         shared = (
             content for file, content in self._sources.items() if file.endswith(".h") or file.startswith(f"{name}.")
         )
-        key = digest(chip, self._sdk.version, str(self._package.manifest["simulates_its_nbgs"]), *shared)
+        key = digest(chip, self._sdk.version, str(self._package.manifest.simulates_its_nbgs), *shared)
         path = cache_root() / "graphs" / f"{key}.nb"
         with contextlib.suppress(OSError):
             checksum, _, content = path.read_bytes().partition(b"\n")
@@ -125,9 +122,9 @@ class Regions:
         if not stored:
             return None
         obstacle, details = board.SIMULATORS_NBG, ""
-        if is_simulated or self._package.manifest["nbgs_suit_a_board"]:
+        if is_simulated or self._package.manifest.nbgs_suit_a_board:
             try:
-                return precompiled.open_binary(self._driver, name, stored, self._entries[name])
+                return precompiled.open_binary(self._driver, stored, self._entries[name])
             except SdkError as error:
                 obstacle, details = board.rejection(stored), f"\n{error}"
         if not self._can_build:
@@ -146,7 +143,7 @@ class Regions:
             return graph
         if self._uses_cache:
             try:
-                return precompiled.open_binary(self._driver, name, self.binary(name), self._entries[name])
+                return precompiled.open_binary(self._driver, self.binary(name), self._entries[name])
             except DriverError:
                 log.warning("The driver could not precompile %s, so its graph is not cached.", name)
                 self._uses_cache = False
@@ -167,11 +164,11 @@ class Regions:
             self._graph(name)
 
     def input_count(self, name: str) -> int:
-        return len(self._entries[name]["inputs"])
+        return len(self._entries[name].inputs)
 
     def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
         graph = self._graph(name)
-        outputs = [(tuple(each["shape"]), each["dtype"]) for each in self._entries[name]["outputs"]]
+        outputs = [(each.shape, each.dtype) for each in self._entries[name].outputs]
         self.latest[name] = self._driver.run(graph, inputs, outputs)
         return self.latest[name]
 

@@ -7,16 +7,13 @@ import logging
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from tvm_vx.errors import InputError, SdkError, first_line
@@ -185,32 +182,12 @@ def install(source: PathLike | None = None) -> Sdk:
     return require()
 
 
-def _pip() -> list[str]:
-    """An environment that uv made has no pip. Python carries one as a wheel, and uv can fetch one."""
-    if find_spec("pip"):
-        return [sys.executable, "-m", "pip"]
-    folders = (sysconfig.get_config_var("WHEEL_PKG_DIR"), Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled"))
-    if wheel := next((path for folder in folders if folder for path in Path(folder).glob("pip-*.whl")), None):
-        return [sys.executable, str(wheel / "pip")]
-    if uv := shutil.which("uv"):
-        return [uv, "tool", "run", "pip"]
-    raise SdkError(
-        "Neither pip nor uv is here to download the SDK. Install one, or fetch the wheel of "
-        f"acuitylite {WHEEL_VERSION} for Python 3.12 elsewhere, then: vxc sdk install --from WHEEL"
-    )
-
-
-def _with_uvs_index() -> dict[str, str]:
-    index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
-    return {**({"PIP_INDEX_URL": index} if index else {}), **os.environ}
-
-
 def _download(folder: Path) -> Path:
     log.info("Downloading acuitylite %s (235 MB) with pip", WHEEL_VERSION)
     options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version", "3.12"]
     wanted = f"acuitylite=={WHEEL_VERSION}"
-    command = [*_pip(), "download", *options, "--dest", str(folder), wanted]
-    result = subprocess.run(command, capture_output=True, text=True, check=False, env=_with_uvs_index())
+    command = [sys.executable, "-m", "pip", "download", *options, "--dest", str(folder), wanted]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     wheel = next(folder.glob("*.whl"), None)
     if result.returncode or wheel is None:
         cause = (result.stderr.strip().splitlines() or ["no output"])[-1]

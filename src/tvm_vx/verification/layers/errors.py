@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from tvm_vx.formats import Array, decibels
+from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, Rule
 from tvm_vx.quantization.interpreter import Interpreter, Kernels, execute
@@ -17,6 +17,7 @@ from tvm_vx.quantization.statistics.format_groups import wanted_ranges
 from tvm_vx.relay_passes.quantize.lower_per_channel import requantized
 from tvm_vx.relay_passes.quantize.quantize import Quantizer
 from tvm_vx.runtime.inputs.samples import Sample
+from tvm_vx.verification.measure.values import MOMENTS, moments, varying_db
 from tvm_vx.verification.result import LayerAccuracy
 
 _COMPARED_VALUES = 1 << 16
@@ -53,12 +54,12 @@ class _Pair:
         """What leaves each source layer, with the node of `graph` that it stands for."""
 
     def powers(self, node: Node, ideal: Array, got: Array) -> Array:
-        """Signal and noise. A value past the point where its users saturate is as good as the point itself."""
+        """For `varying_db`. A value past the point where its users saturate is as good as the point itself."""
         ideal, got = (
             np.nan_to_num(np.clip(each, *self._wanted[node]), posinf=0, neginf=0).astype(np.float64)
             for each in (ideal, got)
         )
-        return np.array([np.sum(ideal**2), np.sum((ideal - got) ** 2)])
+        return moments(ideal, got)
 
 
 def _some(values: Array) -> Array:
@@ -67,15 +68,13 @@ def _some(values: Array) -> Array:
     return values.reshape(-1)[::stride]
 
 
-def accumulated_errors(
-    graph: Graph, plan: Plan, fallback: str, samples: Iterable[Sample], kernels: Kernels
-) -> dict[str, float]:
+def accumulated_errors(graph: Graph, plan: Plan, fallback: str, samples: Iterable[Sample]) -> dict[str, float]:
     """The decibels after each source layer, from some of its values, which takes little memory."""
-    pair, ideals = _Pair(graph, plan, fallback), dict[Node, Array]()
+    pair, ideals, kernels = _Pair(graph, plan, fallback), dict[Node, Array](), Kernels()
     reference, twin = (
         Interpreter(each, kernels, True, reuse_buffers=True) for each in (pair.exact_graph, pair.rough_graph)
     )
-    sums: dict[str, Array] = defaultdict(lambda: np.zeros(2))
+    sums: dict[str, Array] = defaultdict(lambda: np.zeros(MOMENTS))
 
     def keep(node: Node) -> None:
         ideals[node] = _some(reference[node]).copy()
@@ -88,16 +87,14 @@ def accumulated_errors(
     for sample in samples:
         reference.run(sample, keeping)
         twin.run(sample, tallying)
-    return {name: decibels(*powers) for name, powers in sums.items()}
+    return {name: varying_db(powers) for name, powers in sums.items()}
 
 
-def layer_errors(
-    graph: Graph, plan: Plan, fallback: str, samples: Iterable[Sample], kernels: Kernels
-) -> list[LayerAccuracy]:
+def layer_errors(graph: Graph, plan: Plan, fallback: str, samples: Iterable[Sample]) -> list[LayerAccuracy]:
     """Worst first."""
-    pair = _Pair(graph, plan, fallback)
+    pair, kernels = _Pair(graph, plan, fallback), Kernels()
     reference, twin = Interpreter(pair.exact_graph, kernels, read_only=True), Interpreter(pair.rough_graph, kernels)
-    sums: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros((2, 2)))
+    sums: dict[tuple[str, str], Array] = defaultdict(lambda: np.zeros((2, MOMENTS)))
 
     def tally(end: Node, row: int) -> None:
         node = pair.ends[end]
@@ -113,5 +110,5 @@ def layer_errors(
             if node in pair.ends:
                 tally(node, 0)
                 twin[node][...] = reference[pair.exact[pair.ends[node]]]
-    rows = [LayerAccuracy(*key, decibels(*own), decibels(*so_far)) for key, (own, so_far) in sums.items()]
+    rows = [LayerAccuracy(*key, varying_db(own), varying_db(so_far)) for key, (own, so_far) in sums.items()]
     return sorted(rows, key=lambda row: row.own_db)

@@ -114,14 +114,14 @@ def _has_the_same_twin(package: Package, rebuilt: Rebuilt, samples: Sequence[Sam
 
 def _complaint(package: Package, rebuilt: Rebuilt, samples: Sequence[Sample], device: str) -> str | None:
     differing = _first_difference(package, rebuilt)
-    on_the_cpu = package.target == "llvm" or bool(package.manifest["fallbacks"])
+    on_the_cpu = package.target == "llvm" or bool(package.manifest.fallbacks)
     # Another release may spell the same numbers in other calls, which the twin then shows.
     if (differing and device != "cpu") or (
         (differing or on_the_cpu) and not _has_the_same_twin(package, rebuilt, samples)
     ):
         where = f", first at the layer '{differing}'" if differing else ""
         return f"the package is not what this model compiles to{where}; compile it again"
-    if device == "sim" and (found := rebuilt.first_departure(samples[0])):
+    if device == "sim" and (found := rebuilt.first_mismatch(samples[0])):
         return f"the simulator leaves the twin at '{found.name}', by {found.steps:g} steps of {found.format}"
     return None
 
@@ -130,7 +130,7 @@ def check_layers(
     package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample], device: str
 ) -> LayerCheck:
     """`samples` hold every input, and `runtime` is traced."""
-    twin, checked = Interpreter(rebuilt.quantized, rebuilt.kernels), 0
+    twin, checked = Interpreter(rebuilt.quantized.graph, rebuilt.kernels), 0
     for sample in samples:
         runtime.reset()
         first = sample | {port.name: port.start() for port in package.all_inputs if port.internal}

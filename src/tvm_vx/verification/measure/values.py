@@ -2,14 +2,28 @@
 
 import numpy as np
 
-from tvm_vx.formats import Array
+from tvm_vx.formats import Array, decibels
 from tvm_vx.verification.measure.columns import LEAST_MASK, columns_of, masked
 from tvm_vx.verification.measure.readings import Reading
 
 # Fewer values than this have no variance to speak of, and are judged against their size.
 _LEAST_VALUES = 3
+MOMENTS = 4
 _LISTED_RUNS = 4
 _SCORE_OF_A_SAMPLE, _SCORE_OF_A_VALUE = 0.5, 0.05
+
+
+def moments(expected: Array, got: Array) -> Array:
+    """What `varying_db` needs of some values. Those of more values add up."""
+    return np.array([expected.size, np.sum(expected), np.sum(expected**2), np.sum((expected - got) ** 2)], np.float64)
+
+
+def varying_db(summed: Array) -> float:
+    """For values that are one part. As in `Values`, an offset is no signal, unless nothing else is there."""
+    count, total, power, noise = summed
+    variation = power - total**2 / max(count, 1)
+    varies = count >= _LEAST_VALUES and variation > 1e-12 * power
+    return decibels(variation if varies else power, noise)
 
 
 def _place(members: Array) -> str:

@@ -10,19 +10,19 @@ from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import Package
+from tvm_vx.package.state import State
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.runtime.inputs.samples import Batch, Sample
 from tvm_vx.verification.measure.readings import Ranking
-from tvm_vx.verification.rebuilt import Rebuilt, frozen_inputs
+from tvm_vx.verification.rebuilt import Rebuilt
 from tvm_vx.verification.sources.runtimes import SourceRuntime, failures_of, source_runtime
 
 
 def for_the_source(package: Package, sample: Sample) -> Sample:
     """With the frozen inputs, and with a camera's frame preprocessed on the host."""
-    if (package.manifest.get("preprocessing") or {}).get("camera"):
-        name = package.preprocessing.port.name
-        sample = sample | {name: package.preprocessing.for_source(sample[name])}
-    return frozen_inputs(package) | sample
+    if (photos := package.manifest.preprocessing) and photos.camera:
+        sample = sample | {photos.port.name: photos.for_source(sample[photos.port.name])}
+    return package.frozen_inputs | sample
 
 
 @dataclass
@@ -40,8 +40,7 @@ class Source:
 
             return PyTorch(self.program)
         manifest = self.package.manifest
-        part = {"cut_after": manifest.get("cut_after", ()), "signature": manifest.get("signature")}
-        return source_runtime(self.path, **part, **settings)
+        return source_runtime(self.path, cut_after=manifest.cut_after, signature=manifest.signature, **settings)
 
     def _visible(self, outputs: Sample) -> list[Array]:
         for port in self.package.outputs:
@@ -57,20 +56,20 @@ class Source:
         return [outputs[port.name] for port in self.package.outputs]
 
     def _each(self, runtime: SourceRuntime) -> Iterator[list[Array]]:
-        package, feeds = self.package, self.package.manifest["state"]
-        if set(runtime.inputs) != {*frozen_inputs(package), *(port.name for port in package.inputs)}:
+        package = self.package
+        if set(runtime.inputs) != {*package.frozen_inputs, *(port.name for port in package.inputs)}:
             raise InputError(
                 f"'{self.path}' has the inputs {runtime.inputs}, which are not the package's. Give "
                 "the model that it was compiled from."
             )
-        state = starts = {port.name: port.start() for port in package.inputs if port.name in feeds.values()}
+        state = State.of(package.inputs, {given: made for made, given in package.manifest.state.items()})
         for sample in self.batch:
             with failures_of(runtime.name, self.path):
                 if self.reset_state:
-                    state = starts
+                    state.reset()
                     runtime.reset()
-                outputs = runtime.run(state | for_the_source(package, sample))
-                state = {given: outputs[made] for made, given in feeds.items() if given in starts}
+                outputs = runtime.run(state.completed(for_the_source(package, sample)))
+                state.advance(outputs)
             yield self._visible(outputs)
 
     def run(self, runtime: SourceRuntime) -> Iterator[list[Array]]:
@@ -87,13 +86,14 @@ class Source:
 
     def rankings(self, rebuilt: Rebuilt) -> Iterator[dict[int, Array]]:
         """The source runtime gives only an ArgMax's choice, so our float graph tells how near each tie was."""
-        graph, model = rebuilt.compilation.real_graph, rebuilt.compilation.model
+        graph, model = rebuilt.planned.graph, rebuilt.imported.model
         visible = graph.outputs[: len(self.package.outputs)]
         if not (found := {at: ranking for at, node in enumerate(visible) if (ranking := Ranking.of(node))}):
             yield from itertools.repeat({})
         reference = Interpreter(graph, rebuilt.kernels)
-        state = starts = {port.name: port.start() for port in model.inputs if port.name in model.feeds}
+        state = State.of(model.inputs, model.feeds)
         for sample in self.batch:
-            outputs = reference.run((starts if self.reset_state else state) | sample)
-            state = {name: outputs[at].copy() for name, at in model.feeds.items()}
+            if self.reset_state:
+                state.reset()
+            state.advance(reference.run(state.completed(sample)))
             yield {at: ranking.rows(reference[ranking.values]) for at, ranking in found.items()}

@@ -85,7 +85,7 @@ def test_a_softmax_keeps_the_fine_steps_of_large_int16_logits(net):
 
 def test_a_tall_column_of_too_many_bytes_falls_back(net):
     y = net.Conv(net.input(1, 1, 33_000, 1), net.weights(1, 1, 3, 1))
-    assert "65,535 bytes" in planned(net, y, 1, "t527", "int16", "int16").fallbacks[0]["reason"]
+    assert "65,535 bytes" in planned(net, y, 1, "t527", "int16", "int16").fallbacks[0].reason
 
 
 def test_a_strided_scaling_of_one_plane_stays_out_of_software(net):

@@ -1,0 +1,185 @@
+"""What a package says of itself. The fields are the keys of `manifest.json`, which users' scripts may read."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Optional, TypedDict
+
+import numpy as np
+
+from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.formats import Array, Format
+from tvm_vx.package.ports import Port
+from tvm_vx.package.preprocessing import Preprocessing
+from tvm_vx.package.program import Program
+from tvm_vx.package.state import feeds_of
+
+FORMAT_VERSION = 3
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    name: str
+    format: str
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    precision: str = "auto"
+    opt_level: int = 2
+    disabled_pass: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FrozenInput:
+    dtype: str
+    value: Any
+
+    @property
+    def array(self) -> Array:
+        return np.array(self.value, self.dtype)
+
+
+@dataclass(frozen=True)
+class Build:
+    """CPU code for one kind of machine."""
+
+    folder: str
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RegionTensor:
+    shape: tuple[int, ...]
+    dtype: str
+    npu_format: Optional[Format]
+
+
+@dataclass(frozen=True)
+class Region:
+    name: str
+    runs: int
+    """In one inference."""
+    memory: int
+    inputs: list[RegionTensor]
+    outputs: list[RegionTensor]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node of the source model."""
+
+    name: str
+    op: str
+    device: str
+    format: str
+    macs: int
+    cpu_macs: int
+    cpu_elements: int
+    steps: Optional[int]
+    inputs: list[str]
+    sqnr_db: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Fallback:
+    node: str
+    op: str
+    reason: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Calibration:
+    method: str
+    min_sqnr: float
+    sqnr_db: float
+    reached: bool = True
+    worst_part: str = ""
+    set_aside: int = 0
+    doubt: Optional[str] = None
+    detections: Optional[dict[str, Any]] = None
+    task_score: Optional[float] = None
+
+
+class StoredEstimate(TypedDict):
+    """`inspect --json` has the same keys."""
+
+    latency_ms: dict[str, float]
+    latency_basis: str
+    latency_scaled: bool
+    memory_bytes: int
+    work: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """One way to call a package. All share its regions, its CPU code and its weights."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    """Both include the state that the model keeps inside itself."""
+    state: dict[str, str]
+    """For each output that is an input's next value, that input's name."""
+    program: Program
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    producer: str
+    model: SourceModel
+    target: str
+    simulator_id: Optional[str]
+    inputs: list[Port]
+    outputs: list[Port]
+    state: dict[str, str]
+    program: Program
+    """These four are the entry point that is used unless another is named."""
+    regions: list[Region]
+    nbgs_suit_a_board: bool
+    simulates_its_nbgs: bool
+    entry_point: str = MAIN
+    other_entry_points: dict[str, EntryPoint] = field(default_factory=dict)
+    called_back: tuple[str, ...] = ()
+    """The regions that the CPU code calls by itself, and not the program."""
+    builds: list[Build] = field(default_factory=list)
+    options: CompileOptions = field(default_factory=CompileOptions)
+    frozen: dict[str, FrozenInput] = field(default_factory=dict)
+    signature: Optional[str] = None
+    cut_after: tuple[str, ...] = ()
+    choices: list[tuple[str, ...]] = field(default_factory=list)
+    """What is decided, for which layers, and the option that was taken."""
+    layers: list[Layer] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    calibration: Optional[Calibration] = None
+    input_ranges: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    input_limits: dict[str, list[Any]] = field(default_factory=dict)
+    """Infinity is text."""
+    preprocessing: Optional[Preprocessing] = None
+    notes: list[str] = field(default_factory=list)
+    estimate: Optional[StoredEstimate] = None
+
+    @property
+    def feeds(self) -> dict[str, int]:
+        return feeds_of(self.state, self.outputs)
+
+    @property
+    def chip_model(self) -> str:
+        """The simulator id, for a caller that knows there is an NPU."""
+        assert self.simulator_id is not None
+        return self.simulator_id
+
+    @property
+    def entry_points(self) -> dict[str, EntryPoint]:
+        usual = EntryPoint(self.inputs, self.outputs, self.state, self.program)
+        return {self.entry_point: usual, **self.other_entry_points}
+
+    def at(self, entry_point: str) -> "Manifest":
+        """The same package, with this entry point as the usual one."""
+        others = self.entry_points
+        if entry_point not in others:
+            raise InputError(f"The package has no entry point '{entry_point}'. {choices_hint(entry_point, others)}")
+        chosen = others.pop(entry_point)
+        return replace(self, **vars(chosen), entry_point=entry_point, other_entry_points=others)

@@ -1,0 +1,64 @@
+"""From compared outputs to a pass or a failure."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tvm_vx.options import Unstated
+from tvm_vx.package.ports import Port
+from tvm_vx.tasks.detect import average_precision
+from tvm_vx.verification.outputs import ComparedPart, OutputComparison
+from tvm_vx.verification.result import DetectionVerdict, LayerCheck, OutputAccuracy, PartVerdict
+
+# Two results that each round in their own way differ by chance, and by this much more on a few samples.
+_ABOUT_AS_CLOSE_DB = 6.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outputs: list[OutputAccuracy]
+    detections: DetectionVerdict | None
+    layer_check: LayerCheck | None
+
+
+def _is_about_as_close(part: ComparedPart, parts: Sequence[ComparedPart]) -> bool:
+    """Whether the source runtime's own kernel sets agree little better."""
+    spreads = [part.spread]
+    if part.accuracy.decisions:
+        # They are few, so one kernel set may flip none where another flips some. They may be as far off as values.
+        spreads.append(next(each.spread for each in parts if each.output == part.output))
+    known = [each for each in spreads if each is not None]
+    return bool(known) and part.accuracy.sqnr_db >= min(known) - _ABOUT_AS_CLOSE_DB
+
+
+def _finds_about_as_much(found: DetectionVerdict) -> bool:
+    if found.source_score is None:
+        return False
+    ours, theirs = map(average_precision.as_decibels, (found.score, found.source_score))
+    return ours >= theirs - _ABOUT_AS_CLOSE_DB
+
+
+def _part_verdict(part: ComparedPart, passed: bool) -> PartVerdict:
+    found = part.accuracy
+    return PartVerdict(found.part, found.sqnr_db, passed, found.decisions, found.flipped, part.spread)
+
+
+def verdict_on(
+    compared: OutputComparison, ports: Sequence[Port], floor: float, check_layers: Callable[[], LayerCheck]
+) -> Verdict:
+    """A quantized model that falls short only as its own runtime does is judged by its layers."""
+    detections = compared.detections()
+    parts = compared.parts(spares_the_head=bool(detections) and isinstance(floor, Unstated))
+    low = [each for each in parts if each.accuracy.sqnr_db < floor and not each.is_spared]
+    excuses = [_is_about_as_close(each, parts) for each in low]
+    if detections and not detections.passed:
+        excuses.append(_finds_about_as_much(detections))
+    layer_check = check_layers() if excuses and all(excuses) else None
+    if layer_check and layer_check.complaint is None:
+        low, detections = [], replace(detections, passed=True) if detections else None
+
+    outputs = []
+    for at, (port, whole) in enumerate(zip(ports, compared.wholes)):
+        verdicts = [_part_verdict(each, each not in low) for each in parts if each.output == at]
+        worst = min((part.sqnr_db for part in verdicts), default=whole.overall.total)
+        outputs.append(OutputAccuracy(port.name, worst, whole.largest_error, whole.overall.total, verdicts))
+    return Verdict(outputs, detections, layer_check)

@@ -1,0 +1,194 @@
+"""Break-even points at which a lowering or a pass changes its form, before there is a graph to price."""
+
+from collections.abc import Iterable
+
+from tvm_vx.target.chips import Chip
+from tvm_vx.target.cost.prices import board_of
+
+_BYTES_PER_CYCLE = 3.8
+# The vendor's model charges the shader for bytes alone. Where choices are compared, each operation costs this
+# much more to start, and its arithmetic runs at this many operations a cycle.
+_SHADER_START = 2_400
+_SHADER_CALL = 500 + _SHADER_START
+_TP_TABLE_CALL = 1_500
+_TP_COPY_CALL = 3_000
+# What the model's TP cycles are worth on a board: it counts a copy once for each core, and too little for a transpose.
+_TP_COPY_SHARE, _TP_TRANSPOSE_SHARE = 0.25, 1.5
+_SHADER_PRODUCTS_PER_CYCLE = 4.2
+_GRAPH_RUN = 60_000
+
+# Break-even points, each in the unit that its name gives.
+_ELEMENTS_SOONER_ON_THE_SHADER = 2_048
+_ELEMENTS_PER_COPY_START = 5_000
+_OUTPUTS_RESCALED_PER_NN_CALL = 1_500
+_WEIGHTS_PER_NN_CALL = 4_096
+_WEIGHTS_PER_TWO_TRANSPOSES = 32_768
+_WEIGHTS_WORTH_JOINING = 16_384
+_CPU_OPERATIONS_PER_GRAPH_RUN = 50_000
+_SLICES_PER_GATHER = 16
+_OUTPUTS_RESCALED_ON_THE_CHIP = 90_000
+_OUTPUTS_WORTH_A_RUN = 16_384
+_CHANNELS_RESCALED_TOGETHER = 96
+_CHANNELS_RESCALED_CHEAPLY = 8
+_PIXELS_WORTH_A_LAYER = 16_384
+_LARGEST_POOL_AS_A_KERNEL = 64
+
+
+# Placement
+
+
+def offloading_pays(operations: int, exchanged_elements: int) -> bool:
+    """Whether sparing the CPU this much elementwise work is worth a graph run of its own."""
+    return operations > _CPU_OPERATIONS_PER_GRAPH_RUN + exchanged_elements
+
+
+# The forms of an operator
+
+
+def sooner_on_the_shader(chip: Chip, elements: int) -> bool:
+    """Whether the shader moves this many elements before the TP engine has started."""
+    return not chip.stream_processor and elements <= _ELEMENTS_SOONER_ON_THE_SHADER
+
+
+def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool:
+    """Whether to spare the shader a start. With few elements, the start is all that a conversion costs."""
+    few = elements <= _ELEMENTS_SOONER_ON_THE_SHADER
+    return few and (given, made) == ("float16", "uint8") and not chip.stream_processor
+
+
+def prefers_native_deconv(chip: Chip) -> bool:
+    """A stream processor weaves a transposed layer's phases slowly."""
+    return chip.stream_processor
+
+
+def fusing_cells_pays(chip: Chip, is_lstm: bool) -> bool:
+    """One call for a recurrent cell spares the shader most of its starts, but takes its sums in fp16.
+
+    An NN engine that cannot write them would need int16 layers and a conversion after each. A stream processor
+    runs an unrolled GRU with no shader at all, so its two calls a step would win only if those are cheap.
+    """
+    return chip.writes_fp16 and (is_lstm or not chip.stream_processor)
+
+
+def copied_elements(copies: int, elements: int) -> int:
+    """The cost of moving a tensor in this many pieces, as the elements that one long copy would move meanwhile."""
+    return copies * _ELEMENTS_PER_COPY_START + elements
+
+
+def slices_beat_a_gather(slices: int) -> bool:
+    """Slices and a concat copy nothing, but each is a call."""
+    return slices <= _SLICES_PER_GATHER
+
+
+def stride_overheads(chip: Chip, products: int, weights: int, inputs: int, outputs: int) -> dict[str, float]:
+    """For each form of a strided convolution. Pooling does four times the work; the others copy the input."""
+    work, waiting = products / chip.macs_per_cycle, weights / _BYTES_PER_CYCLE
+    return {
+        "native": _TP_COPY_SHARE * (_TP_COPY_CALL + 2 * inputs),
+        "pool": max(4 * work, waiting) - max(work, waiting) + 0.6 * outputs,
+        "space_to_depth": _TP_TRANSPOSE_SHARE * (_TP_COPY_CALL + inputs / 4) + 0.8 * work,
+    }
+
+
+def splitting_beats_rescaling(layers: int, outputs: int) -> bool:
+    return (layers - 1) * _OUTPUTS_RESCALED_PER_NN_CALL < outputs
+
+
+def channels_rescaled_together(chip: Chip, channels: int, pixels: int, separable: bool) -> int:
+    """How many of a layer's channels one convolution should multiply back, or 0 where the shader does it sooner.
+
+    The driver keeps a chain of convolutions on the chip tile by tile, but sends the shader's large operands to DDR.
+    The multiplying convolution's work grows with the square of its channels. A channel on its own needs none, which
+    pays if it is large and the layer is `separable`: each channel reads only its own input, with no stride.
+    """
+    if chip.stream_processor or channels * pixels <= _OUTPUTS_RESCALED_ON_THE_CHIP:
+        return 0
+    alone = separable and pixels >= _PIXELS_WORTH_A_LAYER and channels > _CHANNELS_RESCALED_CHEAPLY
+    return 1 if alone else _CHANNELS_RESCALED_TOGETHER
+
+
+def runs_beat_the_shader(runs: int, outputs: int) -> bool:
+    return runs * _OUTPUTS_WORTH_A_RUN <= outputs
+
+
+def groups_can_pay(outputs: int) -> bool:
+    """Whether running a layer's channels in groups costs less than running it in 16 bits."""
+    return outputs >= _OUTPUTS_WORTH_A_RUN
+
+
+def pools_cheaply(window: int) -> bool:
+    """The driver makes a larger window into one dense layer for each channel."""
+    return window <= _LARGEST_POOL_AS_A_KERNEL
+
+
+def merging_rows_pays(layers: int, weights: int) -> bool:
+    """Layers that share their weights read them once, but more than one row needs a transpose on each side."""
+    return (layers - 1) * (weights + _WEIGHTS_PER_NN_CALL) > _WEIGHTS_PER_TWO_TRANSPOSES
+
+
+def joining_directions_pays(recurrent_weights: int) -> bool:
+    """Whether a step's fixed costs outweigh the zeros that one layer for both directions adds to the weights."""
+    return recurrent_weights <= _WEIGHTS_WORTH_JOINING
+
+
+# Precision: what each thing costs in 16 bits beyond its cost in uint8
+
+
+def wide_clip(elements: int) -> float:
+    return _TP_TABLE_CALL + _TP_COPY_SHARE * 1.2 * elements
+
+
+def wide_result(elements: int, readers: int) -> float:
+    return 50 + elements * (1 + readers) / 2 / _BYTES_PER_CYCLE
+
+
+def wide_sum(elements: int) -> float:
+    """The NN engine adds two images in uint8. With either one wider, the shader has to."""
+    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
+
+
+def wide_copy(elements: int) -> float:
+    return elements / 2 / _BYTES_PER_CYCLE
+
+
+def wide_layer(chip: Chip, weights: int, products: int) -> float:
+    return 1.1 * weights / _BYTES_PER_CYCLE + 4 * products / chip.macs_per_cycle
+
+
+def wide_product(chip: Chip, products: int) -> float:
+    """Of two computed tensors. Where the shader multiplies them anyway, their width makes little difference."""
+    on_nn = board_of(chip.name).nn_matmuls
+    if "int16" in on_nn:
+        return 3 * products / chip.macs_per_cycle
+    return products / _SHADER_PRODUCTS_PER_CYCLE if on_nn else 0
+
+
+def wide_stride(chip: Chip, inputs: int) -> float:
+    """The NN engine strides by itself only in uint8. Otherwise the input is reshuffled, and read from DDR again."""
+    return 0 if chip.native_strides else _TP_COPY_SHARE * 3.2 * inputs + 2 * inputs / _BYTES_PER_CYCLE
+
+
+def conversion(elements: int) -> float:
+    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
+
+
+def rescaling(outputs: int) -> float:
+    """Of a layer with a scale for each channel, whose sums the shader multiplies back."""
+    return _SHADER_CALL + 3 * outputs / _BYTES_PER_CYCLE
+
+
+def weight_bit(chip: Chip, weights: int, products: int) -> float:
+    """What one bit less in each weight saves. Only a layer that waits for its weights gains."""
+    reading, computing = weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle
+    return reading / 8 if chip.compresses_weights and weights >= _WEIGHTS_PER_NN_CALL and reading > computing else 0
+
+
+def float_layer(products: int) -> float:
+    """Only the shader convolves in floating point."""
+    return _SHADER_CALL + products / _SHADER_PRODUCTS_PER_CYCLE
+
+
+def uint8_model(chip: Chip, layers: Iterable[tuple[int, int]], results: Iterable[int]) -> float:
+    """One inference, from each layer's weights and products and the size of every tensor that is computed."""
+    waiting = sum(max(weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle) for weights, products in layers)
+    return _GRAPH_RUN + waiting + sum(map(conversion, results))
