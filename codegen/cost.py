@@ -4,12 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tvm_vx.codegen.npu.graph import NpuGraph
-from tvm_vx.codegen.npu.lower_region import lower_region
+from tvm_vx.codegen.npu.graph_builder import OPS, Refusal
+from tvm_vx.codegen.npu.lower_region import lower_piece, lower_region
 from tvm_vx.codegen.partition.regions import Partitioned
 from tvm_vx.ir import ops
+from tvm_vx.ir.builders.decomposition import decomposed
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 from tvm_vx.target.cost.estimate import Estimate
+from tvm_vx.target.cost.prices import board_of
 from tvm_vx.target.cost.schedule import Block
 from tvm_vx.target.cost.work import Work
 
@@ -43,3 +46,17 @@ def estimate_of(
     graphs = graphs or {name: lower_region(region, chip) for name, region in parts.regions.items()}
     cpu_layers = {source: cpu_work(nodes) for source, nodes in by_source(parts.fallbacks).items()}
     return Estimate(chip, graphs, region_runs(parts.main), cpu_layers, converted, schedules)
+
+
+def graph_run_cycles(chip: Chip) -> float:
+    return board_of(chip.name).cautious_cycles({"graph_run": 1})
+
+
+def piece_cycles(piece: Graph, chip: Chip) -> float:
+    """What a piece adds to the region that it is in. If the NPU refuses it, it cuts that region in two."""
+    try:
+        lowered = lower_piece(decomposed(piece, keep=OPS), chip)
+    except Refusal:
+        on_the_cpu = cpu_work([node for node in piece.nodes if node.args])
+        return graph_run_cycles(chip) + board_of(chip.name).cautious_cycles(on_the_cpu)
+    return Estimate(chip, {"piece": lowered}, {"piece": 1}).cautious_cycles - graph_run_cycles(chip)

@@ -1,1 +1,1 @@
-"""Kernels for TVM's LLVM target, which runs the twin, calibration and whatever the NPU cannot."""
+"""Kernels for TVM's LLVM target, which runs the twin and whatever the NPU cannot."""

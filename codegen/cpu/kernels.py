@@ -12,13 +12,13 @@ from tvm import tirx
 from tvm_vx.codegen.cpu import formulas, selection
 from tvm_vx.codegen.cpu.formulas import number
 from tvm_vx.codegen.cpu.fusion import Group, Layout
-from tvm_vx.codegen.cpu.loops import Code, Expr, block_start, blocks
+from tvm_vx.codegen.cpu.loops import Expr, block_start, blocks
 from tvm_vx.codegen.cpu.products import Product
 from tvm_vx.codegen.cpu.schedules import Schedule
 from tvm_vx.codegen.cpu.sums import Integers
 from tvm_vx.codegen.cpu.values import Operand, Values
 from tvm_vx.codegen.cpu.winograd import Banded
-from tvm_vx.formats import FP16, Shape
+from tvm_vx.formats import Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
@@ -230,20 +230,3 @@ def make_kernel(group: Group, schedule: Schedule, lanes: int, integers: Integers
         with _elements(values, group.root.shape, schedule.parallel) as index:
             values.write(index)
     return Kernel(*values.finish())
-
-
-def rounding_kernel(lanes: int, half: bool) -> Any:
-    """Rounds a flat tensor, whose length is a multiple of the lanes, to fp16 or by (scale, low, high)."""
-    code, count = Code(lanes), tirx.Var("count", "int32")
-    source, result = (tirx.decl_buffer((count, lanes), "float32", name) for name in ("source", "result"))
-    grid = tirx.decl_buffer((3,), "float32", "grid")
-    scale, low, high = (code.let(tirx.BufferLoad(grid, [at])) for at in range(3))
-    with code.loop(count) as block, code.vector(lanes) as lane:
-        x = code.let(tirx.BufferLoad(source, [block, lane]))
-        value = (
-            formulas.flushed(code.let(formulas.rounded(x, FP16)))
-            if half
-            else formulas.steps(x, scale, low, high) * scale
-        )
-        code.store(result, [block, lane], value)
-    return code.function([source, grid, result]).without_attr("tirx.noalias")

@@ -47,6 +47,19 @@ def refusal(node: Node, chip: Chip) -> Refusal | None:
     return None
 
 
+def lower_piece(piece: Graph, chip: Chip) -> NpuGraph:
+    """Its calls as they would be inside a region, where it has no inputs or outputs of its own. It is for pricing."""
+    lowering = Lowering(chip, piece)
+    for node in piece.nodes:
+        is_given = node.is_a(ops.Convert) and node.args[0].is_a(ops.Input) and piece.used_once(node.args[0])
+        if is_given or node.is_a(ops.Input):
+            lowering.tensors[node] = blank(node)
+        elif not node.is_const:
+            _lower_node(lowering, node)
+    lowering.graph.operations = needed(lowering.graph.operations, [lowering.tensor(node) for node in piece.outputs])
+    return lowering.graph
+
+
 def _lower_between_copies(lowering: Lowering, node: Node) -> None:
     lowering.source = node.origin.source
     operands = {arg: lowering.tensor(arg) for arg in node.args if arg.is_real and not arg.is_const}

@@ -24,7 +24,7 @@ from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
 from tvm_vx.package.manifest import MAIN
 from tvm_vx.package.program import Program
-from tvm_vx.quantization.interpreter import Kernels
+from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.plan import Plan
 from tvm_vx.quantization.stored.reading import SavedPlan
 from tvm_vx.runtime.backends import Backend, HostProgram

@@ -16,6 +16,7 @@ from scripts.common.onnx_graphs import Net
 from scripts.common.trial import Trial
 from scripts.fuzz.operator_cases import CASES, Case, case_net
 from tvm_vx.inspection.operators import MEASURED_ON
+from tvm_vx.target.cost import rules
 
 _NAMES = {"NN": "NN", "TP": "TP", "SH": "shader", "SW": "CPU"}
 _CHANNELS, _SIDE = 16, 24

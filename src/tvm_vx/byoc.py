@@ -45,7 +45,7 @@ def _lowered(given: Graph, chip: Chip) -> NpuGraph:
     """One NPU graph that takes and gives exactly the tensors of `given`."""
     pipeline = Pipeline(chip, **pass_options())
     prepared = pipeline.prepare(given, Structure(), calibrated=False, choices=Choices())
-    graph = pipeline.lower(pipeline.quantize(prepared, Plan(), "fp32"), Choices())
+    graph = pipeline.finished(prepared, Plan(), "fp32")
     graph = decomposed(graph, keep=OPS)
     for node, refusal in place(graph, chip, {})[1].items():
         raise UnsupportedError(f"{node.name}: {refusal}")

@@ -1,14 +1,15 @@
 """The one ordered list of passes. `stages.py` runs its four parts."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, TypeVar
 
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.ir import ops
-from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.choices import Choices, Decision
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.quantization.plan import Arrangement, Plan, Structure
@@ -17,7 +18,9 @@ from tvm_vx.relay_passes.canonical.recognise_composites import is_one_call
 from tvm_vx.target import Chip, find_chip
 from tvm_vx.target.cost import rules
 
+Made = TypeVar("Made")
 DEFAULT_OPT_LEVEL = 2
+_SLOW_NODES = 3_000
 # Without these, the result would not be the kind of package that was asked for.
 _REQUIRED = ("Quantize", "UnrollRNN")
 
@@ -105,6 +108,7 @@ class Pipeline:
     disabled: Sequence[str] = ()
     run_pass: Callable[[GraphPass, Graph], Graph] = run_pass
     """Whoever times or watches the passes puts a function of their own here."""
+    _latest: dict[str, tuple[Graph, object, Any]] = field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.opt_level not in range(4):
@@ -132,14 +136,38 @@ class Pipeline:
         """Rewrites that keep the result too, and that calibration chooses."""
         return self._run(graph, _channel_passes(plan))
 
+    def _remembered(self, kind: str, graph: Graph, settings: object, make: Callable[[], Made]) -> Made:
+        """Calibration's last trial is what is then compiled, and on a large graph each takes seconds."""
+        if (latest := self._latest.pop(kind, None)) and latest[0] is graph and latest[1] == settings:
+            made: Made = latest[2]
+        else:
+            made = make()
+        if len(graph.nodes) > _SLOW_NODES:
+            self._latest[kind] = graph, settings, made
+        return made
+
     def quantize(self, graph: Graph, plan: Plan, fallback: str) -> Graph:
         """With no chip, only the formats are applied."""
         steps = _format_passes(plan, fallback, self.chip, optimize=self.opt_level > 1)
-        return self._run(graph, steps if self.chip else steps[:1])
+        run = partial(self._run, graph, steps if self.chip else steps[:1])
+        return self._remembered("quantize", graph, (plan, fallback), run)
 
-    def lower(self, graph: Graph, choices: Choices) -> Graph:
-        """Give each layer of a quantized graph the form in which the chip runs it best."""
-        return self._run(graph, _form_passes(self.chip, choices, self.opt_level)) if self.chip else graph
+    def lower(self, graph: Graph, fixed: Mapping[Decision, str]) -> tuple[Graph, Choices]:
+        """Give each layer of a quantized graph the form in which the chip runs it best. The choices were open."""
+
+        def run() -> tuple[Graph, Choices]:
+            choices = Choices(fixed)
+            return self._run(graph, _form_passes(self.chip, choices, self.opt_level) if self.chip else []), choices
+
+        formed, choices = self._remembered("lower", graph, fixed, run)
+        return formed, Choices(fixed, offers=dict(choices.offers))
+
+    def finished(self, graph: Graph, plan: Plan, fallback: str, fixed: Mapping[Decision, str] | None = None) -> Graph:
+        """A graph of real numbers after every remaining pass."""
+        return self.lower(self.quantize(graph, plan, fallback), fixed or {})[0]
+
+    def unwatched(self) -> "Pipeline":
+        return replace(self, run_pass=run_pass)
 
 
 class PassTimer:

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
+from tvm_vx.parallel import is_a_fork
+
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
@@ -20,7 +22,7 @@ _FIRST_LINE_SECONDS, _LINE_SECONDS = 10.0, 30.0
 def progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    hidden = not console.is_terminal
+    hidden = not console.is_terminal or is_a_fork()
     with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
         yield from bar.track(items, total, description=description)
 

@@ -23,15 +23,18 @@ from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.choices import Choices, Decision, OpenChoice
+from tvm_vx.ir.garbage import give_back_memory
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.options import Options
 from tvm_vx.package.ports import Port
+from tvm_vx.parallel import one_blas_thread
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.plan import Plan, Structure
 from tvm_vx.quantization.rounding.weights import is_integer
-from tvm_vx.quantization.search.calibration import calibrated
+from tvm_vx.quantization.search.calibration import calibrate
 from tvm_vx.quantization.search.data import CalibrationData
-from tvm_vx.quantization.search.planner import Goal, Outcome, Planner
+from tvm_vx.quantization.search.outcome import Goal, Outcome
+from tvm_vx.quantization.search.planner import Planner
 from tvm_vx.quantization.search.without_data import plan_without_data
 from tvm_vx.quantization.stored.divisors import with_safe_divisors
 from tvm_vx.quantization.stored.provenance import check_model, provenance_of, with_preprocessing
@@ -88,7 +91,7 @@ class Imported:
             method=options.calibration_method,
             narrow_weights=level > 1,
             requantize=level > 0 and not options.keep_numbers,
-            rounds=12 if level > 2 else 7,
+            is_thorough=level > 2,
             detecting=self.data.detecting,
         )
 
@@ -232,15 +235,23 @@ def _by_saved_plan(prepared: Prepared, saved: SavedPlan) -> Planned:
     return with_plan(planned, plan) if saved.path else planned
 
 
+@one_blas_thread()
+def _by_calibration(prepared: Prepared) -> Planned:
+    imported = prepared.imported
+    calibrated = calibrate(prepared.graph, prepared.structure, imported.model, imported.data, imported.pipeline)
+    give_back_memory(calibrated.graph)
+    planner = Planner(calibrated, imported.pipeline)
+    outcome = planner.plan(imported.goal)
+    return Planned(imported, calibrated.graph, outcome.plan, outcome, planner)
+
+
 def plan(prepared: Prepared) -> Planned:
     """From a saved plan, from samples, or else from the graph alone."""
     imported, graph = prepared.imported, prepared.graph
     if imported.saved:
         return _by_saved_plan(prepared, imported.saved)
     if imported.calibrates:
-        planner = calibrated(graph, prepared.structure, imported.model, imported.data, imported.pipeline)
-        outcome = planner.plan(imported.goal)
-        return Planned(imported, planner.graph, outcome.plan, outcome, planner)
+        return _by_calibration(prepared)
     if imported.target.chip and imported.options.precision == "auto":
         return Planned(imported, graph, plan_without_data(graph, graph.carried(imported.model.feeds)))
     return Planned(imported, graph, Plan())
@@ -264,9 +275,9 @@ def _head_on_the_cpu(imported: Imported, placement: Placement, choices: Choices,
 
 
 def lower(quantized: Quantized, fixed: Fixed | None = None, placement: Placement | None = None) -> Lowered:
-    planned, choices, placement = quantized.planned, Choices(fixed or {}), placement or Placement()
+    planned, placement = quantized.planned, placement or Placement()
     imported, model = planned.imported, planned.imported.model
-    graph = imported.pipeline.lower(quantized.graph, choices)
+    graph, choices = imported.pipeline.lower(quantized.graph, fixed or {})
     if (chip := imported.target.chip) is None:
         whole = Partitioned(graph, {}, {}, graph)
         return Lowered(planned, graph, whole, {}, list(model.inputs), list(model.outputs), choices.offers)

@@ -65,6 +65,8 @@ def buffers(graph: Graph) -> dict[Tensor, Tensor]:
     """For each tensor that is computed or given, the one whose memory it uses."""
     owners = {tensor: tensor for tensor in graph.inputs}
     for call in graph.operations:
+        # A piece of a graph reads tensors that nothing in it makes.
+        owners |= {tensor: tensor for tensor in call.inputs if tensor not in owners and tensor.data is None}
         shares = call.call != "Concat" and is_view(call) and call.inputs[0] in owners
         owners |= {tensor: owners[call.inputs[0]] if shares else tensor for tensor in call.outputs}
     return owners

@@ -1,21 +1,11 @@
 """Break-even points at which a lowering or a pass changes its form, before there is a graph to price."""
 
-from collections.abc import Iterable
-
 from tvm_vx.target.chips import Chip
-from tvm_vx.target.cost.prices import board_of
 
 _BYTES_PER_CYCLE = 3.8
-# The vendor's model charges the shader for bytes alone. Where choices are compared, each operation costs this
-# much more to start, and its arithmetic runs at this many operations a cycle.
-_SHADER_START = 2_400
-_SHADER_CALL = 500 + _SHADER_START
-_TP_TABLE_CALL = 1_500
 _TP_COPY_CALL = 3_000
 # What the model's TP cycles are worth on a board: it counts a copy once for each core, and too little for a transpose.
 _TP_COPY_SHARE, _TP_TRANSPOSE_SHARE = 0.25, 1.5
-_SHADER_PRODUCTS_PER_CYCLE = 4.2
-_GRAPH_RUN = 60_000
 
 # Break-even points, each in the unit that its name gives.
 _ELEMENTS_SOONER_ON_THE_SHADER = 2_048
@@ -129,66 +119,3 @@ def merging_rows_pays(layers: int, weights: int) -> bool:
 def joining_directions_pays(recurrent_weights: int) -> bool:
     """Whether a step's fixed costs outweigh the zeros that one layer for both directions adds to the weights."""
     return recurrent_weights <= _WEIGHTS_WORTH_JOINING
-
-
-# Precision: what each thing costs in 16 bits beyond its cost in uint8
-
-
-def wide_clip(elements: int) -> float:
-    return _TP_TABLE_CALL + _TP_COPY_SHARE * 1.2 * elements
-
-
-def wide_result(elements: int, readers: int) -> float:
-    return 50 + elements * (1 + readers) / 2 / _BYTES_PER_CYCLE
-
-
-def wide_sum(elements: int) -> float:
-    """The NN engine adds two images in uint8. With either one wider, the shader has to."""
-    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
-
-
-def wide_copy(elements: int) -> float:
-    return elements / 2 / _BYTES_PER_CYCLE
-
-
-def wide_layer(chip: Chip, weights: int, products: int) -> float:
-    return 1.1 * weights / _BYTES_PER_CYCLE + 4 * products / chip.macs_per_cycle
-
-
-def wide_product(chip: Chip, products: int) -> float:
-    """Of two computed tensors. Where the shader multiplies them anyway, their width makes little difference."""
-    on_nn = board_of(chip.name).nn_matmuls
-    if "int16" in on_nn:
-        return 3 * products / chip.macs_per_cycle
-    return products / _SHADER_PRODUCTS_PER_CYCLE if on_nn else 0
-
-
-def wide_stride(chip: Chip, inputs: int) -> float:
-    """The NN engine strides by itself only in uint8. Otherwise the input is reshuffled, and read from DDR again."""
-    return 0 if chip.native_strides else _TP_COPY_SHARE * 3.2 * inputs + 2 * inputs / _BYTES_PER_CYCLE
-
-
-def conversion(elements: int) -> float:
-    return _SHADER_CALL + elements / _BYTES_PER_CYCLE
-
-
-def rescaling(outputs: int) -> float:
-    """Of a layer with a scale for each channel, whose sums the shader multiplies back."""
-    return _SHADER_CALL + 3 * outputs / _BYTES_PER_CYCLE
-
-
-def weight_bit(chip: Chip, weights: int, products: int) -> float:
-    """What one bit less in each weight saves. Only a layer that waits for its weights gains."""
-    reading, computing = weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle
-    return reading / 8 if chip.compresses_weights and weights >= _WEIGHTS_PER_NN_CALL and reading > computing else 0
-
-
-def float_layer(products: int) -> float:
-    """Only the shader convolves in floating point."""
-    return _SHADER_CALL + products / _SHADER_PRODUCTS_PER_CYCLE
-
-
-def uint8_model(chip: Chip, layers: Iterable[tuple[int, int]], results: Iterable[int]) -> float:
-    """One inference, from each layer's weights and products and the size of every tensor that is computed."""
-    waiting = sum(max(weights / _BYTES_PER_CYCLE, products / chip.macs_per_cycle) for weights, products in layers)
-    return _GRAPH_RUN + waiting + sum(map(conversion, results))

@@ -10,7 +10,8 @@ from tvm import relax
 from tests.support import relax_module, stock_run
 from tvm_vx.ir import ops
 from tvm_vx.ir.relax.reader import read_function
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
 
 op, GAINS = relax.op, relax.const(np.float32([1, -2, 3, 0.5]))
 THREE = relax.const(3, "int32")

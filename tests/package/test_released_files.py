@@ -10,7 +10,7 @@ import pytest
 import tvm_vx
 from tests.support import DIGITS_MODEL, DIGITS_TEST, ROOT
 from tvm_vx import stages
-from tvm_vx.quantization.search.planner import Goal
+from tvm_vx.quantization.search.outcome import Goal
 from tvm_vx.quantization.stored.reading import parse_plan
 from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk

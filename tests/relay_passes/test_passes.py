@@ -11,7 +11,8 @@ from tvm_vx import relay_passes as passes
 from tvm_vx.formats import sqnr_db
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.ir.relax.reader import read_function
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.relay_passes.forms.fc_to_conv import default_kernel
 
 KERNELS = Kernels()

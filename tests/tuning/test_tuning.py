@@ -18,7 +18,8 @@ from tvm_vx.codegen.cpu import schedules
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.ir.relax.reader import read_function
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.plan import Retired
 from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk

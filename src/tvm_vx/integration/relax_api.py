@@ -20,7 +20,6 @@ from tvm_vx.files import PathLike
 from tvm_vx.frontend.model import Model
 from tvm_vx.frontend.relax_module import model_of
 from tvm_vx.integration.tvm_context import ThroughTvm, is_simulated, pass_options, target_of
-from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.relax.passes import readable_functions, rewritten, with_attrs_of
 from tvm_vx.notes import Notes, explained
 from tvm_vx.options import OptionKeywords, Options
@@ -85,10 +84,10 @@ def _parts(model: Model, target: Target, options: Options, records: Records, pre
     assert target.chip is not None
     with tvm.transform.PassContext():  # The caller's settings are not meant for the kernels that calibration builds.
         best = tuned(records, stages.import_model(model, target, options))
-    planned, watch, choices = best.planned, ThroughTvm(), Choices(best.choices)
+    planned, watch = best.planned, ThroughTvm()
     if tvm.transform.PassContext.current().instruments:
         planned = _before_the_instruments(planned, best.choices, watch)
-    final = planned.imported.pipeline.lower(stages.quantize(planned).graph, choices)
+    final, choices = planned.imported.pipeline.lower(stages.quantize(planned).graph, best.choices)
     if watch.refused:
         # The plan was made for a graph that these passes had rewritten.
         fewer = replace(options, disabled_pass=[*options.disabled_pass, *watch.refused])

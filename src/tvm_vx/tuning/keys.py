@@ -10,7 +10,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.choices import describe
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.quantization.plan import Plan, names
-from tvm_vx.quantization.search.planner import Goal
+from tvm_vx.quantization.search.outcome import Goal
 from tvm_vx.quantization.stored.identity import identity_of
 from tvm_vx.stages import Planned
 
@@ -18,7 +18,7 @@ from tvm_vx.stages import Planned
 def _goal_text(goal: Goal) -> str:
     return (
         f"Goal(precision={goal.precision!r}, min_sqnr={goal.min_sqnr!r}, method={goal.method!r}, "
-        f"narrow_weights={goal.narrow_weights}, requantize={goal.requantize}, rounds={goal.rounds}, "
+        f"narrow_weights={goal.narrow_weights}, requantize={goal.requantize}, rounds={12 if goal.is_thorough else 7}, "
         "widening_weight=1.0)"
     )
 

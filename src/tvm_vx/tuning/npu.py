@@ -30,7 +30,7 @@ from tvm_vx.tuning.records import FAILED, Record, Records, choosing
 log = logging.getLogger(__name__)
 
 _AGREEMENT_DB, _AGREEMENT_SLACK_DB = 25.0, 6.0
-_OTHER_GOALS: tuple[dict[str, Any], ...] = ({"rounds": 12}, {"precision": "uint8"}, {"precision": "int16"})
+_OTHER_GOALS: tuple[dict[str, Any], ...] = ({"is_thorough": True}, {"precision": "uint8"}, {"precision": "int16"})
 _CHECKED_WINNERS = 3
 # Another plan sits closer to the accuracy target, and has to pay for that.
 _WORTH_NEW_NUMBERS = 0.03

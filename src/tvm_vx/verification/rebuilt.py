@@ -11,7 +11,8 @@ from tvm_vx.frontend.tflite.signatures import FIRST_SUBGRAPH
 from tvm_vx.options import Options
 from tvm_vx.package.archive import PLAN_FILE, Package
 from tvm_vx.package.state import State
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.stored.reading import parse_plan
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.process import Driver

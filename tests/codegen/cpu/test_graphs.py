@@ -14,7 +14,8 @@ from tvm_vx.codegen.cpu.forms import for_cpu
 from tvm_vx.codegen.cpu.layouts import laid_out
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.ir.analysis.lifetimes import ALIGNMENT, Life, places
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.target import Host
 
 

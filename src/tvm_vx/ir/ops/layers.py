@@ -28,15 +28,15 @@ class Windowed(Operator):
         require(min(np.subtract(padded, spans)) >= 0, f"a window of {spans} does not fit an input of {padded}")
         return tuple((padded[axis] - spans[axis]) // self.strides[axis] + 1 for axis in (0, 1))
 
-    def _taps(self, image: Array, kernel: Sequence[int], sizes: Shape) -> Iterator[tuple[int, int, Array]]:
+    def taps(self, image: Array, kernel: Sequence[int], sizes: Shape) -> Iterator[tuple[int, int, Array]]:
         """For each tap of the kernel, its row, its column and a view of the pixels that it meets."""
         for row, column in np.ndindex(*kernel):
             met = image[:, :, row * self.dilation[0] :: self.strides[0], column * self.dilation[1] :: self.strides[1]]
             yield row, column, met[:, :, : sizes[0], : sizes[1]]
 
-    def _padded_taps(self, x: Array, kernel: Sequence[int], fill: float = 0) -> Iterator[tuple[int, int, Array]]:
+    def padded_taps(self, x: Array, kernel: Sequence[int], fill: float = 0) -> Iterator[tuple[int, int, Array]]:
         padded = np.pad(x, [(0, 0), (0, 0), self.padding[::2], self.padding[1::2]], constant_values=fill)
-        return self._taps(padded, kernel, self._positions(x.shape, kernel))
+        return self.taps(padded, kernel, self._positions(x.shape, kernel))
 
 
 class Weighted(Windowed):
@@ -90,7 +90,7 @@ class Conv2d(Convolution, op="conv2d", relax="nn.conv2d"):
 
     def evaluate(self, values: Sequence[Array]) -> Array:
         x, weights, bias = values
-        taps = self._padded_taps(x, weights.shape[2:])
+        taps = self.padded_taps(x, weights.shape[2:])
         return sum((self._mixed(met, weights[:, :, row, column]) for row, column, met in taps), bias[:, None, None])
 
 
@@ -111,7 +111,7 @@ class Conv2dTranspose(Convolution, op="conv2d_transpose", relax="nn.conv2d_trans
         (x, weights, bias), (top, left, bottom, right) = values, self.padding
         batch, channels, height, width = self.result_shape([each.shape for each in values])
         full = np.zeros((batch, channels, top + height + max(bottom, 0), left + width + max(right, 0)), x.dtype)
-        for row, column, met in self._taps(full, weights.shape[2:], x.shape[2:]):
+        for row, column, met in self.taps(full, weights.shape[2:], x.shape[2:]):
             met += self._mixed(x, weights[:, :, row, column])
         return np.asarray(full[:, :, top : top + height, left : left + width] + bias[:, None, None])
 
@@ -155,7 +155,7 @@ class MaxPool2d(Pool, op="max_pool2d", relax="nn.max_pool2d"):
 
     def evaluate(self, values: Sequence[Array]) -> Array:
         lowest = -math.inf if values[0].dtype.kind == "f" else np.iinfo(values[0].dtype).min
-        return np.asarray(np.max([met for _, _, met in self._padded_taps(values[0], self.kernel, lowest)], 0))
+        return np.asarray(np.max([met for _, _, met in self.padded_taps(values[0], self.kernel, lowest)], 0))
 
     def to_relax(self, args: Sequence[Expr]) -> Expr:
         return relax.op.nn.max_pool2d(args[0], self.kernel, self.strides, self.padding)
@@ -176,7 +176,7 @@ class AvgPool2d(Pool, op="avg_pool2d", relax="nn.avg_pool2d"):
 
     def evaluate(self, values: Sequence[Array]) -> Array:
         (x,) = values
-        return np.asarray(sum(met for _, _, met in self._padded_taps(x, self.kernel)) / self.window_sizes(x.shape))
+        return np.asarray(sum(met for _, _, met in self.padded_taps(x, self.kernel)) / self.window_sizes(x.shape))
 
     def to_relax(self, args: Sequence[Expr]) -> Expr:
         window = self.kernel, self.strides, self.padding
@@ -200,13 +200,18 @@ class Resize2d(Operator, op="resize2d", relax="image.resize2d"):
         step = (before - 1) / max(after - 1, 1) if self.coordinates == "align_corners" else before / after
         return step, (step - 1) / 2 if self.coordinates == "half_pixel" else 0
 
-    def evaluate(self, values: Sequence[Array]) -> Array:
+    def mixings(self, x: Shape) -> tuple[Array, Array]:
+        """For rows and for columns, how much of each of the input's goes into each of the result's."""
+
         def mixing(before: int, after: int) -> Array:
             step, shift = self.sampling(before, after)
             positions = np.clip(np.arange(after) * step + shift, 0, before - 1)
             return np.maximum(1 - np.abs(positions[:, None] - np.arange(before)), 0)
 
-        rows, columns = map(mixing, values[0].shape[2:], self.size)
+        return mixing(x[2], self.size[0]), mixing(x[3], self.size[1])
+
+    def evaluate(self, values: Sequence[Array]) -> Array:
+        rows, columns = (each.astype(values[0].dtype) for each in self.mixings(values[0].shape))
         return np.asarray(rows @ values[0] @ columns.T)
 
     def to_relax(self, args: Sequence[Expr]) -> Expr:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from tvm_vx.formats import Array
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.quantization.evaluation.evaluator import PlanEvaluator
+from tvm_vx.quantization.evaluation.evaluator import PlanEvaluator, outputs_of
 from tvm_vx.quantization.evaluation.observed_outputs import ObservedOutputs
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
+from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.statistics.observation import Numbered, Observed, SampleGroup
 from tvm_vx.tasks.detect.detections import CONFIDENT, FAINT, DetectionCount
-from tvm_vx.tasks.detect.heads import Candidates, Head, boxes_and_scores, recognise
+from tvm_vx.tasks.detect.heads import Candidates, Found, Head, boxes_and_scores, recognise
 from tvm_vx.tasks.detect.measure import DetectorMeasure
 
 _LEAST_DETECTIONS = 10
@@ -28,46 +28,54 @@ class Detecting:
     """The input's width and height."""
 
 
+def _real_outputs(interpreter: Interpreter, outputs: ObservedOutputs, photos: Sequence[Numbered]) -> list[list[Array]]:
+    made = outputs_of(interpreter, [photo for _, photo in photos])
+    return [[port.real(each) for port, each in zip(outputs.ports[: outputs.outputs], row)] for row in made]
+
+
+@dataclass(frozen=True)
 class DetectorEvaluation:
-    def __init__(self, reference: Interpreter, kernels: Kernels, watched: ObservedOutputs, observed: Observed) -> None:
-        self._reference, self._kernels, self._watched = reference, kernels, watched
-        self._aside = observed.set_aside[: _MOST_PHOTOS // 4]
-        self._photos = [*self._aside, *observed.fitted[: _MOST_PHOTOS - len(self._aside)]]
-        self._expected = self._outputs(reference, self._photos)
-        self._head: Candidates | None = None
-
-    def _outputs(self, interpreter: Interpreter, photos: Sequence[Numbered]) -> list[list[Array]]:
-        ports = self._watched.ports[: self._watched.outputs]
-        return [[port.real(x).copy() for port, x in zip(ports, interpreter.run(photo))] for _, photo in photos]
-
-    def judge(self, detecting: Detecting) -> PlanEvaluator | None:
-        """None if this is no detector, or if it finds too little in the photos to tell plans apart."""
-        head = (
-            boxes_and_scores(self._expected, self._watched.chosen_from)
-            if self._watched.exact
-            else recognise(detecting.kind, self._expected, detecting.size)
-        )
-        if not isinstance(head, Candidates):
-            return None
-        counts = [len(head.detections(each, CONFIDENT).scores) for each in self._expected]
-        if sum(counts) < _LEAST_DETECTIONS:
-            return None
-        self._head, ports = head, self._watched.ports
-
-        def measure(expected: Sequence[Sequence[Array]], _: SampleGroup | None) -> DetectorMeasure:
-            return DetectorMeasure(head, ports, expected, self._watched.measure(expected, skipped=head.outputs))
-
-        aside = sum(map(bool, counts[: len(self._aside)]))
-        telling = [photo for photo, count in zip(self._photos, counts) if count]
-        return PlanEvaluator(self._reference, self._kernels, telling, aside, measure, {})
+    head: Candidates
+    evaluator: PlanEvaluator
+    outputs: ObservedOutputs
+    photos: Sequence[Numbered]
+    expected: Sequence[Found]
 
     @property
     def joined(self) -> list[Node]:
         """The output that holds both boxes and scores, which never share an 8-bit scale."""
-        return [self._watched.graph.outputs[self._head.output]] if isinstance(self._head, Head) else []
+        return [self.outputs.graph.outputs[self.head.output]] if isinstance(self.head, Head) else []
 
     def count(self, final: Graph) -> DetectionCount:
-        assert self._head is not None
-        sides = self._expected, self._outputs(Interpreter(final, self._kernels, reuse_buffers=True), self._photos)
-        pairs = [tuple(self._head.detections(each, FAINT) for each in pair) for pair in zip(*sides)]
-        return DetectionCount.of(self._head.kind, [(theirs, ours) for theirs, ours in pairs])
+        interpreter = Interpreter(final, self.evaluator.kernels, read_only=True, reuse_buffers=True)
+        ours = [self.head.detections(each, FAINT) for each in _real_outputs(interpreter, self.outputs, self.photos)]
+        return DetectionCount.of(self.head.kind, list(zip(self.expected, ours)))
+
+
+def detector_evaluation(
+    detecting: Detecting, reference: Interpreter, outputs: ObservedOutputs, observed: Observed
+) -> DetectorEvaluation | None:
+    """None if this is no detector, or if it finds too little in the photos to tell plans apart."""
+    aside = observed.set_aside[: _MOST_PHOTOS // 4]
+    photos = [*aside, *observed.fitted[: _MOST_PHOTOS - len(aside)]]
+    expected = outputs_of(reference, [photo for _, photo in photos])
+    real = [[port.real(each) for port, each in zip(outputs.ports[: outputs.outputs], row)] for row in expected]
+    head = (
+        boxes_and_scores(real, outputs.chosen_from)
+        if outputs.exact
+        else recognise(detecting.kind, real, detecting.size)
+    )
+    if not isinstance(head, Candidates):
+        return None
+    found = [head.detections(each, FAINT) for each in real]
+    counts = [int((each.scores >= CONFIDENT).sum()) for each in found]
+    if sum(counts) < _LEAST_DETECTIONS:
+        return None
+
+    def measure(expected: Sequence[Sequence[Array]], _: SampleGroup | None) -> DetectorMeasure:
+        return DetectorMeasure(head, outputs.ports, expected, outputs.measure(expected, skipped=head.outputs))
+
+    telling = [at for at, count in enumerate(counts) if count]
+    kept, set_aside = [photos[at] for at in telling], sum(at < len(aside) for at in telling)
+    evaluator = PlanEvaluator(reference, kept, set_aside, measure, {}, expected=[expected[at] for at in telling])
+    return DetectorEvaluation(head, evaluator, outputs, photos, found)

@@ -30,13 +30,13 @@ class ObservedOutputs:
     def __init__(self, graph: Graph, ports: Sequence[Port], read: Sequence[Reading]) -> None:
         self.exact = postprocessing(graph)
         chosen_from = Graph(graph.inputs, tuple(candidates(graph, self.exact)))
-        self.counted = Graph(graph.inputs, (*graph.outputs, *chosen_from.outputs))
+        self.counted = Graph(graph.inputs, (*graph.outputs, *chosen_from.outputs)) if chosen_from.outputs else graph
         """Its outputs make the figure. In place of those that come after suppression, it has what goes into that."""
         self.chosen_from = range(len(graph.outputs), len(self.counted.outputs))
         self._skipped = [at for at, node in enumerate(graph.outputs) if node in self.exact]
         self._rankings = {at: found for at, node in enumerate(graph.outputs) if (found := Ranking.of(node))}
         more = [*(each.values for each in self._rankings.values()), *filter(None, map(logits_of, graph.outputs))]
-        self.graph = Graph(graph.inputs, (*self.counted.outputs, *more))
+        self.graph = Graph(graph.inputs, (*self.counted.outputs, *more)) if more else self.counted
         self.outputs = len(self.counted.outputs)
         self.ports = [*ports, *(Port(node.origin.source, node.shape, "float32") for node in chosen_from.outputs)]
         self.ports += [Port("logits", node.shape, "float32") for node in more]

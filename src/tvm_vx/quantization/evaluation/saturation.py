@@ -23,7 +23,9 @@ from tvm_vx.package.ports import Port
 from tvm_vx.package.state import State
 from tvm_vx.package.weights import constant_at
 from tvm_vx.quantization.evaluation.observed_outputs import logits_of
-from tvm_vx.quantization.interpreter import Interpreter, Kernels, Step
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
+from tvm_vx.quantization.interpreter.storage import Step
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.tasks.detect.average_precision import LEAST_SCORE, SUPPRESSION, average_precision
 from tvm_vx.tasks.detect.detections import DetectionNoise

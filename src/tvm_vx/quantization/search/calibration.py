@@ -1,48 +1,79 @@
-"""From a prepared graph and its samples to a planner."""
+"""Running the samples through a prepared graph: arranging its channels, and then observing every tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
-from tvm_vx.codegen.cost import estimate_of
-from tvm_vx.codegen.partition.ports import peel_ports
-from tvm_vx.codegen.partition.regions import partition
 from tvm_vx.frontend.model import Model
-from tvm_vx.ir.choices import Choices, Decision
-from tvm_vx.ir.graph import Graph
+from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.pipeline import Pipeline
-from tvm_vx.quantization.interpreter import Interpreter, Kernels
-from tvm_vx.quantization.plan import Plan, Structure
+from tvm_vx.quantization.evaluation.observed_outputs import ObservedOutputs
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
+from tvm_vx.quantization.plan import Arrangement, Plan, Structure
 from tvm_vx.quantization.search.data import CalibrationData
-from tvm_vx.quantization.search.planner import Planner
+from tvm_vx.quantization.search.learned_rounding import LearnedRounding
 from tvm_vx.quantization.statistics.channels import plan_channels
-from tvm_vx.quantization.statistics.stream import Previewed
+from tvm_vx.quantization.statistics.observation import Observed, observe
+from tvm_vx.quantization.statistics.samples import Given
+from tvm_vx.quantization.statistics.state import unbounded_tensors
+from tvm_vx.quantization.statistics.stream import first_few, watch
+from tvm_vx.quantization.statistics.unvaried import following
 from tvm_vx.quantization.statistics.variations import Variations
-from tvm_vx.target import find_chip
+from tvm_vx.verification.measure.readings import readings
 
 
-class _Backend:
-    def __init__(self, graph: Graph, model: Model, pipeline: Pipeline, kernels: Kernels) -> None:
-        self._graph, self._model, self._pipeline, self.kernels = graph, model, pipeline, kernels
-        self.chip = pipeline.chip or find_chip("imx8mp")
+@dataclass(frozen=True)
+class Calibrated:
+    graph: Graph
+    """Arranged. Plans name its tensors."""
+    blank: Plan
+    """All of a plan that is no precision."""
+    outputs: ObservedOutputs
+    reference: Interpreter
+    observed: Observed
+    rounding: LearnedRounding
+    feeds: Mapping[str, int]
+    """Of the state that users see, and so may stream."""
+    carried: Mapping[Node, Node]
+    in_fp32: set[Node]
+    unvaried: Sequence[str]
+    """The inputs that never varied, and so keep a part of the model in fp32."""
 
-    def finished(self, graph: Graph, plan: Plan, fixed: Mapping[Decision, str] | None = None) -> Graph:
-        return self._pipeline.lower(self._pipeline.quantize(graph, plan, "fp16"), Choices(fixed or {}))
 
-    def cycles(self, plan: Plan) -> float:
-        peeled = peel_ports(self.finished(self._graph, plan), self._model.inputs, self._model.outputs)[0]
-        return estimate_of(partition(peeled, self.chip), self.chip).cautious_cycles
+def _arrangement(
+    prepared: Graph, model: Model, first: Sequence[Given], variations: Variations, kernels: Kernels
+) -> Arrangement:
+    def interpreter() -> Interpreter:
+        return Interpreter(prepared, kernels, read_only=True, reuse_buffers=True)
+
+    return plan_channels(prepared, interpreter, partial(watch, first, model, variations))
 
 
-def calibrated(
+def calibrate(
     prepared: Graph, structure: Structure, model: Model, data: CalibrationData, pipeline: Pipeline
-) -> Planner:
-    samples, kernels = Previewed(data.samples(model), data.count), Kernels()
-    photos = data.preprocessing if data.count else None
-    variations = Variations(model, prepared, samples.first(prepared), photos, data.count)
-    reference = Interpreter(prepared, kernels, read_only=True, reuse_buffers=True)
-    arrangement = plan_channels(reference, partial(samples.watch, reference, model, variations))
+) -> Calibrated:
+    samples, kernels = data.samples(model), Kernels()
+    first, photos = first_few(samples, prepared), data.preprocessing if data.count else None
+    variations = Variations(model, prepared, [each.sample for each in first], photos, data.count)
+    arrangement = _arrangement(prepared, model, first, variations, kernels)
     graph = pipeline.arrange(prepared, arrangement)
-    backend = _Backend(graph, model, pipeline, kernels)
-    return Planner(
-        graph, model, Plan(structure=structure, arrangement=arrangement), samples, variations, backend.chip, backend
+
+    outputs = ObservedOutputs(graph, model.outputs, readings(model.graph, model.feeds.values()))
+    reference = Interpreter(outputs.graph, kernels, read_only=True, reuse_buffers=True)
+    observed, carried = observe(reference, samples, model, variations), graph.carried(model.feeds)
+    unranged = {name: following(graph, name) for name in observed.unvaried}
+    in_fp32 = outputs.exact | observed.mask_tensors | unbounded_tensors(reference, carried, observed.fitted)
+    visible = {port.name for port in model.inputs if not port.internal}
+    return Calibrated(
+        graph=graph,
+        blank=Plan(structure=structure, arrangement=arrangement, input_levels=observed.input_levels),
+        outputs=outputs,
+        reference=reference,
+        observed=observed,
+        rounding=LearnedRounding(reference, [sample for _, sample in observed.fitted]),
+        feeds={name: at for name, at in model.feeds.items() if name in visible},
+        carried=carried,
+        in_fp32=in_fp32.union(*unranged.values()),
+        unvaried=[name for name, nodes in unranged.items() if any(not node.format for node in nodes)],
     )

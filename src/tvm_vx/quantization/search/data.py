@@ -1,7 +1,5 @@
 """What the options say about a model's samples: arrays or photos, and how photos become inputs."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tvm_vx.errors import InputError
@@ -11,8 +9,9 @@ from tvm_vx.options import Options, Unstated
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing, image_input, scaling_flags
 from tvm_vx.quantization.evaluation.detecting import Detecting
+from tvm_vx.quantization.statistics.samples import Samples, of_arrays, of_photos
 from tvm_vx.runtime.inputs.photos import Photos, photo_paths
-from tvm_vx.runtime.inputs.samples import Sample, stream
+from tvm_vx.runtime.inputs.samples import stream
 from tvm_vx.tasks.detect.heads import fits_a_grid
 from tvm_vx.verification.measure.columns import UNLIKE
 
@@ -46,6 +45,7 @@ def _check_own_range(model: Model, photos: Preprocessing) -> None:
 class CalibrationData:
     def __init__(self, source: Model, options: Options) -> None:
         self._source, self._options = source, options
+        self._samples: Samples | None = None
         self._paths = photo_paths(options.calibration, *_as_a_batch_takes_it(source))
         self.count = len(self._paths) if self._paths else None
         ports = [port for port in source.inputs if port.name not in source.feeds]
@@ -70,9 +70,12 @@ class CalibrationData:
         asked = options.detections != "none" and (self._paths or options.detections != "auto")
         return Detecting(options.detections, self._size or (1, 1)) if is_free and asked else None
 
-    def samples(self, model: Model) -> Iterator[Sample]:
-        """For the model as it is compiled. With a camera, arrays are its frames."""
+    def samples(self, model: Model) -> Samples:
+        """For the model as it is compiled. With a camera, arrays are its frames. The data is read only once."""
         assert self._options.calibration is not None
-        if self._paths and self.preprocessing:
-            return iter(Photos(self._paths, self.preprocessing, *_as_a_batch_takes_it(model)[:2]))
-        return stream(self._options.calibration, *_as_a_batch_takes_it(model))
+        described, is_a_stream = _as_a_batch_takes_it(model), bool(model.feeds)
+        if self._samples is None and self._paths and self.preprocessing:
+            self._samples = of_photos(Photos(self._paths, self.preprocessing, *described[:2]), is_a_stream)
+        elif self._samples is None:
+            self._samples = of_arrays(stream(self._options.calibration, *described), is_a_stream)
+        return self._samples

@@ -1,157 +1,146 @@
-"""Finding the cheapest mix of precisions that reaches an accuracy target.
+"""Solving: for each budget of time, the choices with the least noise. Nothing here knows the accuracy target.
 
-Each tensor and layer has a few options, each with a measured noise and an estimated cost in cycles. For a
-price of noise in cycles, each takes its cheapest option by itself. The price is then bisected, and every
-plan that is tried is run on the samples.
+What a choice costs depends on its neighbours, which may share its conversions. So two greedy walks are made: up from
+the cheapest choices, and down from the most accurate. Each budget takes the best of both, and spends what is left.
 """
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-from tvm_vx.quantization.plan import FULL_LEVELS, NARROWER_LEVELS
-from tvm_vx.quantization.statistics.format_groups import FormatGroup
+from tvm_vx.quantization.search.noises import Options
+from tvm_vx.quantization.search.space import Choice, Decisions, PrecisionVariable
 
-WIDE, EXACT, REQUANTIZED = "wide", "exact", "requantize"
-_TRADED_UNITS, _TRADES_FOR_A_UNIT = 5, 5
+# A choice has to take away this share of the noise to be worth any time.
 _AUDIBLE_SHARE = 0.002
 
 
-@dataclass(eq=False)
-class PrecisionVariable:
-    """What takes one decision: a tie of tensors, a layer, or a layer with the tie that only it reads."""
+class Costs(Protocol):
+    def total(self, decisions: Decisions) -> float: ...
 
-    label: str
-    tie: FormatGroup | None = None
-    layer: str | None = None
-    options: dict[str | int, tuple[float, float]] = field(default_factory=dict)
-    """The noise and cycles of each: WIDE (16 bits), EXACT (fp32), REQUANTIZED, or that many levels of uint8 weights."""
+    def around(self, variable: PrecisionVariable, decisions: Decisions) -> float: ...
 
-    def choice(self, price: float, narrowing: bool) -> str | int:
-        allowed = [key for key in self.options if narrowing or key not in NARROWER_LEVELS]
-        return min(allowed, key=lambda key: self.options[key][0] * price + self.options[key][1])
+    def neighbours(self, variable: PrecisionVariable) -> set[PrecisionVariable]: ...
 
 
-Decisions = Mapping[PrecisionVariable, str | int]
+@dataclass(frozen=True)
+class Solution:
+    decisions: Decisions
+    cycles: float
+    noise: float
+    """As predicted."""
 
 
-def cycles_of(decisions: Decisions) -> float:
-    return sum(unit.options[choice][1] for unit, choice in decisions.items())
+class _Move(NamedTuple):
+    variable: PrecisionVariable
+    choice: Choice
+    cycles: float
+    noise: float
+    """Both are what it adds."""
 
 
-def cheapest(
-    units: Sequence[PrecisionVariable], narrowing: bool, passes: Callable[[Decisions], bool], rounds: int, budget: float
-) -> Decisions | None:
-    """The cheapest decisions along the price of noise that pass, or None if not even the most accurate do.
+class _Walk:
+    """Decisions that change one at a time. It remembers what each change would cost, until a neighbour moves."""
 
-    `budget` is the noise that the target allows.
-    """
-    prices = {0.0}
-    for unit in units:
-        ordered = sorted(value for key, value in unit.options.items() if narrowing or key not in NARROWER_LEVELS)
-        for at, (noise, cycles) in enumerate(ordered):
-            steps = ordered[at + 1 :] if at == 0 else ordered[at + 1 : at + 2]
-            prices |= {
-                1.001 * (cycles - other) / (more - noise) for more, other in steps if more > noise and cycles > other
-            }
-    ladder: list[Decisions] = []
-    for price in sorted(prices):
-        if (decisions := {unit: unit.choice(price, narrowing) for unit in units}) not in ladder[-1:]:
-            ladder.append(decisions)
-    ladder.append({unit: min(unit.options, key=lambda key: (unit.options[key][0], key != WIDE)) for unit in units})
-    failing, passing, undoings = -1, len(ladder), rounds // 2
-    while passing - failing > 1 and (rounds > 0 or passing == len(ladder)):
-        middle, rounds = (failing + passing) // 2, rounds - 1
-        failing, passing = (failing, middle) if passes(ladder[middle]) else (middle, passing)
-    if passing == len(ladder):
-        return None
-    # The last step may have bought more than was needed, so see whether an earlier, dearer one can go.
-    best = ladder[passing]
-    widened = [unit for unit in units if best[unit] == WIDE and FULL_LEVELS in unit.options]
-    noise = max(budget / 2, sum(unit.options[choice][0] for unit, choice in best.items()))
-    affordable = [unit for unit in widened if unit.options[FULL_LEVELS][0] < noise]
-    for unit in sorted(affordable, key=lambda unit: -unit.options[WIDE][1])[:undoings]:
-        if passes(trimmed := {**best, unit: FULL_LEVELS}):
-            best = trimmed
-    return best
+    def __init__(self, options: Options, costs: Costs, start: Decisions) -> None:
+        self._options, self._costs, self._decisions = options, costs, dict(start)
+        self.cycles = costs.total(start)
+        self._moves: dict[PrecisionVariable, list[_Move]] = {}
 
+    @property
+    def noise(self) -> float:
+        return sum(self._options[variable][choice] for variable, choice in self._decisions.items())
 
-def with_cheap_accuracy(
-    best: Decisions,
-    together: Sequence[PrecisionVariable],
-    is_cheap: Callable[[Decisions], bool],
-    cycles: float,
-    rounds: int,
-) -> Decisions:
-    """`best` with more units in 16 bits, those that buy the most for their cost first, for as long as that is cheap.
+    def solution(self) -> Solution:
+        return Solution(dict(self._decisions), self.cycles, self.noise)
 
-    `cycles` is about what may be spent. The units in `together` are tried as one, since they share conversions.
-    """
+    def copy(self) -> "_Walk":
+        other = object.__new__(_Walk)
+        vars(other).update(vars(self), _decisions=dict(self._decisions), _moves=dict(self._moves))
+        return other
 
-    def noise(unit: PrecisionVariable) -> float:
-        return unit.options[best[unit]][0]
+    def _moves_of(self, variable: PrecisionVariable) -> Iterator[_Move]:
+        decisions, noises = self._decisions, self._options[variable]
+        present, before = decisions[variable], self._costs.around(variable, decisions)
+        for choice in noises:
+            if choice != present:
+                decisions[variable] = choice
+                added = self._costs.around(variable, decisions) - before
+                decisions[variable] = present
+                yield _Move(variable, choice, added, noises[choice] - noises[present])
 
-    def cost(unit: PrecisionVariable) -> float:
-        return max(unit.options[WIDE][1] - unit.options[best[unit]][1], 1)
+    def moves(self) -> Iterator[_Move]:
+        for variable in self._decisions:
+            if variable not in self._moves:
+                self._moves[variable] = list(self._moves_of(variable))
+            yield from self._moves[variable]
 
-    def widened(units: Sequence[PrecisionVariable]) -> Decisions:
-        return {**best, **dict.fromkeys(units, WIDE)}
+    def make(self, move: _Move) -> None:
+        self._decisions[move.variable] = move.choice
+        self.cycles += move.cycles
+        for variable in self._costs.neighbours(move.variable):
+            self._moves.pop(variable, None)
 
-    narrow = [unit for unit in best if best[unit] in (FULL_LEVELS, REQUANTIZED) and WIDE in unit.options]
-    audible = _AUDIBLE_SHARE * sum(map(noise, narrow))
-    group = [unit for unit in together if unit in narrow]
-    group = group if sum(map(noise, group)) > audible and is_cheap(widened(group)) else []
-    # The formulas overstate what a unit costs beside wide neighbours, so they only rule out the hopeless.
-    rest = [unit for unit in narrow if unit not in group and noise(unit) > audible and cost(unit) < 2 * cycles]
-    rest.sort(key=lambda unit: -noise(unit) / cost(unit))
-    cheap, dear = 0, len(rest) + 1
-    for _ in range(rounds):
-        if dear - cheap > 1:
-            middle = (cheap + dear) // 2
-            cheap, dear = (middle, dear) if is_cheap(widened([*group, *rest[:middle]])) else (cheap, middle)
-    return widened([*group, *rest[:cheap]])
+    def best_purchase(self, budget: float = math.inf) -> _Move | None:
+        """The move that takes away most noise for its time. One that saves time too goes first."""
+        audible, room = -_AUDIBLE_SHARE * self.noise, budget - self.cycles
+        moves = (
+            move
+            for move in self.moves()
+            if (move.noise < audible and move.cycles <= room) or (move.noise <= 0 and move.cycles < -1)
+        )
+        return min(moves, key=lambda move: (move.cycles >= 0, move.noise / max(move.cycles, 1)), default=None)
+
+    def best_sale(self) -> _Move | None:
+        """The move that saves most time for the noise that it adds. Moves that save none come last, and may let
+        others save."""
+        moves = [move for move in self.moves() if move.noise > 0 or move.cycles < -1]
+        saving = [move for move in moves if move.cycles < -1]
+        if saving:
+            return min(saving, key=lambda move: move.noise / -move.cycles)
+        return min(moves, key=lambda move: move.noise, default=None)
+
+    def spent(self, budget: float) -> "_Walk":
+        other = self.copy()
+        while move := other.best_purchase(budget):
+            other.make(move)
+        return other
 
 
-class Repricing:
-    """A closer search, for a model that is small enough to have the whole of each plan priced.
+def _going_up(walk: _Walk, budgets: list[float]) -> Iterator[_Walk]:
+    for budget in budgets:
+        while (move := walk.best_purchase()) and walk.cycles + move.cycles <= budget:
+            walk.make(move)
+        yield walk.spent(budget)
 
-    What widening a unit costs depends on its neighbours, which may share its conversions or its calls.
-    """
 
-    def __init__(self, first: Decisions, cost: Callable[[Decisions], float], passes: Callable[[Decisions], bool]):
-        self.best, self._passes = first, passes
-        self._units = [unit for unit in first if {WIDE, FULL_LEVELS} <= unit.options.keys()]
-        self._known = functools.cache(lambda choices: cost(dict(zip(first, choices))))
+def _going_down(walk: _Walk, budgets: list[float], most_moves: int) -> Iterator[_Walk]:
+    for budget in reversed(budgets):
+        while walk.cycles > budget and (most_moves := most_moves - 1) >= 0 and (move := walk.best_sale()):
+            walk.make(move)
+        if walk.cycles <= budget:
+            yield walk.spent(budget)
 
-    def _cost(self, decisions: Decisions) -> float:
-        return self._known(tuple(decisions[unit] for unit in self.best))
 
-    def _reprice(self, around: Decisions) -> None:
-        for unit in self._units:
-            more = self._cost({**around, unit: WIDE}) - self._cost({**around, unit: FULL_LEVELS})
-            unit.options[WIDE] = (0, more or 1)
+def frontier(options: Options, costs: Costs, spacing: float, most_cycles: float = math.inf) -> list[Solution]:
+    """Solutions in rising order of cost and of accuracy, each for a budget `spacing` above the one before."""
+    cheapest = {variable: max(noises, key=noises.__getitem__) for variable, noises in options.items()}
+    best = {variable: min(reversed(list(noises)), key=noises.__getitem__) for variable, noises in options.items()}
+    low, high = _Walk(options, costs, cheapest), _Walk(options, costs, best)
+    first, last = min(low.cycles, high.cycles), min(max(low.cycles, high.cycles), most_cycles)
+    count = max(math.ceil(math.log(last / first, 1 + spacing)), 1)
+    budgets = [first * (1 + spacing) ** step for step in range(1, count + 1)]
+    most_accurate = high.solution()
+    walks = (*_going_up(low, budgets), *_going_down(high, budgets, 2 * sum(map(len, options.values()))))
+    found = [each.solution() for each in walks]
 
-    def _trades(self, given_up: PrecisionVariable) -> Iterator[Decisions]:
-        """The best plan with one unit narrow, and with more and more of those that buy most for less."""
-        yield (traded := {**self.best, given_up: FULL_LEVELS})
-        left = given_up.options[WIDE][1]
-        narrow = [unit for unit in self._units if self.best[unit] != WIDE]
-        for unit in sorted(narrow, key=lambda unit: -unit.options[FULL_LEVELS][0] / max(unit.options[WIDE][1], 1)):
-            if unit.options[WIDE][1] < left:
-                left -= unit.options[WIDE][1]
-                yield (traded := {**traded, unit: WIDE})
-
-    def improve(self, search: Callable[[], Decisions | None]) -> Decisions:
-        """`search` goes by the units' costs, which are taken around plain uint8 and then around the best plan."""
-        if not any(self.best[unit] == WIDE for unit in self._units):
-            return self.best
-        for at in range(2):
-            self._reprice(self.best if at else {**self.best, **dict.fromkeys(self._units, FULL_LEVELS)})
-            self.best = min(self.best, search() or self.best, key=self._cost)
-        dear = [unit for unit in self._units if self.best[unit] == WIDE and unit.options[WIDE][1] > 0]
-        for unit in sorted(dear, key=lambda unit: -unit.options[WIDE][1])[:_TRADED_UNITS]:
-            trades = itertools.islice(self._trades(unit), _TRADES_FOR_A_UNIT)
-            cheaper = (each for each in trades if self._cost(each) < self._cost(self.best) and self._passes(each))
-            self.best = next(cheaper, self.best)
-        return self.best
+    solutions: list[Solution] = []
+    for budget in budgets:
+        affordable = [each for each in found if each.cycles <= budget]
+        choice = min(affordable, key=lambda each: (each.noise, each.cycles), default=None)
+        if choice and (not solutions or choice.noise < solutions[-1].noise):
+            solutions.append(choice)
+    if most_accurate.cycles <= most_cycles and (not solutions or solutions[-1].decisions != most_accurate.decisions):
+        solutions.append(most_accurate)
+    return solutions

@@ -33,7 +33,7 @@ _MOST_GROUPS = 5
 # A group has to take away this share of its chain's noise, and this much of the signal that the readers make.
 _WORTH_A_GROUP, _AUDIBLE = 0.3, 10**-2.7
 
-Watch = Callable[[Watchers], None]
+Watch = Callable[[Interpreter, Watchers], None]
 """Runs samples through the interpreter."""
 
 
@@ -61,8 +61,7 @@ def _observed(reference: Interpreter, watch: Watch, nodes: Collection[Node]) -> 
     def take_in(node: Node) -> None:
         rows[node].append(_by_channel(reference[node]))
 
-    if nodes:
-        watch({node: functools.partial(take_in, node) for node in nodes})
+    watch(reference, {node: functools.partial(take_in, node) for node in nodes})
     found = {}
     for node, each in rows.items():
         low, high, mean, variance = np.swapaxes(each, 0, 1) if each else np.zeros((4, 1, node.shape[1]))
@@ -199,13 +198,12 @@ class _NoiseModel:
         return labels
 
 
-def plan_channels(reference: Interpreter, watch: Watch) -> Arrangement:
-    graph = reference.graph
+def plan_channels(graph: Graph, interpreter: Callable[[], Interpreter], watch: Watch) -> Arrangement:
     sets = scalable_sets(graph)
     long = {name: each for name, each in chains(graph).items() if rules.groups_can_pay(each.nodes[0].size)}
     every = [*sets.values(), *(each.around for each in long.values())]
     nodes = {node for each in every for node in (*each.tensors, *each.readers, *(one.args[0] for one in each.makers))}
-    seen = _observed(reference, watch, nodes)
+    seen = _observed(interpreter(), watch, nodes) if nodes else {}
     if not all(np.isfinite(each.variance).all() for each in seen.values()):
         return Arrangement()
     model, factors = _NoiseModel(graph, seen), {}

@@ -180,6 +180,10 @@ class FormatGroups:
             offset=offset,
         )
 
+    def at(self, node: Node) -> FormatGroup | None:
+        """None for a node that gets no format from a plan."""
+        return self.of.get(self.names.get(node, ""))
+
     def _own(self, node: Node) -> FormatGroup | None:
         return self.own.get(self.names.get(node, ""))
 

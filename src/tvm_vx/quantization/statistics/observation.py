@@ -1,16 +1,14 @@
 """What calibration remembers of each tensor, in memory that does not grow with the samples."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
@@ -20,6 +18,7 @@ from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.plan import names
 from tvm_vx.quantization.statistics.distribution import Distribution
 from tvm_vx.quantization.statistics.masks import Masks
+from tvm_vx.quantization.statistics.samples import Samples
 from tvm_vx.quantization.statistics.stream import KEPT_SAMPLES, Run, room_for, streamed
 from tvm_vx.quantization.statistics.unvaried import Unvaried
 from tvm_vx.quantization.statistics.variations import Variations
@@ -137,10 +136,8 @@ def _two_digits(value: float) -> float:
     return float(f"{min(max(value, 1e-29), 1e29):.2g}")
 
 
-def observe(interpreter: Interpreter, samples: Iterable[Sample], model: Model, variations: Variations) -> Observed:
-    remaining = iter(progress(samples, "Calibrating"))
-    if (first := next(remaining, None)) is None:
-        raise InputError("--calibration is empty: it holds no samples. Give at least one; a few dozen are better.")
+def observe(interpreter: Interpreter, samples: Samples, model: Model, variations: Variations) -> Observed:
+    first = next(iter(samples)).sample
     masks, tensors, unvaried = Masks(interpreter.graph, first), _Tensors(interpreter), Unvaried(first)
     fitted, set_aside, levels = (
         _Reservoir(KEPT_SAMPLES),
@@ -152,7 +149,7 @@ def observe(interpreter: Interpreter, samples: Iterable[Sample], model: Model, v
     heard: dict[str, list[float]] = {
         x.name: [] for x in interpreter.graph.inputs if x.is_real and x.name not in excused
     }
-    given = itertools.chain([first], remaining)
+    given = progress(samples, "Calibrating")
     for run in streamed(tensors.run, given, model.inputs, model.feeds, masks, variations):
         for name, ends in heard.items():
             ends += filter(None, [level_of(run.sample[name])])

@@ -14,12 +14,12 @@ from tvm_vx.package.ports import Port
 from tvm_vx.package.state import State
 from tvm_vx.quantization.interpreter import Interpreter, Watchers
 from tvm_vx.quantization.statistics.masks import Masks
+from tvm_vx.quantization.statistics.samples import Given, Samples
 from tvm_vx.quantization.statistics.variations import Copy, Variations
 from tvm_vx.runtime.inputs.samples import Sample
 
 KEPT_SAMPLES = 64
 _KEPT_BYTES = 64 << 20
-_SET_ASIDE_EVERY = 4
 _PREVIEWED_VALUES = 1 << 21
 
 
@@ -36,18 +36,15 @@ class Run:
 
     number: int
     sample: Sample
+    is_set_aside: bool = False
     given: Sample | None = None
     """What the user gave, unless it is made from another."""
     copy: Copy | None = None
 
-    @property
-    def is_set_aside(self) -> bool:
-        return self.number % _SET_ASIDE_EVERY == _SET_ASIDE_EVERY - 1
-
 
 def streamed(
     run: Callable[[Run], Sequence[Array]],
-    samples: Iterable[Sample],
+    samples: Iterable[Given],
     ports: Sequence[Port],
     feeds: Mapping[str, int],
     masks: Masks | None = None,
@@ -56,14 +53,14 @@ def streamed(
     """Runs each sample and its copies, carrying the state that they lack, and yields each after `run` has had it."""
     state, copies_state, fitted = State.of(ports, feeds), State.of(ports, feeds), itertools.count()
     resettable = {port.name: state.starts[port.name] for port in ports if port.internal}
-    for number, given in enumerate(samples):
-        _checked(given, number, masks.inputs if masks else ())
+    for number, each in enumerate(samples):
+        given = _checked(each.sample, each.position, masks.inputs if masks else ())
         # Users may reset state that lives inside the model before each sample, or never.
         others = [state.completed(resettable | given)] if resettable and number else []
         for sample in (*others, *(masks.padded(state.completed(given), number) if masks else ())):
-            run(other := Run(number, sample))
+            run(other := Run(number, sample, each.is_set_aside))
             yield other
-        state.advance(run(own := Run(number, state.completed(given), given)))
+        state.advance(run(own := Run(number, state.completed(given), each.is_set_aside, given)))
         yield own
         for copy in variations.of(given, next(fitted)) if variations and not own.is_set_aside else ():
             copies_state.advance(run(varied := Run(number, copies_state.completed(copy.sample), copy=copy)))
@@ -74,36 +71,26 @@ def room_for(sample: Sample, most: int) -> int:
     return min(most, max(_KEPT_BYTES // max(sum(each.nbytes for each in sample.values()), 1), 2))
 
 
-class Previewed:
-    """Samples that can be gone through only once, of which the first few can be looked at beforehand."""
+def first_few(samples: Samples, graph: Graph) -> list[Given]:
+    """For what has to be known before all the samples are observed."""
+    largest = max(node.size for node in graph.nodes if not node.is_const)
+    most = min(max(_PREVIEWED_VALUES // largest, 12), KEPT_SAMPLES)
+    remaining = iter(samples)
+    first = next(remaining)
+    return [first, *itertools.islice(remaining, room_for(first.sample, most) - 1)]
 
-    def __init__(self, samples: Iterable[Sample], count: int | None = None) -> None:
-        self._rest, self._first, self._count = iter(samples), list[Sample](), count
 
-    def __length_hint__(self) -> int:
-        """For progress bars."""
-        return self._count or 0
+def watch(
+    first: Sequence[Given], model: Model, variations: Variations, interpreter: Interpreter, watchers: Watchers
+) -> None:
+    """Runs these samples. None watches those that are set aside."""
+    watched = interpreter.watched(watchers)
 
-    def __iter__(self) -> Iterator[Sample]:
-        while self._first:
-            yield self._first.pop(0)
-        yield from self._rest
+    def run(each: Run) -> list[Array]:
+        return interpreter.run(each.sample, None if each.is_set_aside else watched)
 
-    def first(self, graph: Graph) -> list[Sample]:
-        largest = max(node.size for node in graph.nodes if not node.is_const)
-        for sample in self._rest if not self._first else ():
-            self._first.append({name: array.copy() for name, array in sample.items()})
-            if len(self._first) >= room_for(sample, min(max(_PREVIEWED_VALUES // largest, 12), KEPT_SAMPLES)):
-                break
-        return self._first
-
-    def watch(self, interpreter: Interpreter, model: Model, variations: Variations, watchers: Watchers) -> None:
-        """Runs the first samples. None watches those that are set aside."""
-        first, watched = self.first(interpreter.graph), interpreter.watched(watchers)
-
-        def run(each: Run) -> list[Array]:
-            return interpreter.run(each.sample, None if each.is_set_aside else watched)
-
-        masks = Masks(interpreter.graph, first[0]) if first else None
-        for _ in streamed(run, first, model.inputs, model.feeds, masks, variations):
-            pass
+    # Only state makes a sample depend on those before it.
+    needed = first if model.feeds else [each for each in first if not each.is_set_aside]
+    masks = Masks(interpreter.graph, first[0].sample)
+    for _ in streamed(run, needed, model.inputs, model.feeds, masks, variations):
+        pass

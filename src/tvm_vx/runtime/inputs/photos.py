@@ -175,7 +175,9 @@ class Photos(Batch):
     def name_of(self, at: int) -> str:
         return f"The photo '{self.paths[at]}'"
 
+    def sample(self, at: int) -> Sample:
+        pixels = fitted(read_photo(self.paths[at]), self.preprocessing)
+        return {**self._zeros, self.preprocessing.port.name: self.preprocessing.for_package(pixels)}
+
     def __iter__(self) -> Iterator[Sample]:
-        for path in self.paths:
-            pixels = fitted(read_photo(path), self.preprocessing)
-            yield {**self._zeros, self.preprocessing.port.name: self.preprocessing.for_package(pixels)}
+        return map(self.sample, range(self.count))

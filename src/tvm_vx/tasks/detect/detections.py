@@ -17,6 +17,7 @@ CONFIDENT, FAINT = 0.4, 0.25
 _SAME_BOX = 0.5
 # Candidates that score this on either side may become detections.
 _LIVE = 0.1
+_NUDGE = 2.0**-10
 
 
 def partners(own: Found, others: Found, confident: float = CONFIDENT) -> list[tuple[int, int | None, float]]:
@@ -90,16 +91,36 @@ class DetectionNoise:
     def real(self, outputs: Sequence[Array]) -> list[Array]:
         return [port.real(each) for port, each in zip(self._ports, outputs)]
 
-    def noise(self, at: int, outputs: Sequence[Array]) -> Array:
-        theirs, real = self._expected[at], self.real(outputs)
-        boxes, scores = self._head.candidates(real)
+    def _drifts(self, at: int, real: Sequence[Array]) -> tuple[Array, Array]:
+        """The candidates that are live on either side, and for each the squared drift of its scores and of its box."""
+        theirs, (boxes, scores) = self._expected[at], self._head.candidates(real)
         live = np.flatnonzero(~(np.maximum(theirs.best, scores.max(1)) <= _LIVE))
         of_scores = np.abs(scores[live] - theirs.scores[live]).max(1, initial=0)
         misfits = 1 - overlaps(theirs.boxes[live], boxes[live])
         of_boxes = theirs.best[live] * misfits * (theirs.boxes[live] != boxes[live]).any(1)
-        of_extras = self._extras.row_noises(at, self._head.extras(real, theirs.rows)).sum(0)
-        sums = np.array([np.sum(of_scores**2), np.sum(of_boxes**2), *of_extras])
+        return live, np.square([of_scores, of_boxes])
+
+    def noise(self, at: int, outputs: Sequence[Array]) -> Array:
+        real = self.real(outputs)
+        of_extras = self._extras.row_noises(at, self._head.extras(real, self._expected[at].rows)).sum(0)
+        sums = np.array([*self._drifts(at, real)[1].sum(1), *of_extras])
         return np.asarray(np.nan_to_num(np.where(sums == 0, 0, sums / self._signals), nan=1e9, posinf=1e9))
+
+    def weights(self, at: int, outputs: Sequence[Array], of_parts: Array) -> dict[int, Array]:
+        """As `Measure.weights`. Candidates do not act on each other, so a nudge to a whole column shows each one's."""
+        real, factors = [each.astype(np.float32) for each in self.real(outputs)], of_parts / self._signals
+        found, is_live = [np.zeros_like(each) for each in real], self._expected[at].best > _LIVE
+        (boxes, scores, _), weights = self._head.tables(real), self._head.tables(found)
+        likely = np.flatnonzero(scores[is_live].max(0, initial=0) > _LIVE)
+        for table, table_weights, columns in ((boxes, weights[0], range(4)), (scores, weights[1], likely)):
+            for column in columns:
+                before = table[:, column].copy()
+                nudge = _NUDGE * (np.abs(before[is_live]).max(initial=0) or 1)
+                table[is_live, column] += nudge
+                live, drifts = self._drifts(at, real)
+                table[:, column], table_weights[live, column] = before, factors[:2] @ drifts / nudge**2
+        weights[2][self._expected[at].rows] = self._extras.weights(at, factors[2:])
+        return {output: np.nan_to_num(found[output]) for output in self._head.outputs}
 
     def figures(self, noise: Array) -> list[PartAccuracy]:
         output = self._ports[self._head.outputs[0]].name

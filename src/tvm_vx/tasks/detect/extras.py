@@ -25,3 +25,8 @@ class Extras:
         """[row, part], for one sample."""
         rows = [self._values.noise(self._starts[at] + k, row) for k, row in enumerate(got)] if self._values else []
         return np.reshape(rows, (len(rows), len(self.names)))
+
+    def weights(self, at: int, of_parts: Array) -> Array | float:
+        """[row, column], for one sample."""
+        rows = range(self._starts[at], self._starts[at + 1])
+        return np.array([self._values.weights(row, of_parts) for row in rows]) if self._values and rows else 0.0

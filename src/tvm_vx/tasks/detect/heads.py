@@ -82,9 +82,14 @@ class Candidates:
         """Boxes, and a score for each class."""
         raise NotImplementedError
 
+    def tables(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
+        """Views of the outputs, with a row for each candidate: its box, its scores, and whatever else it has."""
+        boxes, scores = self.candidates(outputs)
+        return boxes, scores, np.zeros((len(boxes), 0))
+
     def extras(self, outputs: Sequence[Array], rows: Array) -> Array:
         """The key points or mask coefficients of these candidates."""
-        return np.zeros((len(rows), 0))
+        return self.tables(outputs)[2][rows]
 
     def detections(self, outputs: Sequence[Array], least: float, overlap: float = _SAME_OBJECT) -> Found:
         return suppressed(*self.candidates(outputs), least, overlap)
@@ -140,8 +145,8 @@ class Head(Candidates):
         table = outputs[self.output].reshape(outputs[self.output].shape[-2:])
         return table.T if self.by_column else table
 
-    def extras(self, outputs: Sequence[Array], rows: Array) -> Array:
-        return self._rows(outputs)[rows, self.width :]
+    def tables(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(np.split(self._rows(outputs), [4, self.width], 1))
 
     def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
         rows = self._rows(outputs)[:, : self.width]

@@ -27,6 +27,10 @@ class DetectorMeasure:
     def noise(self, at: int, outputs: Sequence[Array]) -> Array:
         return np.concatenate([self._drift.noise(at, outputs), self._others.noise(at, outputs)])
 
+    def weights(self, at: int, outputs: Sequence[Array], of_parts: Array) -> dict[int, Array]:
+        own = self._drift.weights(at, outputs, of_parts[: self._count])
+        return self._others.weights(at, outputs, of_parts[self._count :]) | own
+
     def figures(self, noise: Array) -> list[PartAccuracy]:
         return [*self._drift.figures(noise[:, : self._count]), *self._others.figures(noise[:, self._count :])]
 

@@ -11,7 +11,9 @@ import numpy as np
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, Rule
-from tvm_vx.quantization.interpreter import Interpreter, Kernels, execute
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
+from tvm_vx.quantization.interpreter.storage import execute
 from tvm_vx.quantization.plan import Plan, names
 from tvm_vx.quantization.statistics.format_groups import wanted_ranges
 from tvm_vx.relay_passes.quantize.lower_per_channel import requantized

@@ -19,7 +19,8 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.package.archive import Package
-from tvm_vx.quantization.interpreter import Interpreter, execute
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.storage import execute
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.target import Host

@@ -11,7 +11,9 @@ from tvm_vx.codegen.partition.regions import outline
 from tvm_vx.formats import Array, precision_name
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.quantization.interpreter import Interpreter, Kernels, execute
+from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
+from tvm_vx.quantization.interpreter.storage import execute
 from tvm_vx.runtime.driver.process import Driver
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.target import Chip

@@ -111,6 +111,14 @@ class Measure:
             ratios = np.where(np.equal(sums, 0), 0, sums / self.signals[: len(sums)])
         return np.nan_to_num(ratios, nan=_RUINED, posinf=_RUINED)
 
+    def weights(self, at: int, outputs: Sequence[Array], of_parts: Array) -> dict[int, Array]:
+        """For each output that is judged by its values, what a squared error in each adds to `noise @ of_parts`."""
+        factors, found = np.divide(of_parts, self.signals, np.zeros(len(of_parts)), where=self.signals > 0), {}
+        for output, (values, _) in enumerate(self._judges):
+            if values and values.names:
+                found[output] = values.weights(at, factors[self.owners == output])
+        return found
+
     def figures(self, noise: Array) -> list[PartAccuracy]:
         """From rows of `noise`."""
         return [PartAccuracy(*name, decibels(1, float(mean))) for name, mean in zip(self._names, noise.mean(0))]

@@ -116,3 +116,7 @@ class Values:
         if len(self.names) == 1:
             return np.array([errors.sum()])
         return np.bincount(self._labels[at].ravel(), errors.ravel(), len(self.names))
+
+    def weights(self, at: int, of_parts: Array) -> Array:
+        """For each value of one sample, that of its part. A mask has none, since any mask is as good as another."""
+        return np.where(self._special[at], 0, of_parts[self._labels[at]])

@@ -1,0 +1,80 @@
+"""What calibration found, and whether that is good enough."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm_vx.formats import FLOOR_DB
+from tvm_vx.ir import ops
+from tvm_vx.ir.graph import Graph
+from tvm_vx.quantization.evaluation.accuracy import AccuracyResult
+from tvm_vx.quantization.evaluation.detecting import Detecting
+from tvm_vx.quantization.plan import Plan
+from tvm_vx.quantization.rounding.weights import keeps_its_numbers
+from tvm_vx.tasks.detect import average_precision
+from tvm_vx.tasks.detect.detections import DetectionCount
+from tvm_vx.tasks.detect.extras import NAME as EXTRAS
+from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
+
+
+@dataclass(frozen=True)
+class Goal:
+    precision: str = "auto"
+    min_sqnr: float = 30.0
+    method: str = "auto"
+    narrow_weights: bool = True
+    requantize: bool = True
+    is_thorough: bool = False
+    """Budgets of time then lie closer together."""
+    detecting: Detecting | None = None
+    """If the model turns out to be such a detector, keeping its detections takes the place of `min_sqnr`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    accuracy: AccuracyResult
+    method: str
+    shortfall: str | None = None
+    detections: DetectionCount | None = None
+    task_score: float | None = None
+    is_wrong: bool = False
+    """Whether `verify` would fail it on these samples."""
+    unvaried: Sequence[str] = ()
+    """The inputs that never varied, and so keep a part of the model in fp32."""
+
+
+def _finds_too_little(accuracy: AccuracyResult) -> bool:
+    return accuracy.task_score is not None and accuracy.task_score < average_precision.FLOOR
+
+
+def is_wrong(graph: Graph, plan: Plan, accuracy: AccuracyResult, goal: Goal) -> bool:
+    is_low = accuracy.pooled.sqnr_db < min(FLOOR_DB, goal.min_sqnr) or _finds_too_little(accuracy)
+    # A deep quantized model amplifies one step of rounding, in its own runtime too. `verify` judges its layers.
+    has_own_layers = any(node.is_a(ops.Weighted) and keeps_its_numbers(node) for node in graph.nodes)
+    is_as_given = has_own_layers and not plan.layers and not plan.per_channel
+    return is_low and not is_as_given
+
+
+def missed(accuracy: AccuracyResult, goal: Goal) -> str | None:
+    """A sentence, if the goal is not reached."""
+    if _finds_too_little(accuracy):
+        return (
+            f"The detections have an {average_precision.METRIC} of {accuracy.task_score:.3f} against the source's, "
+            f"and the floor is {average_precision.FLOOR}."
+        )
+    if accuracy.sqnr_db >= min(goal.min_sqnr, WELL_ABOVE_THE_FLOOR_DB if EXTRAS in accuracy.worst.part else math.inf):
+        return None
+    return (
+        f"The target of {goal.min_sqnr:g} dB is not reached: {accuracy.worst} has {accuracy.sqnr_db:.1f} dB"
+        f"{' as a stream' * accuracy.streamed}."
+    )
+
+
+def shortfall(sentence: str, is_wrong: bool, noisiest: Sequence[str], goal: Goal) -> str:
+    layers = ", ".join(f"'{name}'" for name in noisiest) or "that the model quantized"
+    remedy = "Calibrate on more samples, use the slow --precision fp32, or lower --min-sqnr"
+    return (
+        f"{sentence}{' The result is likely to be wrong.' * is_wrong} The most noise comes from the layers {layers}. "
+        f"{remedy if goal.precision == 'auto' else 'Try --precision auto'}."
+    )
