@@ -92,7 +92,7 @@ def _steps(call: Call, engine: str, chip: Chip, traffic: _Traffic) -> Iterator[t
         yield "TP", "UPSAMPLE", elements, 2 * traffic.of(call.outputs[0])
     elif call.call in CONVOLUTIONS and engine == "NN":
         ddr_bytes += (_READS_BY_A_CONVOLUTION - 1) * traffic.of(x)
-        if chip.native_strides or call.parameters.get("multiplier"):
+        if chip.native_strides or (call.parameters.get("multiplier") and x.dtype == "uint8"):
             elements *= stride  # It computes every position and keeps some.
         elif stride > 1:
             yield "TP", "RESHUFFLE", x.size, 2 * traffic.of(x)

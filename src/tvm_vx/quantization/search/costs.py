@@ -1,12 +1,12 @@
 """What a choice of precisions costs: the sum over the graph's pieces, each priced by lowering it in its formats.
 
-A piece is one node, or two that become one call: a layer and its ReLU, or an LSTM's cell state and hidden state.
-Pieces of one kind share their prices.
+A piece is one node, or several that are lowered as one: a layer with a transpose before it and a ReLU after it, or an
+LSTM's cell state and hidden state. Pieces of one kind share their prices.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from tvm_vx.codegen.cost import graph_run_cycles, piece_cycles
@@ -34,17 +34,26 @@ class _Piece:
     layer: str
 
 
-def _clusters(graph: Graph) -> Iterator[tuple[Node, ...]]:
-    def is_fused(node: Node) -> bool:
-        if node.is_a(ops.GatedOutput):
-            return node.args[0].is_a(ops.GatedSum)
-        return clip_limits(node) is not None and node.args[0].is_a(ops.Weighted) and graph.used_once(node.args[0])
+def _joins_its_operand(node: Node, graph: Graph) -> bool:
+    x = node.args[0]
+    if node.is_a(ops.GatedOutput):
+        return x.is_a(ops.GatedSum)
+    if node.is_a(ops.Weighted):
+        return x.is_a(ops.Transpose) and graph.used_once(x)
+    return clip_limits(node) is not None and x.is_a(ops.Weighted) and graph.used_once(x)
 
+
+def _clusters(graph: Graph) -> list[tuple[Node, ...]]:
+    by_last: dict[Node, tuple[Node, ...]] = {}
     for node in graph.nodes:
-        if node.is_const or node.is_a(ops.Input, ops.Reshape, ops.Coding, ops.Item) or node.dtype == "tuple":
-            continue
-        if not is_fused(node):
-            yield (node, *(user for user in graph.users[node] if is_fused(user) and user.args[0] is node))
+        if not (node.is_const or node.is_a(ops.Input, ops.Reshape, ops.Coding, ops.Item) or node.dtype == "tuple"):
+            before = by_last.pop(node.args[0], ()) if node.args and _joins_its_operand(node, graph) else ()
+            by_last[node] = (*before, node)
+    return list(by_last.values())
+
+
+def _layer_at(nodes: Sequence[Node]) -> int:
+    return next((at for at, node in enumerate(nodes) if node.is_a(ops.Weighted)), 0)
 
 
 def _kind(nodes: tuple[Node, ...]) -> Hashable:
@@ -74,7 +83,7 @@ class PlanCosts:
         groups, kinds = self._space.groups, dict[Hashable, int]()
         examples, counts = dict[Hashable, tuple[Node, ...]](), Counter[Hashable]()
         for nodes in _clusters(groups.graph):
-            key: Hashable = groups.names[nodes[0]], *(groups.at(arg) for arg in nodes[0].args)
+            key: Hashable = groups.names[nodes[-1]], *(groups.at(arg) for arg in nodes[0].args)
             examples.setdefault(key, nodes)
             counts[key] += 1
         pieces = []
@@ -82,7 +91,7 @@ class PlanCosts:
             operands = tuple(dict.fromkeys(x for node in nodes for x in node.args if not x.is_const and x not in nodes))
             tensors = tuple(groups.names[node] for node in (*operands, *nodes) if groups.at(node))
             kind = kinds.setdefault(_kind(nodes), len(kinds))
-            pieces.append(_Piece(nodes, operands, counts[key], kind, tensors, groups.names[nodes[0]]))
+            pieces.append(_Piece(nodes, operands, counts[key], kind, tensors, groups.names[nodes[_layer_at(nodes)]]))
         return pieces
 
     def _alone(self, piece: _Piece, decisions: Decisions, choice: Choice | None) -> tuple[Graph, Plan]:
@@ -96,11 +105,12 @@ class PlanCosts:
         for node, original in zip((*inputs, *made), (*piece.operands, *piece.nodes)):
             if space.groups.at(original):
                 plan.tensors[own_names[node]] = space.tensor_plan(space.groups.names[original], decisions)
+        layer = own_names[made[_layer_at(made)]]
         if choice == REQUANTIZED:
-            plan.per_channel[own_names[made[0]]] = REQUANTIZED
+            plan.per_channel[layer] = REQUANTIZED
         elif choice is not None and piece.layer in space.layers.steps:
             precision, levels = space.precision_and_levels(choice)
-            plan.layers[own_names[made[0]]] = LayerPlan(space.layers.input_plan(piece.layer, precision), levels)
+            plan.layers[layer] = LayerPlan(space.layers.input_plan(piece.layer, precision), levels)
         return graph, plan
 
     def _lowered_cycles(self, piece: _Piece, decisions: Decisions, choice: Choice | None) -> float:

@@ -13,7 +13,7 @@ from tvm_vx.quantization.search.solver import Solution, frontier
 from tvm_vx.quantization.search.space import NARROW, WIDE, Decisions, Space
 from tvm_vx.quantization.search.trials import Trials
 
-# Narrower weights have to save this share of the model's estimated time.
+# Narrower weights are tried if the narrowest would save this share of the model's estimated time.
 _WORTH_NARROWING = 0.1
 # Any time is well spent to get this far from a wrong result, if 16 bits leave it near the floor.
 _ABOVE_THE_FLOOR_DB, _NEAR_THE_FLOOR_DB = 24.0, FLOOR_DB + 2
@@ -45,18 +45,19 @@ class Search:
         """None unless the fewest levels everywhere would be worth it."""
         layers = narrowable_layers(self._space) if self._effort.narrows_weights else []
         fewest = {each: min(NARROWER_LEVELS) for each in self._plain if each.layer in layers and NARROW in each.choices}
-        is_worth_it = fewest and self._saves_enough({**self._plain, **fewest})
+        is_worth_it = fewest and self._saved_by_narrowing({**self._plain, **fewest}) >= _WORTH_NARROWING
         return tuple(layers) if is_worth_it else ()
 
-    def _saves_enough(self, decisions: Decisions) -> bool:
+    def _saved_by_narrowing(self, decisions: Decisions) -> float:
         full = {variable: NARROW if _is_narrowed(choice) else choice for variable, choice in decisions.items()}
-        return self._costs.total(decisions) <= (1 - _WORTH_NARROWING) * self._costs.total(full)
+        return 1 - self._costs.total(decisions) / self._costs.total(full)
 
     def _new_frontier(self, with_fp32: bool, narrowed: tuple[str, ...] = ()) -> list[Solution]:
         """fp32 may add as much time as the whole model takes in uint8."""
         most = self._costs.total(self._wide) + self._costs.total(self._plain) if with_fp32 else math.inf
-        solutions = frontier(self._noises.options(with_fp32, narrowed), self._costs, self._effort.spacing, most)
-        return [each for each in solutions if self._saves_enough(each.decisions)] if narrowed else solutions
+        spacing = self._effort.spacing
+        solutions = frontier(self._noises.options(with_fp32, narrowed), self._costs, spacing, most)
+        return [each for each in solutions if not narrowed or self._saved_by_narrowing(each.decisions) > spacing]
 
     def _solution(self, decisions: Decisions) -> Solution:
         return Solution(decisions, self._costs.total(decisions), 0)

@@ -128,6 +128,8 @@ def frontier(options: Options, costs: Costs, spacing: float, most_cycles: float 
     cheapest = {variable: max(noises, key=noises.__getitem__) for variable, noises in options.items()}
     best = {variable: min(reversed(list(noises)), key=noises.__getitem__) for variable, noises in options.items()}
     low, high = _Walk(options, costs, cheapest), _Walk(options, costs, best)
+    while (move := low.best_sale()) and move.cycles < -1:
+        low.make(move)
     first, last = min(low.cycles, high.cycles), min(max(low.cycles, high.cycles), most_cycles)
     count = max(math.ceil(math.log(last / first, 1 + spacing)), 1)
     budgets = [first * (1 + spacing) ** step for step in range(1, count + 1)]
