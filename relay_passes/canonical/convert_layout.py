@@ -63,7 +63,8 @@ def convert_layout(graph: Graph) -> Graph:
     if not any(node.is_a(ops.Transpose) for node in cautious.nodes):
         return cautious
     eager = simplify(graph.rewrite(lambda node, _: _sink(node, eager=True)))
-    return min((cautious, eager, graph), key=copy_cost)
+    attempts = list(dict.fromkeys((cautious, eager, graph)))
+    return min(attempts, key=copy_cost) if len(attempts) > 1 else graph
 
 
 def ConvertLayout() -> GraphPass:

@@ -8,6 +8,7 @@ x * zeros, x + zeros   ->  zeros, x                equal nodes            ->  on
 import functools
 import math
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.builders.rounding import tidy_rounding
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
+
+# Many passes end by simplifying, and most leave most graphs as they were.
+_SIMPLEST: WeakSet[Graph] = WeakSet()
 
 
 def _uniform(node: Node) -> float | None:
@@ -134,7 +138,10 @@ def _simplify_once(graph: Graph, settled: set[Node]) -> Graph:
 
 
 def simplify(graph: Graph) -> Graph:
-    return graph.until_stable(functools.partial(_simplify_once, settled=set()))
+    if graph not in _SIMPLEST:
+        graph = graph.until_stable(functools.partial(_simplify_once, settled=set()))
+        _SIMPLEST.add(graph)
+    return graph
 
 
 def Simplify() -> GraphPass:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,6 +12,7 @@ from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
 from tvm_vx.export import dumps, outputs
+from tvm_vx.export.acceptance import getting_ready
 from tvm_vx.export.packaging import Findings, package_of
 from tvm_vx.files import PathLike
 from tvm_vx.formats import FLOOR_DB, Array
@@ -20,7 +22,9 @@ from tvm_vx.ir.garbage import collecting_rarely, give_back_memory
 from tvm_vx.notes import explained
 from tvm_vx.options import OptionKeywords, Options, Unstated
 from tvm_vx.package.archive import PLAN_FILE, Package
+from tvm_vx.parallel import Job
 from tvm_vx.pipeline import PassTimer
+from tvm_vx.quantization.evaluation.evaluator import is_worth_a_fork
 from tvm_vx.runtime.inputs.photos import files_in
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
@@ -102,9 +106,12 @@ def compile(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
         )
 
-    best, samples = _planned(records, imported)
-    notes, accuracy = explained(best.planned), _accuracy_by_layer(best.planned, samples)
-    taken = request.accepted(stages.quantize(best.planned), best.choices, notes)
+    with getting_ready(imported.target.chip):
+        best, samples = _planned(records, imported)
+    notes, is_slow = explained(best.planned), is_worth_a_fork(best.planned.graph, len(samples))
+    with Job(partial(_accuracy_by_layer, best.planned, samples), bool(samples) and is_slow) as by_layer:
+        taken = request.accepted(stages.quantize(best.planned), best.choices, notes)
+        accuracy = by_layer.result()
     schedules = tuned_schedules(records, taken.lowered.partitioned.main, machine_for(imported.target.host))
     if tuning_records is not None and not (schedules or best.is_known):
         notes.add(

@@ -1,5 +1,6 @@
 """Asking the driver whether it takes a lowered model, and lowering it otherwise where it does not."""
 
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -10,12 +11,15 @@ from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.codegen.npu.graph_builder import Refusal
 from tvm_vx.codegen.npu.workarounds.bisection import failing_calls
 from tvm_vx.codegen.npu.workarounds.unknown_faults import WAYS_WITHIN_A_REGION, Avoidance, Avoided, Way
+from tvm_vx.codegen.npu.worker import sources as worker_sources
 from tvm_vx.codegen.npu.worker import tiny_graph
-from tvm_vx.errors import DriverError, UnsupportedError
+from tvm_vx.errors import DriverError, SdkError, UnsupportedError
 from tvm_vx.export.nbg_versions import VersionError, in_version
+from tvm_vx.parallel import Job
 from tvm_vx.progress import waiting
 from tvm_vx.runtime.driver import precompiled
 from tvm_vx.runtime.driver.sdk import Sdk
+from tvm_vx.runtime.driver.sdk import find as find_sdk
 from tvm_vx.stages import Lowered
 from tvm_vx.target import Chip
 from tvm_vx.target.cost.schedule import Block
@@ -100,6 +104,17 @@ def _notes(avoided: Avoided) -> Iterator[str]:
     for avoidance, (first, *others) in layers.items():
         more = f" and {len(others)} like it" if others else ""
         yield f"At the layer '{first}'{more}, {avoidance.failure}. So it {avoidance.way.value}. Please report this."
+
+
+@contextlib.contextmanager
+def getting_ready(chip: Chip | None) -> Iterator[None]:
+    """The first compile on a machine builds the library that hands graphs to the driver. It starts on another core."""
+    installed = find_sdk() if chip else None
+    with Job(lambda: installed and installed.library(worker_sources()), installed is not None) as building:
+        yield
+        if building.is_started:
+            with contextlib.suppress(SdkError):  # It is raised again where the library is needed.
+                building.result()
 
 
 def accepted(lower: Callable[[Avoided], Lowered], sdk: Sdk, chip: Chip, wanted: Wanted) -> Accepted:

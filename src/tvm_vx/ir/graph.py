@@ -214,12 +214,12 @@ class Graph:
         """Rebuild from the inputs on. `rule` gets each node on its new operands, and the node as it was."""
         new: dict[Node, Node] = {}
         for old in self.nodes:
-            args = tuple(map(new.__getitem__, old.args))
-            node = old if args == old.args else old.with_args(*args)
+            node = old.with_args(*map(new.get, old.args, old.args)) if new else old
             result = rule(node, old) or node
-            assert result.shape == old.shape or old.is_a(ops.Input), f"{old} became {result}"
-            new[old] = result
-        outputs = tuple(new[node] for node in self.outputs)
+            if result is not old:
+                assert result.shape == old.shape or old.is_a(ops.Input), f"{old} became {result}"
+                new[old] = result
+        outputs = tuple(new.get(node, node) for node in self.outputs)
         return self if outputs == self.outputs else Graph(self.inputs, outputs)
 
     def until_stable(self, step: Callable[["Graph"], "Graph"]) -> "Graph":

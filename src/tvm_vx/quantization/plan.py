@@ -1,9 +1,11 @@
 """A quantization plan: the precision and range of each tensor and layer, by a name that lasts."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tvm_vx.formats import FP16, Format
 from tvm_vx.ir.graph import Graph, Node
@@ -100,8 +102,17 @@ class Plan:
     """The text by which tuning records know it, where its fields do not give that."""
 
 
-def names(graph: Graph) -> dict[Node, str]:
+_NAMES: WeakKeyDictionary[Graph, Mapping[Node, str]] = WeakKeyDictionary()
+
+
+def names(graph: Graph) -> Mapping[Node, str]:
     """A name for each computed tensor. The time steps of an unrolled layer share theirs."""
+    if graph not in _NAMES:
+        _NAMES[graph] = _new_names(graph)
+    return _NAMES[graph]
+
+
+def _new_names(graph: Graph) -> dict[Node, str]:
     seen: Counter[tuple[str, int | None]] = Counter()
     found = {}
     for node in graph.nodes:

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm_vx.formats import Array
-from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.quantization.evaluation.evaluator import PlanEvaluator, outputs_of
+from tvm_vx.ir.graph import Node
+from tvm_vx.quantization.evaluation.evaluator import KeptOutputs, PlanEvaluator
 from tvm_vx.quantization.evaluation.observed_outputs import ObservedOutputs
-from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.statistics.observation import Numbered, Observed, SampleGroup
 from tvm_vx.tasks.detect.detections import CONFIDENT, FAINT, DetectionCount
 from tvm_vx.tasks.detect.heads import Candidates, Found, Head, boxes_and_scores, recognise
@@ -28,9 +27,9 @@ class Detecting:
     """The input's width and height."""
 
 
-def _real_outputs(interpreter: Interpreter, outputs: ObservedOutputs, photos: Sequence[Numbered]) -> list[list[Array]]:
-    made = outputs_of(interpreter, [photo for _, photo in photos])
-    return [[port.real(each) for port, each in zip(outputs.ports[: outputs.outputs], row)] for row in made]
+def _real_outputs(made: KeptOutputs, outputs: ObservedOutputs, photos: Sequence[Numbered]) -> list[list[Array]]:
+    rows = made.of([photo for _, photo in photos])
+    return [[port.real(each) for port, each in zip(outputs.ports[: outputs.outputs], row)] for row in rows]
 
 
 @dataclass(frozen=True)
@@ -46,20 +45,18 @@ class DetectorEvaluation:
         """The output that holds both boxes and scores, which never share an 8-bit scale."""
         return [self.outputs.graph.outputs[self.head.output]] if isinstance(self.head, Head) else []
 
-    def count(self, final: Graph) -> DetectionCount:
-        interpreter = Interpreter(final, self.evaluator.kernels, read_only=True, reuse_buffers=True)
-        ours = [self.head.detections(each, FAINT) for each in _real_outputs(interpreter, self.outputs, self.photos)]
+    def count(self, final: KeptOutputs) -> DetectionCount:
+        ours = [self.head.detections(each, FAINT) for each in _real_outputs(final, self.outputs, self.photos)]
         return DetectionCount.of(self.head.kind, list(zip(self.expected, ours)))
 
 
 def detector_evaluation(
-    detecting: Detecting, reference: Interpreter, outputs: ObservedOutputs, observed: Observed
+    detecting: Detecting, reference: KeptOutputs, outputs: ObservedOutputs, observed: Observed
 ) -> DetectorEvaluation | None:
     """None if this is no detector, or if it finds too little in the photos to tell plans apart."""
     aside = observed.set_aside[: _MOST_PHOTOS // 4]
     photos = [*aside, *observed.fitted[: _MOST_PHOTOS - len(aside)]]
-    expected = outputs_of(reference, [photo for _, photo in photos])
-    real = [[port.real(each) for port, each in zip(outputs.ports[: outputs.outputs], row)] for row in expected]
+    real = _real_outputs(reference, outputs, photos)
     head = (
         boxes_and_scores(real, outputs.chosen_from)
         if outputs.exact
@@ -77,5 +74,5 @@ def detector_evaluation(
 
     telling = [at for at, count in enumerate(counts) if count]
     kept, set_aside = [photos[at] for at in telling], sum(at < len(aside) for at in telling)
-    evaluator = PlanEvaluator(reference, kept, set_aside, measure, {}, expected=[expected[at] for at in telling])
+    evaluator = PlanEvaluator(reference, kept, set_aside, measure, {})
     return DetectorEvaluation(head, evaluator, outputs, photos, found)

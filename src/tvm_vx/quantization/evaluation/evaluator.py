@@ -1,7 +1,9 @@
 """Running a variant of a graph on calibration samples, and comparing its outputs with the graph's own."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -10,14 +12,17 @@ from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph
 from tvm_vx.package.state import State
+from tvm_vx.parallel import in_two_halves
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.statistics.observation import Numbered, Observed, SampleGroup
 from tvm_vx.runtime.inputs.samples import Sample
+from tvm_vx.tasks.detect.heads import Found
 from tvm_vx.tasks.detect.measure import DetectorMeasure
 from tvm_vx.verification.measure.parts import PartAccuracy
 
 # Work is counted in multiply-accumulates, so that the same model always gets the same plan.
 _WORK_PER_NODE, _WORK_PER_ELEMENT = 15_000, 12
+_WORK_TO_BUILD_A_NODE = 2_000_000
 _CHECK_WORK, _WORK_WORTH_A_FORK = 2.5e10, 1e9
 # Making a plan's weights takes this much for each, so running it on more samples then adds little.
 _WORK_PER_WEIGHT = 5_000
@@ -54,6 +59,14 @@ MeasureOf = Callable[[Sequence[Sequence[Array]], SampleGroup | None], Noise]
 """From the expected outputs of some samples, and the group that they are if they are judged apart."""
 
 
+Run = Callable[[Sample], Sequence[Array]]
+
+
+def _in_parts(rows: Sequence[Array], lengths: Sequence[int]) -> Iterator[Sequence[Array]]:
+    for end, length in zip(itertools.accumulate(lengths), lengths):
+        yield rows[end - length : end]
+
+
 def work_of(graph: Graph) -> int:
     nodes = (node for node in graph.nodes if not node.is_const)
     return sum(_WORK_PER_NODE + _WORK_PER_ELEMENT * node.size + node.products for node in nodes)
@@ -75,41 +88,57 @@ def affordable_samples(graph: Graph, observed: Observed) -> tuple[list[Numbered]
     return [*aside, *observed.fitted[: room - len(aside)]], len(aside)
 
 
-def outputs_of(interpreter: Interpreter, samples: Sequence[Sample]) -> list[list[Array]]:
-    return [[each.copy() for each in interpreter.run(sample)] for sample in samples]
+def _copied_outputs(interpreter: Interpreter, sample: Sample) -> list[Array]:
+    return [each.copy() for each in interpreter.run(sample)]
+
+
+class KeptOutputs:
+    """A graph's outputs, for those who ask about the same samples."""
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self._kept: dict[int, tuple[Sample, list[Array]]] = {}
+
+    def of(self, samples: Sequence[Sample]) -> list[list[Array]]:
+        missing = [sample for sample in samples if id(sample) not in self._kept]
+        jobs = [partial(_copied_outputs, self.interpreter, sample) for sample in missing]
+        made = in_two_halves(jobs, is_worth_a_fork(self.interpreter.graph, len(jobs)))
+        self._kept |= {id(sample): (sample, outputs) for sample, outputs in zip(missing, made)}
+        return [self._kept[id(sample)][1] for sample in samples]
 
 
 class PlanEvaluator:
     def __init__(
         self,
-        reference: Interpreter,
+        reference: KeptOutputs,
         kept: Sequence[Numbered],
         set_aside: int,
         measure: MeasureOf,
         feeds: Mapping[str, int],
         apart: Sequence[SampleGroup] = (),
-        expected: Sequence[Sequence[Array]] | None = None,
     ) -> None:
-        """The first `set_aside` of `kept` set no range. `expected` are their outputs, if those are known.
+        """The first `set_aside` of `kept` set no range.
 
         `feeds` gives, for each input that a stream carries, the position of its next value among the outputs.
         """
-        self.graph, self.kernels, self.feeds = reference.graph, reference.kernels, feeds
+        self.graph, self.kernels, self.feeds = reference.interpreter.graph, reference.interpreter.kernels, feeds
         self.samples, self.set_aside = [sample for _, sample in kept], set_aside
         self.work, self.is_worth_a_fork = work_of(self.graph), is_worth_a_fork(self.graph, len(kept))
+        self.is_slow_to_build = _WORK_TO_BUILD_A_NODE * len(self.graph.nodes) > self.work * len(kept)
+        """Whether making a variant takes longer than running it."""
         self._frames = [sample for _, sample in sorted(kept, key=lambda each: each[0])] if feeds else []
-        self.measure = measure(expected or outputs_of(reference, self.samples), None)
-        stream = list(self._stream(reference))
+        self.measure = measure(reference.of(self.samples), None)
+        stream = list(self._stream(reference.interpreter))
         self.stream_measure = measure([outputs for _, outputs in stream], None) if feeds else None
         self.streamed_samples = [sample for sample, _ in stream]
         """Each with the state that the graph itself left."""
-        self.apart = [(group, measure(outputs_of(reference, group.samples), group)) for group in apart]
+        self.apart = [(group, measure(reference.of(group.samples), group)) for group in apart]
 
     def _stream(self, interpreter: Interpreter) -> Iterator[tuple[Sample, list[Array]]]:
         state = State({}, self.feeds)
         for frame in self._frames:
             sample = frame | state.values
-            outputs = [each.copy() for each in interpreter.run(sample)]
+            outputs = _copied_outputs(interpreter, sample)
             state.advance(outputs)
             yield sample, outputs
 
@@ -118,18 +147,24 @@ class PlanEvaluator:
             return None
         return np.array([measure.noise(at, outputs) for at, (_, outputs) in enumerate(self._stream(interpreter))])
 
-    def errors(self, variant: Graph) -> Errors:
-        interpreter = Interpreter(variant, self.kernels, read_only=True, reuse_buffers=True)
-        detector = self.measure if isinstance(self.measure, DetectorMeasure) else None
-        alone, found = [], []
-        for at, sample in enumerate(self.samples):
-            outputs = interpreter.run(sample)
-            alone.append(self.measure.noise(at, outputs))
-            if detector:
-                found.append(detector.detections(outputs))
-        apart = [
-            np.array([measure.noise(at, interpreter.run(sample)) for at, sample in enumerate(group.samples)])
-            for group, measure in self.apart
-        ]
-        score = detector.score(found) if detector else None
-        return Errors(np.array(alone), self._streamed_noise(interpreter), apart, score)
+    def interpreter(self, variant: Graph) -> Interpreter:
+        return Interpreter(variant, self.kernels, read_only=True, reuse_buffers=True)
+
+    def _judged(self, run: Run, measure: Noise, at: int, sample: Sample) -> tuple[Array, Found | None]:
+        outputs = run(sample)
+        return measure.noise(at, outputs), measure.detections(outputs) if isinstance(measure, DetectorMeasure) else None
+
+    def _errors(self, interpreter: Interpreter, run: Run, may_fork: bool) -> Errors:
+        sets = [(self.measure, self.samples), *((measure, group.samples) for group, measure in self.apart)]
+        jobs = [partial(self._judged, run, measure, *each) for measure, samples in sets for each in enumerate(samples)]
+        noises, found = zip(*in_two_halves(jobs, may_fork and self.is_worth_a_fork))
+        alone, *apart = (np.array(rows) for rows in _in_parts(noises, [len(samples) for _, samples in sets]))
+        score = self.measure.score(found[: len(alone)]) if isinstance(self.measure, DetectorMeasure) else None
+        return Errors(alone, self._streamed_noise(interpreter), apart, score)
+
+    def errors(self, variant: Graph, may_fork: bool = True) -> Errors:
+        interpreter = self.interpreter(variant)
+        return self._errors(interpreter, interpreter.run, may_fork)
+
+    def errors_of(self, variant: KeptOutputs) -> Errors:
+        return self._errors(variant.interpreter, lambda sample: variant.of([sample])[0], may_fork=True)

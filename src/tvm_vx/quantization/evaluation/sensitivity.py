@@ -14,18 +14,18 @@ import numpy as np
 from tvm_vx.formats import Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.activations import clip_limits
-from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.graph import Node
 from tvm_vx.parallel import in_two_halves
 from tvm_vx.quantization.evaluation.evaluator import Noise, PlanEvaluator
 from tvm_vx.quantization.evaluation.gradients import Backpropagation, with_random_signs
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.interpreter.flat_kernels import rounding_step
-from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.interpreter.storage import Constant, Step, Storage, execute
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
 
 _WORK, _FEWEST_PASSES, _MOST_PASSES = 4e9, 4, 48
+_WORK_BACK_THROUGH_A_NODE = 500_000
 _USUAL_TARGET_DB = 30.0
 # With fewer channels than this, columns are told apart too, so that chance averages out.
 _ENOUGH_CHANNELS = 8
@@ -163,7 +163,8 @@ def _stream_passes(measure: Noise, stream: Sequence[Sample], frames: int) -> lis
 
 def _passes(evaluator: PlanEvaluator) -> list[_Pass]:
     """Samples of every kind take part. Those that were set aside show what a tight range cuts off."""
-    count = int(np.clip(_WORK / evaluator.work, _FEWEST_PASSES, _MOST_PASSES))
+    work = evaluator.work + _WORK_BACK_THROUGH_A_NODE * len(evaluator.graph.nodes)
+    count = int(np.clip(_WORK / work, _FEWEST_PASSES, _MOST_PASSES))
     samples, apart = evaluator.samples, evaluator.apart
     chosen = np.linspace(0, len(samples) - 1, count).round().astype(int).tolist()
     passes = [_Pass(evaluator.measure, {at: samples[at]}, 1 / count) for at in chosen]

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from tvm_vx.ir import ops
-from tvm_vx.ir.graph import Node
+from tvm_vx.ir.graph import Node, weights_key
 from tvm_vx.quantization.plan import FULL_LEVELS, LayerPlan, TensorPlan
 from tvm_vx.quantization.rounding.weights import corrected, keeps_its_numbers, rounded_weights
 from tvm_vx.quantization.search.learned_rounding import LearnedRounding
@@ -31,9 +31,10 @@ def _covering(ranges: list[TensorPlan]) -> TensorPlan:
 
 def weights_under(steps: list[Node], plan: LayerPlan) -> dict[Node, tuple[Node, Node]]:
     """The rounded weights and bias of each time step of a layer."""
-    rounded = {node.args[1:]: node for node in steps}
-    made = {constants: rounded_weights(node, plan.input.format, plan) for constants, node in rounded.items()}
-    return {node: made[node.args[1:]] for node in steps}
+    keys = {node: weights_key(node) for node in steps}
+    examples = {key: node for node, key in keys.items()}
+    made = {key: rounded_weights(node, plan.input.format, plan) for key, node in examples.items()}
+    return {node: made[key] for node, key in keys.items()}
 
 
 class LayerPlans:

@@ -4,17 +4,20 @@ The weights of one input after another are rounded, and those still to come make
 inputs predict its own. (Frantar et al., "GPTQ".)
 """
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from tvm_vx.formats import Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
+from tvm_vx.parallel import Job
 from tvm_vx.progress import progress
+from tvm_vx.quantization.evaluation.evaluator import is_worth_a_fork
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.plan import TensorPlan, names
 from tvm_vx.quantization.rounding.offsets import packed_offsets
@@ -129,13 +132,24 @@ class LearnedRounding:
     def __init__(self, reference: Interpreter, samples: Sequence[Sample]) -> None:
         self._reference, self._samples = reference, samples
         self._known: dict[tuple[str, Format], bytes] = {}
+        self._covariances: dict[str, Covariance] | None = None
         self._steps: dict[str, list[Node]] = defaultdict(list)
         for node, name in names(reference.graph).items():
             if node.is_a(ops.Conv2d, ops.Dense) and not keeps_its_numbers(node):
                 self._steps[name].append(node)
 
-    @cached_property
-    def _covariances(self) -> dict[str, Covariance]:
+    @contextlib.contextmanager
+    def learning_meanwhile(self, is_wanted: bool) -> Iterator[None]:
+        """Looks at the samples on another core, while the caller does something else."""
+        is_worth_it = (
+            is_wanted and self._covariances is None and is_worth_a_fork(self._reference.graph, len(self._samples))
+        )
+        with Job(self._learned, is_worth_it) as job:
+            yield
+            if job.is_started:
+                self._covariances = job.result()
+
+    def _learned(self) -> dict[str, Covariance]:
         shared = {name: steps for name, steps in self._steps.items() if len({step.args[1] for step in steps}) == 1}
         # A long sequence has more steps than its layer needs rows.
         shared = {name: steps[:: -(-len(steps) // _MOST_STEPS)] for name, steps in shared.items()}
@@ -153,7 +167,11 @@ class LearnedRounding:
         return {name: covariance for name, covariance in found.items() if covariance.finish()}
 
     def rounding_offsets(self, layer: str, given: TensorPlan, levels: int) -> bytes:
-        if layer not in self._steps or layer not in self._covariances or given.format is None:
+        if layer not in self._steps or given.format is None:
+            return b""
+        if self._covariances is None:
+            self._covariances = self._learned()
+        if layer not in self._covariances:
             return b""
         _, weights, bias = self._steps[layer][0].args
         stored = weight_format(weights.value, bias.value, given.format, levels)

@@ -1,7 +1,6 @@
 """Measuring: the noise that each choice of each variable adds to the outputs."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
@@ -56,6 +55,9 @@ def narrowable_layers(space: Space) -> list[str]:
 class Noises:
     def __init__(self, space: Space, evaluator: PlanEvaluator) -> None:
         self._space, self._evaluator = space, evaluator
+        self._in_8_bits: dict[PrecisionVariable, tuple[float, float]] = {}
+        """Of each variable's activations, and of its weights."""
+        self._in_16_bits: dict[PrecisionVariable, float] = {}
 
     def _narrow_changes(self, variable: PrecisionVariable) -> tuple[Change, Change]:
         """Rounding its activations to uint8, and rounding its weights."""
@@ -75,20 +77,19 @@ class Noises:
             activations = Change(input_roundings=dict.fromkeys(steps, own))
         return activations, Change(weights=weights_under(steps, plan))
 
-    @cached_property
-    def _in_8_bits(self) -> dict[PrecisionVariable, tuple[float, float]]:
-        """Of each variable's activations, and of its weights."""
-        changes = [change for variable in self._space.variables for change in self._narrow_changes(variable)]
-        noises = sensitivities(self._evaluator, changes)
-        return dict(zip(self._space.variables, zip(noises[::2], noises[1::2])))
-
-    @cached_property
-    def _in_16_bits(self) -> dict[PrecisionVariable, float]:
-        changes = changes_under(self._space, self._space.plan(self._space.uniform(WIDE)))
-        return dict(zip(self._space.variables, sensitivities(self._evaluator, changes)))
+    def _measure(self, with_fp32: bool) -> None:
+        """What is still missing, in one go, since the passes back through the graph take most of the time."""
+        space = self._space
+        narrow = [] if self._in_8_bits else [x for variable in space.variables for x in self._narrow_changes(variable)]
+        wide = changes_under(space, space.plan(space.uniform(WIDE))) if with_fp32 and not self._in_16_bits else []
+        if narrow or wide:
+            noises = sensitivities(self._evaluator, [*narrow, *wide])
+            self._in_8_bits |= zip(space.variables, zip(noises[: len(narrow) : 2], noises[1 : len(narrow) : 2]))
+            self._in_16_bits |= zip(space.variables, noises[len(narrow) :])
 
     def options(self, with_fp32: bool, narrowed: Sequence[str] = ()) -> Options:
         """Without fp32, 16 bits count as exact. The `narrowed` layers may have fewer levels."""
+        self._measure(with_fp32)
         found = {}
         for variable, (activations, weights) in self._in_8_bits.items():
             wide = self._in_16_bits[variable] if with_fp32 else 0.0
@@ -105,7 +106,10 @@ class Noises:
         weights = {name: steps[0].args[1].value for name, steps in self._space.layers.steps.items()}
         weights = {name: each for name, each in weights.items() if each.size >= _MANY_WEIGHTS}
         total, found = sum(each.size for each in weights.values()), {}
-        for variable, (_, in_uint8) in self._in_8_bits.items() if total >= _WEIGHTS_OF_A_LARGE_MODEL else ():
+        if total < _WEIGHTS_OF_A_LARGE_MODEL:
+            return {}
+        self._measure(with_fp32=False)
+        for variable, (_, in_uint8) in self._in_8_bits.items():
             if variable.layer in weights:
                 own = weights[variable.layer]
                 ends = float(own.min()), float(own.max())

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from tvm_vx.ir.choices import Decision
-from tvm_vx.ir.graph import Graph, Node
-from tvm_vx.parallel import Job
+from tvm_vx.ir.graph import Node
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.evaluation.accuracy import AccuracyResult, Scale
 from tvm_vx.quantization.evaluation.detecting import Detecting, DetectorEvaluation, detector_evaluation
-from tvm_vx.quantization.evaluation.evaluator import Errors, PlanEvaluator, affordable_samples
+from tvm_vx.quantization.evaluation.evaluator import Errors, KeptOutputs, PlanEvaluator, affordable_samples
 from tvm_vx.quantization.evaluation.sensitivity import sensitivities
 from tvm_vx.quantization.plan import Plan
 from tvm_vx.quantization.search import outcome
@@ -26,6 +25,7 @@ from tvm_vx.quantization.statistics.format_groups import FormatGroups
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.target import find_chip
 from tvm_vx.target.cost.prices import REFERENCE_CHIP
+from tvm_vx.tasks.detect.detections import DetectionCount
 from tvm_vx.tasks.detect.heads import KINDS
 from tvm_vx.verification.measure.parts import Measure
 
@@ -53,11 +53,23 @@ class _Judge:
     spaces: dict[Hashable, tuple[Space, Noises, str]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Checked:
+    """A plan that was run after every pass."""
+
+    plan: Plan
+    errors: Errors
+    values: AccuracyResult
+    """A detector's is only for information."""
+    detections: DetectionCount | None = None
+
+
 class Planner:
     def __init__(self, calibrated: Calibrated, pipeline: Pipeline) -> None:
         self._calibrated, self._pipeline, self._outputs = calibrated, pipeline, calibrated.outputs
         self._chip = pipeline.chip or find_chip(REFERENCE_CHIP)
         self._detectors: dict[Detecting, _Judge | None] = {}
+        self._reference = KeptOutputs(calibrated.reference)
         self._prices: dict[Hashable, float] = {}
 
     def _judge(self, evaluator: PlanEvaluator, wide_outputs: Sequence[Node]) -> _Judge:
@@ -67,7 +79,7 @@ class Planner:
 
     @cached_property
     def _by_values(self) -> _Judge:
-        reference, observed, outputs = self._calibrated.reference, self._calibrated.observed, self._outputs
+        reference, observed, outputs = self._reference, self._calibrated.observed, self._outputs
         kept, set_aside = affordable_samples(outputs.graph, observed)
         evaluator = PlanEvaluator(reference, kept, set_aside, outputs.measure, self._calibrated.feeds, observed.apart)
         measure = evaluator.measure
@@ -77,7 +89,7 @@ class Planner:
         )
 
     def _by_detections(self, detecting: Detecting) -> _Judge | None:
-        found = detector_evaluation(detecting, self._calibrated.reference, self._outputs, self._calibrated.observed)
+        found = detector_evaluation(detecting, self._reference, self._outputs, self._calibrated.observed)
         if found is None:
             return None
         return replace(self._judge(found.evaluator, [*self._by_values.wide_outputs, *found.joined]), detector=found)
@@ -106,33 +118,35 @@ class Planner:
             if goal.method == "auto":
                 cut = self._new_space(judge, goal, "mse")
                 plans = [each.plan(each.uniform(NARROW)) for each in (space, cut)]
-                whole_db = judge.trials.level(plans[0], _USUAL_TARGET_DB, likely_next=plans[1])
+                whole_db = judge.trials.level(plans[0], _USUAL_TARGET_DB, likely_next=lambda: plans[1])
                 if judge.trials.level(plans[1], _USUAL_TARGET_DB) > whole_db + _WORTH_CUTTING_DB:
                     space, method = cut, "mse"
             judge.spaces[key] = space, Noises(space, judge.evaluator), method
         return judge.spaces[key]
 
-    def _shipped(self, plan: Plan, fixed: Mapping[Decision, str]) -> Graph:
-        return self._pipeline.finished(self._outputs.counted, plan, _FALLBACK, fixed)
+    def _checked(self, judge: _Judge, plan: Plan, fixed: Mapping[Decision, str]) -> _Checked:
+        shipped = self._pipeline.finished(self._outputs.counted, plan, _FALLBACK, fixed)
+        if judge.detector is None:
+            return _Checked(plan, errors := judge.evaluator.errors(shipped), judge.scale.figure(errors))
+        outputs, by_values = KeptOutputs(judge.evaluator.interpreter(shipped)), self._by_values
+        count, values = judge.detector.count(outputs), by_values.scale.figure(by_values.evaluator.errors_of(outputs))
+        plan = replace(plan, detector=count.kind if count.kind in KINDS else None)
+        return _Checked(plan, judge.evaluator.errors_of(outputs), values, count)
 
-    def _searched(self, judge: _Judge, goal: Goal) -> tuple[Plan, Graph, Errors]:
-        """The best plan, its graph after every pass, and the errors of that."""
+    def _searched(self, judge: _Judge, goal: Goal) -> _Checked:
         (space, noises, _), target = self._space(judge, goal), goal.min_sqnr
         costs = PlanCosts(space, replace(self._pipeline, chip=self._chip).unwatched(), self._prices)
         effort = Effort(_NEXT_TO_NO_TIME / (1 + goal.is_thorough), goal.narrow_weights and not judge.detector)
         search = Search(space, noises, costs, effort)
 
-        def checked(plan: Plan) -> tuple[Plan, Graph, Errors]:
-            return plan, (shipped := self._shipped(plan, {})), judge.evaluator.errors(shipped)
-
-        found = checked(search.plan(judge.trials, target))
-        promised = judge.trials.level(found[0], target)
-        if judge.scale.sqnr(found[2], target) >= (target if promised >= target else promised - _LITTLE_DB):
+        found = self._checked(judge, search.plan(judge.trials, target), {})
+        promised = judge.trials.level(found.plan, target)
+        if judge.scale.sqnr(found.errors, target) >= (target if promised >= target else promised - _LITTLE_DB):
             return found
         # The last passes have cost accuracy, so this time every trial goes through them.
         finish = partial(self._pipeline.finished, self._outputs.graph, fallback=_FALLBACK)
-        again = checked(search.plan(Trials(judge.evaluator, judge.scale, finish), target))
-        return max(found, again, key=lambda each: min(judge.scale.sqnr(each[2], target), target))
+        again = self._checked(judge, search.plan(Trials(judge.evaluator, judge.scale, finish), target), {})
+        return max(found, again, key=lambda each: min(judge.scale.sqnr(each.errors, target), target))
 
     def _noisiest(self, judge: _Judge, space: Space, plan: Plan) -> list[str]:
         """The source nodes whose formats in `plan` do the most harm."""
@@ -141,33 +155,32 @@ class Planner:
         sources = (node.origin.source for _, change in ranked for node in [*change.weights, *change.roundings][:1])
         return list(dict.fromkeys(sources))[:_NAMED_LAYERS]
 
-    def _outcome(self, judge: _Judge, goal: Goal, plan: Plan, shipped: Graph, errors: Errors) -> Outcome:
-        (space, _, method), accuracy = self._space(judge, goal), judge.scale.figure(errors)
-        is_wrong, shortfall = outcome.is_wrong(self._calibrated.graph, plan, accuracy, goal), None
-        if sentence := outcome.missed(accuracy, goal):
-            shortfall = outcome.shortfall(sentence, is_wrong, self._noisiest(judge, space, plan), goal)
-        found = Outcome(
-            plan, accuracy, method, shortfall, None, accuracy.task_score, is_wrong, self._calibrated.unvaried
+    def _outcome(self, judge: _Judge, goal: Goal, found: _Checked) -> Outcome:
+        (space, _, method), judged = self._space(judge, goal), judge.scale.figure(found.errors)
+        is_wrong, shortfall = outcome.is_wrong(self._calibrated.graph, found.plan, judged, goal), None
+        if sentence := outcome.missed(judged, goal):
+            shortfall = outcome.shortfall(sentence, is_wrong, self._noisiest(judge, space, found.plan), goal)
+        return Outcome(
+            plan=found.plan,
+            accuracy=found.values,
+            method=method,
+            shortfall=shortfall,
+            detections=found.detections,
+            task_score=judged.task_score,
+            is_wrong=is_wrong,
+            unvaried=self._calibrated.unvaried,
         )
-        if judge.detector is None:
-            return found
-        with Job(partial(self._value_accuracy, shipped), judge.evaluator.is_worth_a_fork) as values:
-            count = judge.detector.count(shipped)
-            plan = replace(plan, detector=count.kind if count.kind in KINDS else None)
-            return replace(found, plan=plan, accuracy=values.result(), detections=count)
-
-    def _value_accuracy(self, shipped: Graph) -> AccuracyResult:
-        return self._by_values.scale.figure(self._by_values.evaluator.errors(shipped))
 
     def measured(self, plan: Plan, fixed: Mapping[Decision, str], goal: Goal) -> Outcome:
         """For a plan, or for choices of the last passes, that come from elsewhere."""
-        judge, shipped = self._judge_for(goal), self._shipped(plan, fixed)
-        return self._outcome(judge, goal, plan, shipped, judge.evaluator.errors(shipped))
+        judge = self._judge_for(goal)
+        return self._outcome(judge, goal, self._checked(judge, plan, fixed))
 
     def plan(self, goal: Goal) -> Outcome:
-        judge = self._judge_for(goal)
+        with self._calibrated.rounding.learning_meanwhile(goal.precision in ("auto", "uint8")):
+            judge = self._judge_for(goal)
         if goal.precision == "auto":
-            return self._outcome(judge, goal, *self._searched(judge, goal))
+            return self._outcome(judge, goal, self._searched(judge, goal))
         space, in_uint8 = self._space(judge, goal)[0], goal.precision == "uint8"
         plan = space.plan(space.uniform(NARROW if in_uint8 else WIDE), wide=None if in_uint8 else goal.precision)
         return self.measured(plan, {}, goal)

@@ -18,6 +18,8 @@ _WORTH_NARROWING = 0.1
 # Any time is well spent to get this far from a wrong result, if 16 bits leave it near the floor.
 _ABOVE_THE_FLOOR_DB, _NEAR_THE_FLOOR_DB = 24.0, FLOOR_DB + 2
 _SPACING_AT_ANY_COST = 0.1
+# What reaches this in 8 bits is not tried in 16 to see whether it needs fp32.
+_SAFE_IN_16_BITS_DB = 15.0
 # The NPU takes fp32 functions from tables that hold no more than this.
 _MOST_FROM_FP32_DB = 50.0
 # The last bits of int16 weights may be dropped for one of these shares of the noise that the target allows.
@@ -63,20 +65,23 @@ class Search:
         return Solution(decisions, self._costs.total(decisions), 0)
 
     def _cheapest(self, trials: Trials, target: float, *frontiers: Sequence[Solution]) -> Solution | None:
-        passing = []
+        best = None
         for solutions in frontiers:
             plans = [partial(self._space.plan, each.decisions) for each in solutions]
-            if (at := trials.first_passing(plans, target)) is not None:
-                passing.append(solutions[at])
-        return min(passing, key=lambda each: each.cycles, default=None)
+            cheaper = sum(best is None or each.cycles < best.cycles for each in solutions)
+            if (at := trials.first_passing(plans, target, cheaper)) is not None:
+                best = solutions[at]
+        return best
+
+    def _needs_fp32(self, trials: Trials) -> bool:
+        """This must not depend on the target, or a higher one could find a cheaper plan."""
+        plain, wide = (self._space.plan(each) for each in (self._plain, self._wide))
+        return not trials.passes(plain, _SAFE_IN_16_BITS_DB) and not trials.passes(wide, PLENTY_DB)
 
     def _within_budget(self, trials: Trials, target: float, narrowed: tuple[str, ...]) -> Solution | None:
-        # Whether fp32 takes part must not depend on the target, or a higher one could find a cheaper plan.
-        wide = self._solution(self._wide)
-        needs_fp32 = not trials.passes(self._space.plan(self._wide), PLENTY_DB)
-        frontiers = [self._frontier(needs_fp32), [wide]]
-        if narrowed:
-            frontiers.append(self._frontier(needs_fp32, narrowed))
+        wide, needs_fp32 = self._solution(self._wide), self._needs_fp32(trials)
+        frontiers = [self._frontier(needs_fp32, narrowed)] if narrowed else []
+        frontiers += [self._frontier(needs_fp32), [wide]]
         if self._space.per_channel:  # The frontier starts with every layer requantized.
             frontiers.append([self._solution(self._plain)])
         if found := self._cheapest(trials, target, *frontiers):

@@ -28,41 +28,39 @@ class Trials:
         self._evaluator, self._scale, self._finish = evaluator, scale, finish
         self._tried: dict[Hashable, Errors] = {}
 
-    def _run(self, plan: Plan) -> Errors:
-        return self._evaluator.errors(self._finish(plan))
+    def _run(self, plan: Plan, may_fork: bool = False) -> Errors:
+        return self._evaluator.errors(self._finish(plan), may_fork)
 
-    def errors(self, plan: Plan, likely_next: Plan | None = None) -> Errors:
-        """Another core tries `likely_next` meanwhile."""
-        if (key := _key(plan)) not in self._tried:
-            is_new = likely_next is not None and _key(likely_next) not in (key, *self._tried)
-            with Job(partial(self._run, likely_next or plan), is_new and self._evaluator.is_worth_a_fork) as other:
-                self._tried[key] = self._run(plan)
-                if likely_next and other.is_started:
-                    self._tried[_key(likely_next)] = other.result()
+    def errors(self, plan: Plan, likely_next: Callable[[], Plan] | None = None) -> Errors:
+        """Another core takes half of the samples, or tries `likely_next` if building a graph is the slow part."""
+        if (key := _key(plan)) in self._tried:
+            return self._tried[key]
+        following = likely_next() if likely_next and self._evaluator.is_slow_to_build else plan
+        is_new = _key(following) not in (key, *self._tried)
+        with Job(partial(self._run, following), is_new and self._evaluator.is_worth_a_fork) as other:
+            self._tried[key] = self._run(plan, may_fork=not other.is_started)
+            if other.is_started:
+                self._tried[_key(following)] = other.result()
         return self._tried[key]
 
-    def level(self, plan: Plan, target: float, likely_next: Plan | None = None) -> float:
+    def level(self, plan: Plan, target: float, likely_next: Callable[[], Plan] | None = None) -> float:
         """The target, plus the least margin of anything that is judged."""
         return self._scale.sqnr(self.errors(plan, likely_next), target, gives_accuracy_away(plan))
 
-    def passes(self, plan: Plan, target: float, likely_next: Plan | None = None) -> bool:
+    def passes(self, plan: Plan, target: float, likely_next: Callable[[], Plan] | None = None) -> bool:
         return self.level(plan, target, likely_next) >= target
 
-    def first_passing(self, plans: Sequence[Callable[[], Plan]], target: float) -> int | None:
-        """Of plans in rising order of cost, found by cutting them in three again and again.
+    def first_passing(self, plans: Sequence[Callable[[], Plan]], target: float, wanted: int) -> int | None:
+        """Among the first `wanted` of plans in rising order of cost, by bisection.
 
         Accuracy need not rise with the cost. But which plans are tried depends only on which have passed so far, and a
         plan that passes one target passes every lower one. So a lower target never ends at a later plan.
         """
         failing, passing = -1, len(plans)
         while passing - failing > 1:
-            third = (passing - failing) / 3
-            lower, upper = (failing + max(round(share * third), 1) for share in (1, 2))
-            upper = min(upper, passing - 1)
-            if self.passes(plans[lower](), target, likely_next=plans[upper]()):
-                passing = lower
-            elif self.passes(plans[upper](), target):
-                failing, passing = lower, upper
+            middle = (failing + passing) // 2
+            if middle >= wanted or self.passes(plans[middle](), target, plans[max((failing + middle) // 2, 0)]):
+                passing = middle
             else:
-                failing = upper
-        return passing if passing < len(plans) else None
+                failing = middle
+        return passing if passing < wanted else None

@@ -51,7 +51,7 @@ def _hull(ranges: Collection[Range]) -> Range:
 
 def finite(limits: Range) -> list[float]:
     """As a plan can hold them."""
-    return [float(end) for end in np.clip(np.nan_to_num(limits), -_LARGEST_END, _LARGEST_END)]
+    return [0.0 if math.isnan(end) else min(max(float(end), -_LARGEST_END), _LARGEST_END) for end in limits]
 
 
 def _peak(limits: Range) -> float:
@@ -107,7 +107,7 @@ class FormatGroup:
 
     @property
     def widest(self) -> str:
-        """The precision of a pinned tie."""
+        """The precision of a pinned group."""
         return "int16" if self.offset and not self.exact and self.floating == "fp16" else self.floating
 
     def plan(self, precision: str) -> TensorPlan:
