@@ -196,7 +196,7 @@ CASES: dict[str, Case] = dict(
         ("MatMul", lambda net, x: net.MatMul(x, net.input(1, 4, 6, 3))),
         ("Pow", lambda net, x: net.Pow(_positive(net, x), 1.3)),
         ("QuantizeLinear", lambda net, x: _codes(net, net.Neg(x))[0]),
-        ("ReduceLogSum", lambda net, x: net.ReduceLogSum(_positive(net, x), [1, 3])),
+        ("ReduceLogSum", lambda net, x: net.ReduceLogSum(net.Exp(net.Add(x, x)), [1, 3])),
         ("ScatterElements", lambda net, x: net.ScatterElements(x, _PICKS, net.input(1, 4, 1, 6), axis=2)),
         ("ScatterND", lambda net, x: net.ScatterND(x, [[0, 2], [0, 0]], net.input(2, 5, 6))),
         _unary("DFT", lambda net, x: net.Reshape(x, [4, 30, 1]), onesided=1),

@@ -145,8 +145,9 @@ def verify(
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
     force: bool = False,
+    entry_point: str | None = None,
 ) -> Verification:
-    """Compare a package with its source model in onnxruntime or LiteRT. The last five keywords are `Runner`'s.
+    """Compare a package with its source model in onnxruntime or LiteRT. The last six keywords are `Runner`'s.
 
     A detector is judged by its detections, and by `min_sqnr` too only if that is given. `draw` is a folder for the
     photos with boxes or masks on them, and `html` a page with the worst of them.
@@ -154,8 +155,8 @@ def verify(
     destinations = Destinations([model, package, labels, *files_in(inputs)], force)
     destinations.claim(html)
     destinations.claim(driver_log)
-    remote: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key}
-    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, checks=False, **remote) as runner:
+    passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}
+    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, checks=False, **passed) as runner:
         settings = Settings(device, labels, min_sqnr, reset_state, per_layer, detections, draw, html)
         return compare(model, runner, runner.batch(inputs), settings, destinations)
 

@@ -62,7 +62,7 @@ def test_compile_run_verify_inspect(vxc, tmp_path):
     assert vxc("verify", DIGITS_MODEL, "d.tar", "-i", DIGITS_TEST, "--min-sqnr", 90)[0] == 1
     report = json.loads(vxc("inspect", "d.tar", "--json")[1])
     assert (report["format_version"], report["target"], report["npu_regions"], report["fallbacks"]) == (
-        2,
+        3,
         "imx8mp",
         1,
         [],

@@ -42,7 +42,7 @@ def step(tmp_path_factory):
 
 def test_state_is_carried_in_the_graphs_own_buffers_and_equals_the_simulators(step):
     package, main, samples = step
-    assert (main.parents[1] / "vx_program.c").read_text().count("vx_board_write") == 1
+    assert package.manifest.program.functions == []
     got = c_projects.outputs_of(main, package, samples)
     for name, expected in tvm_vx.run(package, samples, device="sim").items():
         np.testing.assert_array_equal(got[name], expected)
@@ -152,11 +152,11 @@ def test_kernels_in_c_agree_with_onnxruntime(net, tmp_path, monkeypatch):
 
 def test_what_has_no_c_is_refused_with_a_cut_that_works(net, vxc):
     scores = net.MatMul(net.input(1, 8), net.weights(8, 6), name="layer")
-    path = saved(net, net.TopK(net.Cast(scores, to=11), [2], outputs=2, name="best"))
+    path = saved(net, net.Atan(net.Cast(scores, to=10), name="odd"))
     np.savez("samples.npz", **net.samples(4))
     command = ["compile", path, "--target", "imx8mp", "--calibration", "samples.npz", "-f", "c"]
     code, _, said = vxc(*command)
-    assert (code, "'best' (TopK)" in said) == (2, True), said
+    assert (code, "'odd' (Atan)" in said) == (2, True), said
     assert vxc(*command, *shlex.split(re.search("add: (.*)", said)[1]))[0] == 0
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import tvm_vx
 from scripts.common.onnx_graphs import Net
-from tests.support import DIGITS_MODEL, ROOT, mixed_net, saved, stateful_net
+from tests.support import DIGITS_MODEL, ROOT, load_nbg, mixed_net, saved, stateful_net
 from tvm_vx.formats import Format, sqnr_db
-from tvm_vx.runtime.driver import precompiled, sdk
+from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.process import Driver
 
 ARM = "imx8mp, llvm -mtriple=aarch64-linux-gnu"
@@ -52,7 +52,7 @@ def test_the_cpp_project_and_the_nbg_give_the_package_outputs(job, needs, tmp_pa
     shell(f"cmake -S . -B build && cmake --build build && build/main {' '.join(files + outputs)}", folder)
     for name, wanted in zip(outputs, expected.values()):
         np.testing.assert_array_equal(np.fromfile(folder / name, wanted.dtype).reshape(wanted.shape), wanted)
-    assert ("tvm_runtime" in (folder / "CMakeLists.txt").read_text()) == bool(package.manifest.fallbacks)
+    assert "tvm" not in shell("readelf -d build/main | grep NEEDED", folder)
 
     if package.manifest.fallbacks:
         with pytest.raises(tvm_vx.InputError, match=r"'odd' \(Atan\): the NPU has no operator"):
@@ -69,7 +69,7 @@ def test_the_cpp_project_and_the_nbg_give_the_package_outputs(job, needs, tmp_pa
 
     first = {name: port.start() for name, port in ports.items()} | {name: each[0] for name, each in samples.items()}
     with Driver(sdk.require(), described["simulator_id"]) as driver:
-        graph = precompiled.open_binary(driver, "nbg", (tmp_path / "model.nb").read_bytes(), described)
+        graph = load_nbg(driver, (tmp_path / "model.nb").read_bytes(), described["inputs"], described["outputs"])
         inputs = [stored(each).encode(ports[each["name"]].real(first[each["name"]])) for each in described["inputs"]]
         results = driver.run(graph, inputs, [(each["shape"], each["dtype"]) for each in described["outputs"]])
     for each, codes in zip(described["outputs"], results):

@@ -11,9 +11,9 @@ from ai_edge_litert import interpreter, schema_py_generated
 
 import tvm_vx
 from scripts.common.onnx_graphs import Net
-from tests.support import saved
+from tests.support import load_nbg, saved
 from tvm_vx.export import nbg_versions
-from tvm_vx.runtime.driver import precompiled, sdk
+from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.process import Driver
 from tvm_vx.target import chips
 
@@ -161,7 +161,7 @@ def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, preci
     first = {name: each[0] for name, each in samples.items()}
     operands = _builtins(content, slice(at), graph.inputs, custom.inputs, first.values())
     with Driver(sdk.require(), package.manifest.simulator_id) as driver:
-        handle = precompiled.open_binary(driver, "nbg", custom.customOptions.tobytes(), region)
+        handle = load_nbg(driver, custom.customOptions.tobytes(), **region)
         results = driver.run(handle, operands, [(each["shape"], each["dtype"]) for each in region["outputs"]])
     got = _builtins(content, slice(at + 1, None), custom.outputs, graph.outputs, results)
     for ours, expected in zip(got, tvm_vx.run(package, first, device="sim").values(), strict=True):

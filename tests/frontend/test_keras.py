@@ -10,7 +10,7 @@ from tests.support import ROOT, check_simulated, saved_flat
 from tvm_vx.ir import ops
 
 FOLDER = ROOT / "tests" / "fixtures" / "keras"
-NAMES = sorted(path.stem for path in FOLDER.iterdir())
+NAMES = sorted(path.stem for path in FOLDER.glob("*.tflite"))
 # Calibrating takes seconds, and these differ from the others only in how they are imported.
 ON_THE_CPU_ONLY = ("bilstm-looped-float", "cell-looped-float", "last_gru-unrolled-float", "lstm-open_batch-float")
 

@@ -17,6 +17,7 @@ from tvm_vx.ir.builders.builder import Builder, const, parameter
 from tvm_vx.ir.builders.einsum import einsum
 from tvm_vx.ir.graph import in_order
 from tvm_vx.quantization.plan import names
+from tvm_vx.quantization.stored.upgrade import structure_of
 
 
 def by_definition(net, outputs, samples):
@@ -116,8 +117,8 @@ def test_a_plan_of_the_first_release_finds_its_tensors(op, earlier):
     )
     today = names(tvm_vx.load(path := saved(net, y)).graph).values()
     assert earlier not in today
-    assert earlier in names(tvm_vx.load(path, planned=[earlier]).graph).values()
-    assert [*names(tvm_vx.load(path, planned=today).graph).values()] == [*today]
+    assert earlier in names(tvm_vx.load(path, onnx_forms=structure_of([earlier], 1).onnx_forms).graph).values()
+    assert [*names(tvm_vx.load(path, onnx_forms=structure_of(today, 2).onnx_forms).graph).values()] == [*today]
 
 
 @pytest.mark.sim

@@ -74,7 +74,7 @@ def test_a_keyword_model_is_one_region_from_its_samples_on():
     trial = Trial(keyword_model(4000), samples, "imx8mp", {"calibration": calibration})
     assert (trial.fallbacks, len(trial.lowered.npu_graphs)) == ([], 1)
     assert worst_db(trial.expected(), trial.simulated()) > 25
-    (transform,) = (node for node in trial.quantized.nodes if node.products and node.origin.op_type == "STFT")
+    (transform,) = (node for node in trial.quantized.graph.nodes if node.products and node.origin.op_type == "STFT")
     assert all(is_integer(operand.format) for operand in transform.args[:2])
 
 

@@ -6,6 +6,8 @@ import json
 import re
 import statistics
 import tomllib
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -58,11 +60,23 @@ def test_networks_left_out_of_the_fit_are_estimated_well():
     assert max(fit_prices.factor(row.graph_only_ms, row.ms) for row in rows) <= 1.5
 
 
-def test_the_prices_are_those_of_the_fit():
-    fitted, kept = fit_prices.fit(published.timings()), tomllib.loads(PRICES_FILE.read_text())
-    for table in fit_prices.GUESSES:
-        assert kept[table] == pytest.approx(fitted[table], rel=0.01)
-    assert kept["chips"] == {chip: pytest.approx(facts, rel=0.01) for chip, facts in fitted["chips"].items()}
+def test_the_shipped_prices_give_the_published_times():
+    errors = [fit_prices.factor(board_of(each.chip).milliseconds(each.work), each.ms) for each in published.timings()]
+    assert statistics.median(errors) <= 1.25
+    assert max(errors) <= 2
+
+
+def test_the_fit_finds_a_board_whose_times_follow_other_prices():
+    """Made-up times, from a board on which DDR is three times as dear, and a graph run half as dear."""
+    prices = tomllib.loads(PRICES_FILE.read_text())
+    prices["npu_cycles"]["ddr_byte"] *= 3
+    prices["host_ns"]["graph_run"] /= 2
+    timings = [replace(each, ms=board_of(each.chip, prices).milliseconds(each.work)) for each in published.timings()]
+
+    def worst(used):
+        return max(fit_prices.factor(board_of(x.chip, used).milliseconds(x.work), x.ms) for x in timings)
+
+    assert worst(fit_prices.fit(timings)) < 1.15 < 1.3 < worst(None)
 
 
 def test_every_chip_has_its_own_board():
@@ -150,8 +164,8 @@ def test_a_boards_time_stands_beside_the_estimate_and_refits_it(vxc, digits_pack
     assert vxc("run", digits_package, "--save-timing", "t.json")[0] == 2
     # The twin stands in for a board that takes 5 ms.
     twin = runner.open_backend(tvm_vx.Package.open(digits_package), "cpu", 1, None)
-    twin.seconds = 0.005
-    monkeypatch.setattr(runner, "open_backend", lambda *_: twin)
+    board = SimpleNamespace(run=twin.run, close=twin.close, seconds=0.005)
+    monkeypatch.setattr(runner, "open_backend", lambda *_: board)
     stdout = vxc("run", digits_package, "--device", "npu", "--print-time", "--save-timing", "t.json")[1]
     assert "Measured 5.00 ms, outside the range of the estimate" in stdout
     timing = fit_prices.measured(tmp_path / "t.json")

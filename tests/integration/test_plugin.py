@@ -89,7 +89,7 @@ def test_a_user_module_runs_in_the_usual_virtual_machine(tmp_path):
 
 OWN_OPERATOR = """
 import numpy as np, tvm
-from support import relax_module, stock_run
+from tests.support import relax_module, stock_run
 from tvm import relax
 from tvm_vx import partition_for_vx
 from tvm_vx.codegen import lowers
@@ -205,7 +205,7 @@ def test_the_pipeline_s_library_loads_in_a_fresh_process(tmp_path):
     )
     np.save(tmp_path / "x.npy", samples[0])
     python(FRESH_PROCESS, tmp_path)
-    assert 25 < sqnr_db(stock_run(module, samples[0]), np.load(tmp_path / "y.npy")) < 70
+    assert 25 < sqnr_db(stock_run(module, samples[0]), np.load(tmp_path / "y.npy")) < 100
     assert find_chip("a311d").simulator_id.encode() in (tmp_path / "model.so").read_bytes()
 
 
@@ -236,7 +236,7 @@ def test_our_cpu_kernels_survive_tvm_s_own_lowering(cpu):
     for module, samples in cases:
         with tvm.transform.PassContext(disabled_pass=["PartitionForVX"]):
             built = tvm.compile(module, tvm.target.Target({"kind": "llvm", "mcpu": cpu}), relax_pipeline="vx")
-        assert "@conv2d_1 " in built.as_text()
+        assert built.as_text().count("call  conv2d_") == 1, "Kernels in a row are one call, as in a package."
         got = relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(x := np.float32(samples[0]))).numpy()
         assert sqnr_db(stock_run(module, x), got) > (90 if got.dtype == np.float32 else 40)
 

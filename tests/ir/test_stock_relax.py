@@ -23,9 +23,11 @@ from tvm_vx.codegen.partition.regions import as_module
 from tvm_vx.formats import FP16, Format, sqnr_db
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.builder import Builder, const, parameter
+from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, items
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.pipeline import Pipeline
+from tvm_vx.quantization.plan import Structure
 from tvm_vx.relay_passes import RecogniseAttention, UnrollRNN
 from tvm_vx.target import Host
 
@@ -93,6 +95,10 @@ def with_operands(graph, sample):
             yield node, operands
 
 
+def prepared(graph, structure=None, disabled=()):
+    return Pipeline(None, disabled=disabled).prepare(graph, structure or Structure(), structure is not None, Choices())
+
+
 @functools.cache
 def specimens():
     """Up to `VARIANTS` nodes of each operator that differ in their attributes, types or model."""
@@ -100,14 +106,14 @@ def specimens():
     with tempfile.TemporaryDirectory() as scratch:
         for path, sample in [rare_forms(), *(case for op in EVERY_CASE for case in case_files(op, Path(scratch)))]:
             imported = tvm_vx.load(path).graph
-            whole = Pipeline(None, disabled=["Decompose"]).prepare(imported)
+            whole = prepared(imported, disabled=["Decompose"])
             recurs = any(node.is_a(ops.Recurrent) for node in imported.nodes)
             attending = RecogniseAttention().on_graph(imported)
             for graph in (
                 imported,
                 whole,
                 attending,
-                *([Pipeline(None).prepare(imported, True, True)] if recurs else []),
+                *([prepared(imported, Structure(keeps_composites=True, fuses_cells=True))] if recurs else []),
             ):
                 for node, operands in with_operands(graph, sample):
                     key = node.operator, tuple(arg.dtype for arg in node.args), path
@@ -183,5 +189,5 @@ def test_a_recurrent_layer_agrees_once_it_is_unrolled(net):
     y = net.LSTM(net.input(2, 2, 3), net.weights(1, 20, 3), net.weights(1, 20, 5), net.weights(1, 40), hidden_size=5)
     model, x = tvm_vx.load(saved(net, y)), net.weights(2, 2, 3, scale=1)
     assert "recurrent" in {node.op for node in model.graph.nodes}
-    (stock,), (twin,) = stock_run(UnrollRNN()(model.module), x), run_twin(Pipeline(None).prepare(model.graph), x)
+    (stock,), (twin,) = stock_run(UnrollRNN()(model.module), x), run_twin(prepared(model.graph), x)
     assert sqnr_db(stock, twin) > 100

@@ -14,7 +14,8 @@ from tvm_vx.quantization.search.outcome import Goal
 from tvm_vx.quantization.stored.reading import parse_plan
 from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk
-from tvm_vx.tuning.npu import tuned_candidate
+from tvm_vx.tuning import candidates
+from tvm_vx.tuning.candidates import tuned
 from tvm_vx.tuning.records import Records
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -46,8 +47,9 @@ def test_version_1_records_and_plans_still_open():
 
 @pytest.mark.parametrize("name", ["digits-v1.toml", "strided-v1.toml", "digits-v2.toml", "clipped-v2.toml"])
 def test_a_plan_is_written_back_with_the_same_content(name):
-    old = parse_plan((FIXTURES / name).read_text())
-    assert parse_plan(plan_text(old)) == old
+    old = parse_plan((FIXTURES / name).read_text()).plan
+    assert old.tensors
+    assert parse_plan(plan_text(old)).plan == old
 
 
 def test_records_still_find_their_model_when_goals_gain_a_field(any_sdk, monkeypatch):
@@ -59,20 +61,18 @@ def test_records_still_find_their_model_when_goals_gain_a_field(any_sdk, monkeyp
     records = Records(FIXTURES / "strided-records-v1")
     # What won for a layer also serves other models, so it would hide a key that has changed.
     records.all = [record for record in records.all if record.kind == "model"]
-    compilation = stages.Compilation(STRIDED, "imx8mp", options := tvm_vx.Options(**STRIDED_OPTIONS))
-    won = tuned_candidate(records, compilation).choices
-    assert list(won.values()) == ["pool"]
-    offers = compilation.lowered(compilation.quantized(compilation.plan), won).choices.offers
-    assert {decision: offers[decision].chosen for decision in won} == won
-    assert not tuned_candidate(records, stages.Compilation(STRIDED, "imx8mp", replace(options, min_sqnr=31.0))).choices
+    package = tvm_vx.compile(STRIDED, "imx8mp", tuning_records=FIXTURES / "strided-records-v1", **STRIDED_OPTIONS)
+    assert [choice[-1] for choice in package.manifest.choices if choice[0] == "stride"] == ["pool"]
+    monkeypatch.setattr(candidates, "_for_like_models", lambda *_: None)
+    options = tvm_vx.Options(**STRIDED_OPTIONS)
+    assert list(tuned(records, stages.import_model(STRIDED, "imx8mp", options)).choices.values()) == ["pool"]
+    assert not tuned(records, stages.import_model(STRIDED, "imx8mp", replace(options, min_sqnr=31.0))).choices
 
 
-def test_a_recorded_plan_keeps_its_key(any_sdk):
-    records = Records(FIXTURES / "replanned-records-v1")
-    options = tvm_vx.Options(quantization=FIXTURES / "digits-v1.toml")
-    winner = tuned_candidate(records, stages.Compilation(DIGITS_MODEL, "imx8mp", options))
-    assert winner.plan.layers["lstm | input | dense"].levels == 63
-    assert winner.named() == records.all[-1].choices
+def test_a_recorded_plan_is_applied(any_sdk):
+    imported = stages.import_model(DIGITS_MODEL, "imx8mp", tvm_vx.Options(quantization=FIXTURES / "digits-v1.toml"))
+    winner = tuned(Records(FIXTURES / "replanned-records-v1"), imported)
+    assert winner.planned.plan.layers["lstm | input | dense"].levels == 63
 
 
 @pytest.mark.sim

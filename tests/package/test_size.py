@@ -7,7 +7,7 @@ import tvm_vx
 from tests.support import saved
 from tvm_vx.package import archive as packages
 from tvm_vx.quantization.plan import WIDE_LEVELS
-from tvm_vx.quantization.search import space
+from tvm_vx.quantization.search import noises
 from tvm_vx.quantization.stored.reading import parse_plan
 
 
@@ -35,7 +35,7 @@ def test_an_embedding_table_stays_in_8_bits(net, target):
 
 def test_int16_weights_on_fewer_steps_are_compressed_and_keep_the_target(net, tmp_path, monkeypatch):
     monkeypatch.setattr(packages, "_LARGEST_PLAIN_BYTES", 1 << 16)
-    monkeypatch.setattr(space, "_WEIGHTS_OF_A_LARGE_MODEL", 0)
+    monkeypatch.setattr(noises, "_WEIGHTS_OF_A_LARGE_MODEL", 0)
     path, samples = saved(net, net.MatMul(net.input(1, 600), net.weights(600, 500))), net.samples(32)
     options = {"calibration": samples, "min_sqnr": 45, "calibration_method": "minmax"}
     package = tvm_vx.compile(path, "imx8mp", tmp_path / "m.tar", save_quantization=tmp_path / "plan.toml", **options)
@@ -53,8 +53,8 @@ def test_int16_weights_on_fewer_steps_are_compressed_and_keep_the_target(net, tm
 
 
 def test_fewer_steps_are_not_taken_where_they_cost_more_than_the_formula_says(net, monkeypatch):
-    monkeypatch.setattr(space, "_WEIGHTS_OF_A_LARGE_MODEL", 0)
-    monkeypatch.setattr(space, "NOISE_LEFT", 1e4)
+    monkeypatch.setattr(noises, "_WEIGHTS_OF_A_LARGE_MODEL", 0)
+    monkeypatch.setattr(noises, "NOISE_LEFT", 1e4)
     path, samples = saved(net, net.MatMul(net.input(1, 400), net.weights(400, 300))), net.samples(32)
     package = tvm_vx.compile(path, "imx8mp", calibration=samples, min_sqnr=55, calibration_method="minmax")
     assert tvm_vx.verify(path, package, samples, min_sqnr=55).passed

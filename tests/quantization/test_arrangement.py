@@ -64,7 +64,7 @@ def test_learned_rounding_cancels_on_correlated_inputs_that_it_has_not_seen(net)
     weights, mixing = net.weights(16, 64), net.weights(4, 64)
     inputs = (net.random.normal(0, 1, (64, 1, 4)) @ mixing).astype(np.float32)
     trial = calibrated(net, net.MatMul(net.input(1, 64), weights.T), {"x": inputs[:32]})
-    (learned,) = (node.args[1] for node in trial.quantized.nodes if node.op == "dense")
+    (learned,) = (node.args[1] for node in trial.quantized.graph.nodes if node.op == "dense")
     exact, nearest = inputs[32:] @ weights.T, inputs[32:] @ learned.format.round(weights).T
     assert sqnr_db(exact, inputs[32:] @ learned.value.T) >= sqnr_db(exact, nearest) + 6
 

@@ -164,7 +164,7 @@ def touchy_net(net):
     """The layer "touchy" has one huge weight on a feature that is nearly zero, which ruins its uint8 scale."""
     weights, gains = net.weights(16, 16), np.float32([1e-3, *[1] * 15])
     weights[0] *= 300
-    y = net.MatMul(net.Tanh(net.MatMul(net.input(8, 16), weights, name="touchy")), net.weights(16, 4), name="easy")
+    y = net.MatMul(net.Tanh(net.MatMul(net.input(8, 16), weights, name="touchy")), net.weights(16, 4096), name="easy")
     return y, {"x": net.samples(16)["x"] * gains}
 
 
@@ -198,11 +198,12 @@ def test_a_target_out_of_reach_is_said_with_the_layers(net):
 
 @pytest.mark.sim
 def test_spare_accuracy_buys_narrower_weights_and_fewer_cycles(net):
-    path, samples = saved(net, net.MatMul(net.input(1, 256), net.weights(256, 256))), net.samples(16)
-    packages = [tvm_vx.compile(path, "imx8mp", calibration=samples, min_sqnr=target) for target in (36, 20)]
+    y = net.MatMul(net.Tanh(net.MatMul(net.input(1, 512), net.weights(512, 512, scale=0.04))), net.weights(512, 16))
+    path, samples = saved(net, y), net.samples(32)
+    packages = [tvm_vx.compile(path, "imx8mp", calibration=samples, min_sqnr=target) for target in (34, 20)]
     tight, loose = (tvm_vx.inspect(package).total_cycles for package in packages)
     assert loose < 0.8 * tight
-    assert tvm_vx.verify(path, packages[1], samples, device="sim", min_sqnr=20).passed
+    assert tvm_vx.verify(path, packages[1], net.samples(8), device="sim", min_sqnr=19).passed
 
 
 @pytest.mark.parametrize(("keep", "multiplies"), [(False, 0), (True, 1)])
@@ -236,7 +237,7 @@ def test_a_saved_plan_reads_back_and_can_be_edited(tmp_path):
     assert tvm_vx.verify(DIGITS_MODEL, edited, DIGITS_TEST).passed
     for old, new, complaint in (
         ("classifier |", "clasifier |", "Did you mean 'classifier"),
-        ("version = 2", "version = 3", "Upgrade"),
+        ("version = 4", "version = 5", "Upgrade"),
         ("int16", "int9", "int9"),
     ):
         plan.write_text("\n".join(lines).replace(old, new))

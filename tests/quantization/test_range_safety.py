@@ -155,7 +155,7 @@ def test_a_quantized_layer_gives_fp16_where_its_own_rounding_is_the_coarser(net)
 def test_a_quantized_layer_that_feeds_real_state_is_computed_in_fp32(net):
     total = net.Add(quantized_dense(0.03, 0.01)(net, net.input(*SHAPE)), net.input(1, 6, 8, name="total"))
     trial = Trial(saved(net, [net.Neg(total), total]), {}, "imx8mp", {"state": {total: "total"}})
-    assert [node.args[1].format for node in trial.quantized.nodes if node.is_a(ops.Weighted)] == [None]
+    assert [node.args[1].format for node in trial.quantized.graph.nodes if node.is_a(ops.Weighted)] == [None]
 
 
 def test_an_offset_that_cancels_a_quantized_tensor_is_not_rounded(net):
@@ -169,7 +169,7 @@ def test_explicit_fp16_stays_and_names_the_tensors_at_risk(net, caplog):
     floored = net.Max(net.Sigmoid(net.input(*SHAPE, name="audio")), 1e-10, name="floor")
     trial = Trial(saved(net, net.Log(floored)), {}, "imx8mp", {"precision": "fp16"})
     explained(trial.planned)
-    assert {node.format for node in trial.quantized.nodes if not node.is_a(ops.Input)} == {FP16}
+    assert {node.format for node in trial.quantized.graph.nodes if not node.is_a(ops.Input)} == {FP16}
     assert "'audio' may pass 65,504; 'floor' may fall under" in caplog.text
 
 

@@ -61,9 +61,9 @@ def test_a_plan_is_refused_for_anything_else(planned, gain, options, cause):
 @pytest.mark.parametrize("name", ["digits-v1.toml", "digits-v2.toml"])
 def test_an_earlier_plan_loses_its_means_and_keeps_its_numbers(name, tmp_path):
     package = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=FIXTURES / name, save_quantization=tmp_path / "new")
-    old, new = (parse_plan(path.read_text()).plan for path in (FIXTURES / name, tmp_path / "new"))
-    assert (new.tensors, new.retired.input_means) == (old.tensors, {})
-    assert {name for name, layer in new.layers.items() if layer.corrections} == set(old.retired.input_means) != set()
+    old, new = (parse_plan(path.read_text()) for path in (FIXTURES / name, tmp_path / "new"))
+    assert (new.plan.tensors, new.input_means) == (old.plan.tensors, {})
+    assert {name for name, layer in new.plan.layers.items() if layer.corrections} == set(old.input_means) != set()
     again = tvm_vx.compile(DIGITS_MODEL, "imx8mp", quantization=tmp_path / "new")
     assert again.folder("regions") == package.folder("regions")
     assert tvm_vx.verify(DIGITS_MODEL, package, DIGITS_TEST).passed

@@ -8,7 +8,7 @@ from PIL import Image
 
 import tvm_vx
 from tests.support import saved
-from tvm_vx.quantization.search.space import Space
+from tvm_vx.quantization.search import search
 from tvm_vx.quantization.stored.reading import parse_plan
 
 
@@ -148,7 +148,7 @@ def test_a_result_under_the_floor_is_not_written_unless_it_was_asked_for(net, vx
     code, _, said = vxc(*compiling, "--precision", "uint8", "-o", "asked.tar")
     assert (code, "likely to be wrong" in said, vxc("verify", model, "asked.tar", "-i", "c.npy")[0]) == (0, True, 1)
     assert (vxc(*compiling, "-o", "right.tar")[0], vxc("verify", model, "right.tar", "-i", "c.npy")[0]) == (0, 0)
-    monkeypatch.setattr(Space, "beyond_16_bits", lambda *_: [])
+    monkeypatch.setattr(search, "frontier", lambda *_: [])  # Nothing but 16 bits is left to try.
     code, _, said = vxc(*compiling, "-o", "wrong.tar")
     assert (code, "likely to be wrong" in said, (tmp_path / "wrong.tar").exists()) == (1, True, False)
     assert vxc(*compiling, "--min-sqnr", "-60", "-o", "lower.tar")[0] == 0

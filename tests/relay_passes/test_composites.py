@@ -51,7 +51,7 @@ def test_on_the_twin(net):
 def test_decompose_keeps_what_it_is_told_to(net, monkeypatch, keep, target):
     monkeypatch.setattr(passes, "Decompose", functools.partial(passes.Decompose, keep))
     trial = Trial(saved(net, every_composite(net)), net.samples(2), target)
-    assert {node.op for node in trial.quantized.nodes} & COMPOSITES == keep
+    assert {node.op for node in trial.quantized.graph.nodes} & COMPOSITES == keep
     assert worst_db(trial.expected(), trial.twin() if target == "llvm" else trial.simulated()) >= 45
 
 
@@ -59,7 +59,7 @@ def test_decompose_keeps_what_it_is_told_to(net, monkeypatch, keep, target):
 @pytest.mark.parametrize(("target", "precision", "floor"), [("imx8mp", "uint8", 25), ("a733", "int16", 40)])
 def test_on_the_simulator(net, target, precision, floor):
     trial = calibrated(net, every_composite(net), target=target, precision=precision, **WHOLE)
-    assert {node.op for node in trial.quantized.nodes} >= COMPOSITES
+    assert {node.op for node in trial.quantized.graph.nodes} >= COMPOSITES
     assert worst_db(trial.expected(), trial.twin()) >= floor
     assert worst_db(trial.expected(), trial.simulated()) >= floor
     assert (trial.fallbacks, trial.uses_software) == ([], False)
@@ -138,7 +138,7 @@ def test_an_embedding_table_is_stored_in_8_bits(net):
     table = net.weights(2048, 32) * np.exp(net.weights(2048, 1, scale=1))
     y = net.MatMul(net.Gather(table, net.input(8, dtype="int64")), net.weights(32, 4))
     trial = calibrated(net, y, {"x": net.random.integers(0, 2048, (8, 8))}, precision="int16")
-    assert [node.format.dtype for node in trial.quantized.nodes if node.size == table.size] == ["uint8"]
+    assert [node.format.dtype for node in trial.quantized.graph.nodes if node.size == table.size] == ["uint8"]
     assert worst_db(trial.expected(), trial.twin()) >= 38
 
 

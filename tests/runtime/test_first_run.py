@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -154,7 +153,7 @@ def test_prelinked_regions_need_no_compiler_also_on_armv7l(layer, monkeypatch, t
     package = tvm_vx.compile(
         layer[0], "imx8mp", calibration=layer[1], cross_compiler="c++", sysroot=simulator.root, precompile=False
     )
-    package.manifest.builds[0]["triple"] = "arm-linux-gnueabihf"
+    package.manifest.builds[0] = replace(package.manifest.builds[0], triple="arm-linux-gnueabihf")
     monkeypatch.setattr("platform.machine", lambda: "armv7l")
     variables = {"TVM_VX_BOARD_SDK": str(simulator.root), "CXX": "false", "TVM_VX_CACHE": str(tmp_path)}
     for name, value in (simulator.environment(package.manifest.simulator_id) | variables).items():
@@ -191,9 +190,8 @@ def test_python_and_cpp_set_the_same_driver_flags():
     assert tuple(f"{flag}0" for flag in re.findall(r'"(-\w+:)"', header)) == openvx.DRIVER_FLAGS
 
 
-def test_the_sdk_is_downloaded_by_pythons_own_pip_where_none_is_installed(monkeypatch):
-    pytest.importorskip("ensurepip")
-    monkeypatch.setattr(sdk, "find_spec", lambda _: None)
-    monkeypatch.setattr(shutil, "which", lambda _: None)
-    python, *pip = sdk._pip()
-    assert subprocess.run([python, "-I", "-S", *pip, "download", "--help"], capture_output=True).returncode == 0
+def test_a_failed_download_of_the_sdk_names_the_other_way(vxc, monkeypatch, tmp_path):
+    for name, value in {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": tmp_path, "TVM_VX_CACHE": tmp_path / "cache"}.items():
+        monkeypatch.setenv(name, str(value))
+    code, _, said = vxc("sdk", "install")
+    assert (code, "vxc sdk install --from WHEEL" in said) == (3, True)

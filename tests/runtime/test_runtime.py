@@ -171,12 +171,12 @@ def test_input_far_outside_the_calibrated_range_is_an_error(digits_package, gain
         tvm_vx.run(digits_package, images * np.float32(gain))
 
 
-def test_a_package_refuses_a_cpu_that_lacks_its_features(digits_package, monkeypatch):
-    package = tvm_vx.Package.open(digits_package)
-    builds = [{**build, "features": ["avx512fp16"]} for build in package.manifest.builds]
-    monkeypatch.setattr("tvm_vx.runtime.backends.present_features", frozenset)
+def test_a_package_refuses_a_cpu_that_lacks_its_features(monkeypatch):
+    package = tvm_vx.compile(DIGITS_MODEL, "llvm")
+    builds = [replace(build, features=("avx512fp16",)) for build in package.manifest.builds]
+    monkeypatch.setattr("tvm_vx.runtime.cpu_code.present_features", frozenset)
     with pytest.raises(tvm_vx.InputError, match="this machine lacks avx512fp16"):
-        tvm_vx.run(replace(package, manifest=package.manifest | {"builds": builds}))
+        tvm_vx.run(replace(package, manifest=replace(package.manifest, builds=builds)))
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
@@ -206,6 +206,7 @@ def test_concurrent_users_fill_a_cache_entry_once(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_running_needs_none_of_the_compiler(digits_package, device):
+    tvm_vx.run(digits_package)  # The twin is compiled once.
     script = "import sys; from tvm_vx.cli import main; assert not main(sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", script, "run", digits_package, "--device", device]
     loaded = subprocess.run(

@@ -9,7 +9,10 @@ import tvm
 from tvm import relax
 
 from scripts.common.trial import Trial, worst_db
+from tvm_vx.formats import Format
 from tvm_vx.ir.relax.reader import read_function
+from tvm_vx.package.manifest import RegionTensor
+from tvm_vx.runtime.driver import precompiled
 
 ROOT = Path(__file__).resolve().parents[2]
 DIGITS = ROOT / "examples" / "digits"
@@ -97,3 +100,13 @@ def stock_run(module, *arrays):
     """Through TVM's own pipeline, which shares no kernel with ours."""
     result = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"](*map(tvm.runtime.tensor, arrays))
     return result.numpy() if hasattr(result, "numpy") else [each.numpy() for each in result]
+
+
+def load_nbg(driver, binary, inputs, outputs):
+    """As a user's program would, from a description of each tensor."""
+
+    def described(tensor):
+        stored = tensor["npu_format"] and Format.from_json(tensor["npu_format"])
+        return precompiled.described(RegionTensor(tuple(tensor["shape"]), tensor["dtype"], stored))
+
+    return driver.load("nbg", binary, [*map(described, inputs)], [*map(described, outputs)])

@@ -14,19 +14,18 @@ import tvm_vx
 import tvm_vx.runtime.rpc
 from scripts.common.onnx_graphs import Net
 from tests.support import DIGITS_MODEL, DIGITS_TEST, saved
+from tvm_vx import stages
 from tvm_vx.codegen.cpu import schedules
+from tvm_vx.codegen.cpu.build import build_functions
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.ir.relax.reader import read_function
-from tvm_vx.quantization.interpreter import Interpreter
-from tvm_vx.quantization.interpreter.kernels import Kernels
-from tvm_vx.quantization.plan import Retired
 from tvm_vx.quantization.stored.writing import plan_text
+from tvm_vx.runtime.cpu_code import CpuCode
 from tvm_vx.runtime.driver import sdk
-from tvm_vx.stages import Compilation
 from tvm_vx.target import Host
 from tvm_vx.tuning import npu
-from tvm_vx.tuning.candidates import applied
+from tvm_vx.tuning.candidates import tuned
 from tvm_vx.tuning.keys import graph_key, model_key, plan_key
 from tvm_vx.tuning.meters import Cost
 from tvm_vx.tuning.records import FAILED, Record, Records
@@ -96,7 +95,7 @@ def test_a_winner_that_the_simulator_gets_wrong_is_dropped(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("dense", [False, True])
-def test_every_cpu_tiling_gives_the_right_answer(net, monkeypatch, dense):
+def test_every_cpu_tiling_gives_the_right_answer(net, dense):
     x = net.input(7, 19) if dense else net.input(2, 6, 7, 21)
     y = (
         net.MatMul(x, net.weights(19, 21))
@@ -105,16 +104,17 @@ def test_every_cpu_tiling_gives_the_right_answer(net, monkeypatch, dense):
     )
     path, sample = saved(net, y), {"x": net.samples(1)["x"][0]}
     graph, expected = read_function(tvm_vx.load(path).module["main"]), source_runtime(path).run(sample)[y]
+    machine = machine_for(Host())
     for at, tiling in enumerate(
         schedules.tilings(next(node for node in graph.nodes if node.op in ("dense", "conv2d")))
     ):
         schedule = schedules.Schedule(
             *tiling, unroll=1 << at % 3, channels_outside=at % 2 == 0, parallel=at % 4 == 0, planes=1 + at % 2
         )
-        monkeypatch.setattr(
-            "tvm_vx.quantization.interpreter.default_schedule", lambda *_, schedule=schedule, **__: schedule
+        built = build_functions(
+            {"main": graph}, machine, dict.fromkeys((x.name for x in tasks_of(graph, machine)), schedule)
         )
-        np.testing.assert_allclose(Interpreter(graph, Kernels()).run(sample)[0], expected, atol=1e-4)
+        np.testing.assert_allclose(CpuCode(built, [], None).run("main", [sample["x"]])[0], expected, atol=1e-4)
 
 
 def test_cpu_tuning_resumes_and_its_records_apply(tmp_path):
@@ -142,8 +142,8 @@ def test_a_recorded_schedule_is_built_only_if_it_is_clearly_faster(net, tmp_path
         records.add(Record("kernel", machine.name, task.name, choices, cost), {})
     (layer,) = tvm_vx.tune(path, "llvm", tmp_path / "records", trials=2).cpu["layers"]
     assert (layer["default_seconds"], layer["tuned_seconds"]) == (1.0, seconds if wins else 1.0)
-    plain, tuned = (tvm_vx.compile(path, "llvm", tuning_records=each).files for each in (None, tmp_path / "records"))
-    assert (tuned != plain) == wins
+    plain, package = (tvm_vx.compile(path, "llvm", tuning_records=each).files for each in (None, tmp_path / "records"))
+    assert (package != plain) == wins
     chosen = winners(records, [task], machine)
     records.add(Record("kernels together", machine.name, key_of(chosen), {}, 1.1, {"default_seconds": 1.0}), {})
     assert tuned_schedules(records, tvm_vx.load(path).graph, machine) == {task.name: task.default}
@@ -246,27 +246,26 @@ def test_cells_and_directions_reach_the_tuner_and_the_saved_plan(net, tmp_path):
     for trial in (default, *others):  # Whichever won, each is made the winner in turn.
         records.add(replace(trial, kind="model"), {})
         options = {"tuning_records": tmp_path / "records", "save_quantization": tmp_path / "plan.toml"}
-        tuned = tvm_vx.compile(path, "imx8mp", calibration=samples, **options)
+        package = tvm_vx.compile(path, "imx8mp", calibration=samples, **options)
         again = tvm_vx.compile(path, "imx8mp", quantization=tmp_path / "plan.toml")
-        assert tvm_vx.inspect(tuned).total_cycles == trial.details["cycles"]
-        assert again.folder("regions") == tuned.folder("regions")
-        assert tvm_vx.verify(path, tuned, samples).passed
+        assert tvm_vx.inspect(package).total_cycles == trial.details["cycles"]
+        assert again.folder("regions") == package.folder("regions")
+        assert tvm_vx.verify(path, package, samples).passed
 
 
 def test_a_tuned_plan_is_applied_only_to_its_own_graph(monkeypatch):
     monkeypatch.setattr(sdk, "find", lambda: None)
     path, options = strided_net()
-    compilation = Compilation(path, "imx8mp", tvm_vx.Options(**options))
-    usual = compilation.plan
+    imported = stages.import_model(path, "imx8mp", tvm_vx.Options(**options))
+    planned = stages.plan(stages.prepare(imported))
+    usual = planned.plan
     other = replace(usual, layers={name: replace(each, levels=63) for name, each in usual.layers.items()})
-    for graph, levels in ((graph_key(compilation), 63), ("another", 255)):
+    for graph, levels in ((graph_key(planned.graph), 63), ("another", 255)):
         records, details = Records(), {"plan": plan_text(other), "graph": graph}
-        records.add(Record("model", compilation.target.chip.simulator_id, model_key(compilation), {}, 1, details), {})
-        assert [each.levels for each in applied(records, compilation)[1].layers.values()] == [levels]
-    with_offsets = replace(
-        usual, layers={name: replace(each, rounding_offsets=b"1") for name, each in usual.layers.items()}
-    )
-    assert len({plan_key(each) for each in (usual, with_offsets, replace(usual, retired=Retired({}, ("x",))))}) == 3
+        records.add(Record("model", imported.target.chip.simulator_id, model_key(planned), {}, 1, details), {})
+        assert [each.levels for each in tuned(records, imported).planned.plan.layers.values()] == [levels]
+    with_offsets = {name: replace(each, rounding_offsets=b"1") for name, each in usual.layers.items()}
+    assert len({plan_key(each) for each in (usual, other, replace(usual, layers=with_offsets))}) == 3
 
 
 def test_a_gain_that_a_price_list_calls_a_loss_is_not_safe():

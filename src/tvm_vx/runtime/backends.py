@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -13,6 +12,7 @@ from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import TWIN_GRAPH, Package
 from tvm_vx.package.program import Program
+from tvm_vx.runtime import twin_cache
 from tvm_vx.runtime.cpu_code import CpuCode, build_for_this_machine
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.regions import Regions
@@ -47,8 +47,7 @@ def _twin(package: Package, threads: int | None) -> HostProgram:
     manifest, files = package.manifest, package.files
     builds = [build for build in manifest.builds if package.folder(f"{build.folder}/twin")]
     if TWIN_GRAPH in files and not any(runs_here(build.triple) for build in builds):
-        # By name, because it needs the compiler, which a board lacks.
-        files, folder = importlib.import_module("tvm_vx.codegen.host.twin").built_twin(files)
+        files, folder = twin_cache.with_twin(files), twin_cache.FOLDER
     else:
         folder = f"{build_for_this_machine(builds).folder}/twin"
     program = Program.of_one_function(manifest.entry_point, len(manifest.inputs), len(manifest.outputs))

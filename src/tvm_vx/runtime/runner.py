@@ -261,10 +261,11 @@ def run(
     rpc_tracker: str | None = None,
     rpc_key: str | None = None,
     force: bool = False,
+    entry_point: str | None = None,
 ) -> Sample:
-    """Run a package once. With no inputs, `fill_mode` makes some. The last five keywords are `Runner`'s."""
+    """Run a package once. With no inputs, `fill_mode` makes some. The last six keywords are `Runner`'s."""
     Destinations(files_in(inputs), force).claim(driver_log)
-    remote: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key}
-    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, **remote) as runner:
+    passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}
+    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, **passed) as runner:
         runner.checks = inputs is not None
         return runner.run(runner.filled(fill_mode) if inputs is None else inputs, reset_state=reset_state)

@@ -103,7 +103,7 @@ class Kernels:
     def steps(self, node: Node, operands: list[Storage], result: Storage) -> list[Step]:
         """They compute `node` before its rounding."""
         operator, arrays = node.operator, [each.array for each in operands]
-        if node.is_a(ops.Opaque, ops.Selection):
+        if node.is_a(ops.Opaque, ops.Selection) or type(operator).evaluate is ops.Operator.evaluate:
             return [self.compiled_step(node, operands, [result])]
         if node.is_a(*_VIEWS) and node.rank:
             return [(np.copyto, (result.array, operator.evaluate(arrays)))]

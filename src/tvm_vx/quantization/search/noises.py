@@ -1,5 +1,6 @@
 """Measuring: the noise that each choice of each variable adds to the outputs."""
 
+import enum
 from collections.abc import Mapping, Sequence
 
 from tvm_vx.formats import Format
@@ -15,6 +16,14 @@ from tvm_vx.relay_passes.quantize.lower_per_channel import requantized
 
 Options = Mapping[PrecisionVariable, Mapping[Choice, float]]
 """The noise of each choice that is open to a variable."""
+
+
+class Fp32(enum.Enum):
+    """What may be in fp32. A layer then runs on the shader, where nobody has published what a product costs."""
+
+    NOTHING, TENSORS, LAYERS = enum.auto(), enum.auto(), enum.auto()
+
+
 # In a layer, and in a model whose package is large enough to be compressed.
 _MANY_WEIGHTS, _WEIGHTS_OF_A_LARGE_MODEL = 100_000, 2_000_000
 # Reading fewer weights than this takes less time than starting the layer.
@@ -87,14 +96,14 @@ class Noises:
             self._in_8_bits |= zip(space.variables, zip(noises[: len(narrow) : 2], noises[1 : len(narrow) : 2]))
             self._in_16_bits |= zip(space.variables, noises[len(narrow) :])
 
-    def options(self, with_fp32: bool, narrowed: Sequence[str] = ()) -> Options:
+    def options(self, fp32: Fp32, narrowed: Sequence[str] = ()) -> Options:
         """Without fp32, 16 bits count as exact. The `narrowed` layers may have fewer levels."""
-        self._measure(with_fp32)
+        self._measure(with_fp32 := fp32 is not Fp32.NOTHING)
         found = {}
         for variable, (activations, weights) in self._in_8_bits.items():
             wide = self._in_16_bits[variable] if with_fp32 else 0.0
             noises: dict[Choice, float] = {NARROW: wide + activations + weights, REQUANTIZED: weights, WIDE: wide}
-            if (with_fp32 and wide > 0) or variable.choices == (EXACT,):
+            if (wide > 0 and (fp32 is Fp32.LAYERS or variable.layer is None)) or variable.choices == (EXACT,):
                 noises[EXACT] = 0.0
             found[variable] = {choice: noises[choice] for choice in variable.choices if choice in noises}
             for levels in NARROWER_LEVELS if variable.layer in narrowed and NARROW in variable.choices else ():

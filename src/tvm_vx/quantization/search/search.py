@@ -8,7 +8,7 @@ from functools import cache, partial
 from tvm_vx.formats import FLOOR_DB, PLENTY_DB
 from tvm_vx.quantization.plan import FULL_LEVELS, NARROWER_LEVELS, Plan
 from tvm_vx.quantization.search.costs import PlanCosts
-from tvm_vx.quantization.search.noises import Noises, narrowable_layers
+from tvm_vx.quantization.search.noises import Fp32, Noises, narrowable_layers
 from tvm_vx.quantization.search.solver import Solution, frontier
 from tvm_vx.quantization.search.space import NARROW, WIDE, Decisions, Space
 from tvm_vx.quantization.search.trials import Trials
@@ -54,11 +54,11 @@ class Search:
         full = {variable: NARROW if _is_narrowed(choice) else choice for variable, choice in decisions.items()}
         return 1 - self._costs.total(decisions) / self._costs.total(full)
 
-    def _new_frontier(self, with_fp32: bool, narrowed: tuple[str, ...] = ()) -> list[Solution]:
+    def _new_frontier(self, fp32: Fp32, narrowed: tuple[str, ...] = ()) -> list[Solution]:
         """fp32 may add as much time as the whole model takes in uint8."""
-        most = self._costs.total(self._wide) + self._costs.total(self._plain) if with_fp32 else math.inf
+        most = math.inf if fp32 is Fp32.NOTHING else self._costs.total(self._wide) + self._costs.total(self._plain)
         spacing = self._effort.spacing
-        solutions = frontier(self._noises.options(with_fp32, narrowed), self._costs, spacing, most)
+        solutions = frontier(self._noises.options(fp32, narrowed), self._costs, spacing, most)
         return [each for each in solutions if not narrowed or self._saved_by_narrowing(each.decisions) > spacing]
 
     def _solution(self, decisions: Decisions) -> Solution:
@@ -79,22 +79,25 @@ class Search:
         return not trials.passes(plain, _SAFE_IN_16_BITS_DB) and not trials.passes(wide, PLENTY_DB)
 
     def _within_budget(self, trials: Trials, target: float, narrowed: tuple[str, ...]) -> Solution | None:
-        wide, needs_fp32 = self._solution(self._wide), self._needs_fp32(trials)
-        frontiers = [self._frontier(needs_fp32, narrowed)] if narrowed else []
-        frontiers += [self._frontier(needs_fp32), [wide]]
+        wide, fp32 = self._solution(self._wide), Fp32.TENSORS if self._needs_fp32(trials) else Fp32.NOTHING
+        frontiers = [self._frontier(fp32, narrowed)] if narrowed else []
+        frontiers += [self._frontier(fp32), [wide]]
         if self._space.per_channel:  # The frontier starts with every layer requantized.
             frontiers.append([self._solution(self._plain)])
         if found := self._cheapest(trials, target, *frontiers):
             return found
         target = min(target, _MOST_FROM_FP32_DB)
-        dearer = [each for each in self._frontier(True) if each.cycles > wide.cycles]
-        return self._cheapest(trials, target, [wide]) or self._cheapest(trials, target, dearer)
+        if found := self._cheapest(trials, target, [wide]):
+            return found
+        # Only what is dearer than all that has failed, so that a higher target never costs less.
+        tried = max(each.cycles for solutions in frontiers for each in solutions)
+        return self._cheapest(trials, target, [each for each in self._frontier(Fp32.LAYERS) if each.cycles > tried])
 
     def _at_any_cost(self, trials: Trials, target: float) -> Solution | None:
         if trials.passes(self._space.plan(self._wide), _NEAR_THE_FLOOR_DB):
             return None
-        everything = frontier(self._noises.options(with_fp32=True), self._costs, _SPACING_AT_ANY_COST)
-        return self._cheapest(trials, min(target, _ABOVE_THE_FLOOR_DB), self._frontier(True), everything)
+        everything = frontier(self._noises.options(Fp32.LAYERS), self._costs, _SPACING_AT_ANY_COST)
+        return self._cheapest(trials, min(target, _ABOVE_THE_FLOOR_DB), self._frontier(Fp32.LAYERS), everything)
 
     def _smallest(self, trials: Trials, decisions: Decisions, target: float) -> Plan:
         """With the last bits of large int16 layers at zero, where the target has room. That costs no time."""
@@ -111,7 +114,7 @@ class Search:
         is_a_task = trials.errors(plain).task_score is not None
         has_plenty = trials.passes(plain, max(target, PLENTY_DB)) and not is_a_task
         if has_plenty and not self._space.per_channel:
-            narrow = self._cheapest(trials, target, self._frontier(False, narrowed)) if narrowed else None
+            narrow = self._cheapest(trials, target, self._frontier(Fp32.NOTHING, narrowed)) if narrowed else None
             is_cheaper = narrow and narrow.cycles < self._costs.total(self._plain)
             return self._space.plan(narrow.decisions) if narrow and is_cheaper else plain
         best = self._within_budget(trials, target, narrowed) or self._at_any_cost(trials, target)

@@ -14,6 +14,8 @@ from tvm_vx.quantization.search.space import Choice, Decisions, PrecisionVariabl
 
 # A choice has to take away this share of the noise to be worth any time.
 _AUDIBLE_SHARE = 0.002
+# A solution is kept if it leaves less than this share of the last one's noise.
+_WORTH_A_TRIAL = 0.97
 
 
 class Costs(Protocol):
@@ -133,7 +135,6 @@ def frontier(options: Options, costs: Costs, spacing: float, most_cycles: float 
     first, last = min(low.cycles, high.cycles), min(max(low.cycles, high.cycles), most_cycles)
     count = max(math.ceil(math.log(last / first, 1 + spacing)), 1)
     budgets = [first * (1 + spacing) ** step for step in range(1, count + 1)]
-    most_accurate = high.solution()
     walks = (*_going_up(low, budgets), *_going_down(high, budgets, 2 * sum(map(len, options.values()))))
     found = [each.solution() for each in walks]
 
@@ -141,8 +142,6 @@ def frontier(options: Options, costs: Costs, spacing: float, most_cycles: float 
     for budget in budgets:
         affordable = [each for each in found if each.cycles <= budget]
         choice = min(affordable, key=lambda each: (each.noise, each.cycles), default=None)
-        if choice and (not solutions or choice.noise < solutions[-1].noise):
+        if choice and (not solutions or choice.noise < _WORTH_A_TRIAL * solutions[-1].noise):
             solutions.append(choice)
-    if most_accurate.cycles <= most_cycles and (not solutions or solutions[-1].decisions != most_accurate.decisions):
-        solutions.append(most_accurate)
     return solutions
