@@ -1,6 +1,8 @@
 """The commands of the README and of the task pages run, on the example or on small stand-ins for their models."""
 
+import json
 import os
+import pkgutil
 import re
 import shlex
 import shutil
@@ -15,19 +17,52 @@ import pytest
 from scripts.common.onnx_graphs import Net
 from scripts.docs.flag_reference import PAGE, tables
 from tests.support import DIGITS, ROOT, stateful_net
-from tests.tasks.test_detectors import blob_detector, write_blob_photos
+from tests.support.detector import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
 PAGES += ["deployment", "tuning"]
+RELEASED = json.loads((ROOT / "tests" / "fixtures" / "released-manual.json").read_text())
+"""What the manual of version 0.1.0 shows. Never write it anew."""
+NUMBER = r"(?<![\w.])\d[\d,]*(?:\.\d+)?"
+SENTENCES = ("Wrote", "Estimated", "Top-1", "Agreement", "PASS", "estimate:")
+OF_THIS_MACHINE = "machine:"
 
 
 def blocks(page, *kinds):
     return re.findall(rf"^```(?:{'|'.join(kinds)})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh", "console")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line.removeprefix("$ "), comments=True)[1:] for line in lines if re.match(r"(\$ )?vxc ", line)]
+def sessions(page):
+    """Each command's arguments, and the lines that the page shows it printing."""
+    found = []
+    for block in blocks(page, "sh", "console"):
+        shown = []
+        for line in block.replace("\\\n", " ").splitlines():
+            if re.match(r"(\$ )?vxc ", line):
+                found.append((shlex.split(line.removeprefix("$ "), comments=True)[1:], shown := []))
+            elif line.startswith("$ "):
+                shown = []
+            elif block.startswith("$ ") and re.search(r"\w", line):
+                shown.append(line)
+    return found
+
+
+def words(line):
+    return re.sub(NUMBER, "#", line).split()
+
+
+def numbers(line):
+    return [float(each.replace(",", "")) for each in re.findall(NUMBER, line)]
+
+
+def check_printed(shown, printed, of_the_example):
+    """A stand-in gives only the sentences of the real model. The example gives its tables and figures too."""
+    for line in shown:
+        alike = [each for each in printed.splitlines() if words(each) == words(line)]
+        if line.startswith(SENTENCES) and of_the_example:
+            assert pytest.approx(numbers(line), rel=0.1) in map(numbers, alike), (line, printed)
+        elif of_the_example or line.startswith(("Wrote", "PASS")):
+            assert alike or line.startswith(OF_THIS_MACHINE), (line, printed)
 
 
 @pytest.fixture
@@ -58,10 +93,23 @@ def test_the_commands_run(name, folder, vxc):
     for script in blocks(page, "python"):
         pytest.importorskip("torch")
         exec(script, {})
-    assert commands(page)
-    for arguments in commands(page):
-        code, _, said = vxc(*arguments)
+    todays = sessions(page)
+    dropped = [each for each in map(shlex.split, RELEASED["commands"][page.name]) if each not in [x for x, _ in todays]]
+    assert todays
+    for arguments, shown in [*todays, *((each, []) for each in dropped)]:
+        code, printed, said = vxc(*arguments)
         assert code == 0, (arguments, said)
+        check_printed(shown, printed, of_the_example=not re.search("yolox|dtln", " ".join(arguments)))
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_the_released_flags_are_still_taken(command, vxc):
+    assert set(RELEASED["flags"][command]) <= set(re.findall(r"--?[a-zA-Z][\w-]*", vxc(*command.split(), "--help")[1]))
+
+
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_the_released_names_are_still_there(name):
+    assert pkgutil.resolve_name(name) is not None
 
 
 @pytest.mark.long
@@ -87,7 +135,7 @@ def test_each_listed_message_is_in_the_code():
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page

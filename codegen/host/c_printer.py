@@ -91,6 +91,8 @@ class Printer:
             case "IfThenElse":
                 yield from (f"if ({self._value(node.condition)}) {{", *self._block(node.then_case))
                 yield from ("}",) if node.else_case is None else ("} else {", *self._block(node.else_case), "}")
+            case "AttrStmt" if node.attr_key in ("extern_scope", "pragma_scope"):
+                yield from self._statement(node.body)
             case "Bind":
                 value = self._value(node.value)
                 yield f"const {c_type(str(node.var.ty))} {self._new(node.var, 't')} = {value};"
@@ -133,6 +135,8 @@ class Printer:
                 return self._element(node.source, node.indices)
             case "Not":
                 return f"(!{self._value(node.a)})"
+            case "BitwiseNot":
+                return f"(!{self._value(node.a)})" if dtype == "bool" else f"({c_type(dtype)})~{self._value(node.a)}"
             case "Select":
                 return self._choice(node.condition, node.true_value, node.false_value)
             case "Cast":

@@ -6,7 +6,7 @@ import tvm
 from tvm import relax, s_tir, tirx
 
 from tvm_vx.codegen.host.c_printer import NoCError
-from tvm_vx.ir.builders.builder import parameter
+from tvm_vx.ir.builders.builder import const, parameter
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import module_of
 
@@ -31,5 +31,7 @@ def stock_kernel(node: Node) -> tuple[Any, list[Node]]:
     ]
     lowered = tvm.transform.Sequential(steps)(tvm.IRModule({"kernel": module[callee]}))["kernel"]
     assert isinstance(lowered, tirx.PrimFunc)
-    places = {variable: at for at, variable in enumerate(main.params)}
-    return lowered, [node.args[places[each]] for each in arguments.fields]
+    given = dict(zip(main.params, node.args))
+    return lowered, [
+        given[each] if isinstance(each, relax.Var) else const(each.value.numpy()) for each in arguments.fields
+    ]

@@ -41,8 +41,15 @@ from tvm_vx.verification.result import Mismatch
 from tvm_vx.verification.sources.runtimes import source_runtime
 
 Samples = Mapping[str, Array]
+CALIBRATING = 32
+"""So many samples seldom leave another one outside their ranges."""
 _drivers: dict[str, Driver] = {}
 _kernels = Kernels()
+
+
+def held_out(samples: Samples) -> tuple[Samples, Samples]:
+    """Two samples to judge by, and the others."""
+    return {name: each[:2] for name, each in samples.items()}, {name: each[2:] for name, each in samples.items()}
 
 
 def shared_driver(simulator_id: str) -> Driver:

@@ -17,7 +17,7 @@ from onnx import TensorProto
 
 from scripts.common.onnx_graphs import Net
 from scripts.common.tflite_graphs import Flat
-from scripts.common.trial import Samples, Trial, worst_db
+from scripts.common.trial import CALIBRATING, Samples, Trial, held_out, worst_db
 from tvm_vx.formats import Array
 
 SHAPE = (1, 4, 5, 6)
@@ -196,7 +196,7 @@ CASES: dict[str, Case] = dict(
         ("MatMul", lambda net, x: net.MatMul(x, net.input(1, 4, 6, 3))),
         ("Pow", lambda net, x: net.Pow(_positive(net, x), 1.3)),
         ("QuantizeLinear", lambda net, x: _codes(net, net.Neg(x))[0]),
-        ("ReduceLogSum", lambda net, x: net.ReduceLogSum(net.Exp(net.Add(x, x)), [1, 3])),
+        ("ReduceLogSum", lambda net, x: net.ReduceLogSum(_positive(net, x), [1])),
         ("ScatterElements", lambda net, x: net.ScatterElements(x, _PICKS, net.input(1, 4, 1, 6), axis=2)),
         ("ScatterND", lambda net, x: net.ScatterND(x, [[0, 2], [0, 0]], net.input(2, 5, 6))),
         _unary("DFT", lambda net, x: net.Reshape(x, [4, 30, 1]), onesided=1),
@@ -264,28 +264,32 @@ def _on_fp16(values: Array) -> Array:
     return values.astype(np.float16).astype(values.dtype) if values.dtype.kind == "f" else values
 
 
-def case_files(op: str, folder: Path) -> Iterator[tuple[Path, Samples]]:
+def case_files(op: str, folder: Path, count: int = 2) -> Iterator[tuple[Path, Samples]]:
     """Each model of a row, with its samples."""
     if op in CASES:
         net, outputs = case_net(op)
-        yield net.save(outputs, folder / f"{op}.onnx"), {name: _on_fp16(each) for name, each in net.samples(2).items()}
+        yield (
+            net.save(outputs, folder / f"{op}.onnx"),
+            {name: _on_fp16(each) for name, each in net.samples(count).items()},
+        )
     for number, (operands, result) in enumerate(TFLITE_CASES.get(op, ())):
         flat, path = Flat(), folder / f"{op}{number}.tflite"
         inputs = [flat.input(each.shape, each.dtype.name) for each in operands]
         path.write_bytes(flat.content(flat.op(op, [*inputs], flat.tensor(np.broadcast(*operands).shape, result))))
-        yield path, {flat.graph.tensors[at].name: np.stack([each, each]) for at, each in zip(inputs, operands)}
+        yield path, {flat.graph.tensors[at].name: np.stack([each] * count) for at, each in zip(inputs, operands)}
 
 
 def complaint(op: str, chip: str, precision: str) -> str | None:
     with tempfile.TemporaryDirectory() as scratch:
-        found = (_complaint(*case, chip, precision) for case in case_files(op, Path(scratch)))
+        found = (_complaint(*case, chip, precision) for case in case_files(op, Path(scratch), CALIBRATING + 2))
         return next(filter(None, found), None)
 
 
 def _complaint(path: Path, samples: Samples, chip: str, precision: str) -> str | None:
     if precision == "fp16":  # So that a step function sees the values that the source runtime sees.
         samples = {name: _on_fp16(each) for name, each in samples.items()}
-    trial = Trial(path, samples, chip, {"precision": precision, "calibration": samples})
+    judged, others = held_out(samples)
+    trial = Trial(path, judged, chip, {"precision": precision, "calibration": others})
     try:
         found = worst_db(trial.expected(), trial.simulated())
     except RuntimeError as error:

@@ -11,7 +11,9 @@ from scripts.common import c_projects
 from scripts.common.onnx_graphs import Net
 from tests.support import mixed_net, saved, stateful_net
 from tvm_vx.codegen import Refusal
+from tvm_vx.codegen.host import c_functions
 from tvm_vx.formats import sqnr_db
+from tvm_vx.verification.sources.runtimes import source_runtime
 
 pytestmark = pytest.mark.sim
 
@@ -150,13 +152,14 @@ def test_kernels_in_c_agree_with_onnxruntime(net, tmp_path, monkeypatch):
     )
 
 
-def test_what_has_no_c_is_refused_with_a_cut_that_works(net, vxc):
+def test_what_has_no_c_is_refused_with_a_cut_that_works(net, vxc, monkeypatch):
+    monkeypatch.setattr(c_functions, "SORTS", ())  # Every operator of ONNX's that is known to fall back has C.
     scores = net.MatMul(net.input(1, 8), net.weights(8, 6), name="layer")
-    path = saved(net, net.Atan(net.Cast(scores, to=10), name="odd"))
+    path = saved(net, net.TopK(net.Cast(scores, to=11), [2], outputs=2, name="best"))
     np.savez("samples.npz", **net.samples(4))
     command = ["compile", path, "--target", "imx8mp", "--calibration", "samples.npz", "-f", "c"]
     code, _, said = vxc(*command)
-    assert (code, "'odd' (Atan)" in said) == (2, True), said
+    assert (code, "'best' (TopK)" in said) == (2, True), said
     assert vxc(*command, *shlex.split(re.search("add: (.*)", said)[1]))[0] == 0
 
 
@@ -167,3 +170,20 @@ def test_the_library_compiles_for_boards(step, compiler, needs, tmp_path):
     options = [f"-DCMAKE_C_COMPILER={compiler}", "-DCMAKE_TOOLCHAIN_FILE=toolchains/aarch64-linux-gnu.cmake"]
     # The simulator's library is for another CPU, so only the demo's link is left out.
     assert c_projects.build(project, *options, name=compiler, target="vx_model").with_name("libvx_model.a").exists()
+
+
+def test_sorts_scatters_and_scales_by_channel_have_c_that_agrees_with_onnxruntime(net, tmp_path):
+    x, whole = net.input(2, 3, 7), net.input(2, 3, 7, name="whole", dtype="int32")
+    layer, by_channel = net.MatMul(x, net.weights(7, 7)), (np.float32([0.1, 0.02, 0.3]), np.uint8([128, 100, 3]))
+    outputs = [
+        layer,
+        *net.TopK(net.Cast(x, to=11), [2], axis=1, largest=0, outputs=2),
+        net.DequantizeLinear(net.QuantizeLinear(x, *by_channel), *by_channel),
+        net.BitwiseNot(whole),
+        net.ScatterElements(x, net.Mod(net.Cast(whole, to=7), np.int64(7)), net.Neg(x), axis=2, reduction="add"),
+    ]
+    path, samples = saved(net, outputs), net.samples(2)
+    package, main = exported(tmp_path, path, precision="fp32", flags=c_projects.SANITIZED)
+    expected = source_runtime(path).run({name: each[0] for name, each in samples.items()})
+    for name, got in c_projects.outputs_of(main, package, samples).items():
+        np.testing.assert_allclose(got[0], expected[name], atol=1e-4)

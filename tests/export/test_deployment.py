@@ -21,6 +21,7 @@ def shell(command, folder):
     full = f'eval "$("{sys.executable}" -m tvm_vx sdk env)" && {command}'
     result = subprocess.run(["bash", "-c", full], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 OF_THE_CORPUS = [pytest.param(name, marks=pytest.mark.long) for name in ("mnist_cnn", "dtln1", "kws_dscnn_int8")]

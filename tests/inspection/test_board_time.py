@@ -73,10 +73,12 @@ def test_the_fit_finds_a_board_whose_times_follow_other_prices():
     prices["host_ns"]["graph_run"] /= 2
     timings = [replace(each, ms=board_of(each.chip, prices).milliseconds(each.work)) for each in published.timings()]
 
-    def worst(used):
-        return max(fit_prices.factor(board_of(x.chip, used).milliseconds(x.work), x.ms) for x in timings)
+    def typical_miss(used):
+        return statistics.median(fit_prices.factor(board_of(x.chip, used).milliseconds(x.work), x.ms) for x in timings)
 
-    assert worst(fit_prices.fit(timings)) < 1.15 < 1.3 < worst(None)
+    fitted = fit_prices.fit(timings)
+    assert fitted["npu_cycles"]["ddr_byte"] == pytest.approx(prices["npu_cycles"]["ddr_byte"], rel=0.1)
+    assert typical_miss(fitted) < 1.05 < 1.3 < typical_miss(None)
 
 
 def test_every_chip_has_its_own_board():

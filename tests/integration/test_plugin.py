@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -236,7 +237,9 @@ def test_our_cpu_kernels_survive_tvm_s_own_lowering(cpu):
     for module, samples in cases:
         with tvm.transform.PassContext(disabled_pass=["PartitionForVX"]):
             built = tvm.compile(module, tvm.target.Target({"kind": "llvm", "mcpu": cpu}), relax_pipeline="vx")
-        assert built.as_text().count("call  conv2d_") == 1, "Kernels in a row are one call, as in a package."
+        assert len(re.findall(r"call  (?!vm\.)", built.as_text())) == 1, (
+            "Kernels in a row are one call, as in a package."
+        )
         got = relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(x := np.float32(samples[0]))).numpy()
         assert sqnr_db(stock_run(module, x), got) > (90 if got.dtype == np.float32 else 40)
 

@@ -29,7 +29,7 @@ def test_padding_never_wins_a_max_pool(net, precision, target):
     negative = net.Sub(-1.0, net.Abs(net.input(1, 2, 6, 5)))
     y = net.MaxPool(negative, kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 0, 0], ceil_mode=1)
     on_cpu(net, y)
-    assert on_npu(net, y, floor=30, precision=precision, target=target).simulated()[0].max() < -0.9
+    assert on_npu(net, y, precision=precision, target=target).simulated()[0].max() < -0.9
 
 
 @pytest.mark.sim
@@ -130,7 +130,7 @@ def test_a_concat_with_a_narrow_part_is_whole_before_it_is_read(net, target, row
 def test_small_tensors_are_rearranged_by_gathers(net, precision):
     x = net.Transpose(net.Tanh(net.input(2, 3, 5)), perm=[2, 0, 1])
     y = net.Pad(net.Concat(x, net.Slice(x, [0], [3], [2], [2]), axis=2), [1, 2], 0.0, [1])
-    made = calls(on_npu(net, y, floor=30, precision=precision))
+    made = calls(on_npu(net, y, precision=precision))
     assert (made["Transpose"], made["StridedSlice"], made["Gather"] > 0) == (0, 0, True)
 
 

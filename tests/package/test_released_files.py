@@ -38,6 +38,15 @@ def test_a_version_1_package_still_opens_and_runs(device):
     assert tvm_vx.verify(DIGITS_MODEL, package, {"image": np.load(DIGITS_TEST)["image"][:8]}, device=device).passed
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored package holds x86-64 code")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_released_package_with_state_and_a_part_on_the_cpu_still_runs(device):
+    package = tvm_vx.Package.open(FIXTURES / "mixed-released.tar.gz")
+    frames = {"x": np.random.default_rng(1).normal(0, 1, (8, 1, 3, 6, 5)).astype(np.float32)}
+    assert [each.node for each in package.manifest.fallbacks] == ["odd"]
+    assert tvm_vx.verify(FIXTURES / "mixed-released.onnx", package, frames, device=device, min_sqnr=25).passed
+
+
 def test_version_1_records_and_plans_still_open():
     assert {record.kind for record in Records(FIXTURES / "records-v1").all} >= {"kernel", "trial", "model"}
     assert tvm_vx.verify(

@@ -8,17 +8,18 @@ from hypothesis import strategies as st
 
 import tvm_vx
 from scripts.common.trial import Trial, worst_db
-from tests.codegen.npu.test_convolutions import per_channel_conv
 from tests.support import (
     DIGITS_CALIBRATION,
     DIGITS_MODEL,
     DIGITS_TEST,
+    ENOUGH,
     calibrated,
     calls,
     check_simulated,
     saved,
     stateful_net,
 )
+from tests.support.per_channel import per_channel_conv
 from tvm_vx.formats import Format
 from tvm_vx.quantization.rounding.shaped import shaped_rounding
 from tvm_vx.quantization.statistics.observation import Distribution
@@ -102,7 +103,7 @@ def test_small_gates_of_a_cell_stay_off_the_tp_engine(net):
 
 @pytest.mark.sim
 def test_the_twin_flushes_what_the_npu_flushes(net):
-    samples = {"x": np.float32([[[1e-5, -3e-5, 1e-4, 0.5]]])}
+    samples = {"x": np.float32([[[1e-5, -3e-5, 1e-4, 0.5]]] * 3)}
     trial = calibrated(net, net.Mul(x := net.input(1, 4), net.Add(x, 1000.0)), samples, precision="fp16")
     for got in (trial.twin(), trial.simulated()):
         np.testing.assert_allclose(got[0].ravel(), [0, 0, 0.1, 500.25], rtol=0.002)
@@ -110,8 +111,8 @@ def test_the_twin_flushes_what_the_npu_flushes(net):
 
 def test_states_packed_in_one_tensor_get_their_own_ranges(net):
     hidden, cell = net.Split(net.input(2, 16), axis=0, num_outputs=2, outputs=2)
-    outputs = [net.MatMul(hidden, net.weights(16, 4)), net.Mul(cell, 0.5)]
-    trial = calibrated(net, outputs, {"x": net.samples(3)["x"] * np.float32([[1], [900]])})
+    outputs = [net.MatMul(hidden, net.weights(16, 64)), net.Mul(cell, 0.5)]
+    trial = calibrated(net, outputs, {"x": net.samples(200)["x"] * np.float32([[1], [900]])})
     assert trial.lowered.inputs[0].stored == Format("float16")
     assert worst_db(trial.expected(), trial.twin()) > 30
 
@@ -129,7 +130,10 @@ def test_a_concat_does_not_coarsen_a_tensor_that_others_read(net):
 
 
 def test_bias_correction_removes_the_mean_error_of_the_weights(net):
-    y, samples = net.MatMul(net.input(16, 256), weights := net.weights(256, 8)), {"x": net.samples(3)["x"] * 0.05 + 5}
+    y, samples = (
+        net.MatMul(net.input(16, 256), weights := net.weights(256, 8)),
+        {"x": net.samples(ENOUGH)["x"] * 0.05 + 5},
+    )
     layer = next(node for node in calibrated(net, y, samples).lowered.partitioned.whole.nodes if node.op == "conv2d")
     error = 5 * (layer.args[1].value.reshape(8, -1) - weights.T).sum(1)
     assert np.abs(error + layer.args[2].value).max() < 0.05 * np.abs(error).max()

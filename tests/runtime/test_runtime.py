@@ -213,3 +213,13 @@ def test_running_needs_none_of_the_compiler(digits_package, device):
         command, env=os.environ | {"TVM_USE_RUNTIME_LIB": "1"}, capture_output=True, text=True, check=True
     ).stdout.split()
     assert {"onnx", "tvm.relax", "tvm_vx.codegen", "tvm_vx.ir", "tvm_vx.relay_passes"}.isdisjoint(loaded)
+
+
+def test_the_twin_is_compiled_at_its_first_run_and_only_then(net, tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_VX_CACHE", str(tmp_path))
+    weights, x = net.weights(5, 3), net.weights(1, 5)
+    package = tvm_vx.compile(saved(net, net.MatMul(net.input(1, 5), weights)), "imx8mp")
+    assert not [name for name in package.files if name.endswith((".so", ".o"))]
+    for _ in range(2):
+        np.testing.assert_allclose(*tvm_vx.run(package, x).values(), x @ weights, atol=1e-5)
+        monkeypatch.setattr("tvm_vx.codegen.host.twin.build_twin", None)

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from scripts.common.trial import Trial, worst_db
+from scripts.common.trial import CALIBRATING, Trial, held_out, worst_db
 from tvm_vx.formats import Format
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.package.manifest import RegionTensor
@@ -19,6 +19,8 @@ DIGITS = ROOT / "examples" / "digits"
 DIGITS_MODEL, DIGITS_CALIBRATION, DIGITS_TEST = (
     DIGITS / name for name in ("model.onnx", "calibration.npz", "test.npz")
 )
+ENOUGH = CALIBRATING + 2
+"""Samples for `calibrated`."""
 SCRATCH = tempfile.TemporaryDirectory(prefix="vxc-tests-")
 
 
@@ -39,19 +41,18 @@ def on_cpu(net, outputs, samples=None, target="llvm", **options):
 
 
 def calibrated(net, outputs, samples=None, target="imx8mp", choices=None, **options):
-    """Judged on two of the calibration samples, which takes clipping out of the picture."""
-    samples = samples or net.samples(3)
-    options = {"precision": "uint8", "calibration_method": "minmax", "calibration": samples, **options}
-    return Trial(
-        saved(net, outputs), {name: each[:2] for name, each in samples.items()}, target, options, choices or {}
-    )
+    """The first two samples judge it, and the others calibrate it."""
+    judged, others = held_out(samples or net.samples(ENOUGH))
+    options = {"precision": "uint8", "calibration_method": "minmax", "calibration": others, **options}
+    return Trial(saved(net, outputs), judged, target, options, choices or {})
 
 
 def check_simulated(trial, floor=25, expected=None):
     """Checks that everything runs on the NPU's own engines and matches the source runtime."""
     assert trial.fallbacks == []
     assert len(trial.lowered.npu_graphs) == 1
-    assert worst_db(expected or trial.expected(), trial.simulated()) >= floor
+    reached = worst_db(expected or trial.expected(), trial.simulated())
+    assert reached >= floor, f"{reached:.1f} dB, where {floor} are needed"
     assert (trial.products_on_shader, trial.uses_software) == (0, False)
     return trial
 

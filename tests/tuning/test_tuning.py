@@ -130,6 +130,21 @@ def test_cpu_tuning_resumes_and_its_records_apply(tmp_path):
     )
 
 
+def test_metaschedule_opens_and_replays_every_record_of_a_convolution(net, tmp_path):
+    import tvm
+    from tvm.s_tir.meta_schedule.database import JSONDatabase
+
+    path = saved(net, net.Conv(net.input(1, 16, 6, 6), net.weights(16, 16, 1, 1)))
+    tvm_vx.tune(path, "llvm", tmp_path / "records", trials=4, threads=1)
+    found = JSONDatabase(work_dir=str(tmp_path / "records"), allow_missing=False).get_all_tuning_records()
+    assert len(found) == len(Records(tmp_path / "records").all) >= 4
+    for record in found:
+        before = str(record.workload.mod)
+        record.trace.apply_to_schedule(replayed := tvm.s_tir.Schedule(record.workload.mod), remove_postproc=False)
+        assert str(record.workload.mod) == before
+        assert "tvm_vx.record" in str(replayed.mod)
+
+
 @pytest.mark.parametrize(("seconds", "wins"), [(0.5, True), (0.98, False)])
 def test_a_recorded_schedule_is_built_only_if_it_is_clearly_faster(net, tmp_path, seconds, wins):
     """Timings are made up, since real ones are too noisy to say which schedule has to win."""

@@ -76,8 +76,10 @@ class Space:
         self._random = random.Random(0)
 
     def decided(self, schedule: Schedule, sampled: bool = False) -> Any:
-        """The start of a trace, which is all that evolution needs. With `sampled`, the counts are left open."""
-        made = tvm.s_tir.Schedule(self.module, seed=1, debug_mask=0)
+        """The decisions alone, which are all that evolution needs. With `sampled`, the counts are left open."""
+        return self._noted(tvm.s_tir.Schedule(self.module, seed=1, debug_mask=0), schedule, sampled)
+
+    def _noted(self, made: Any, schedule: Schedule, sampled: bool = False) -> Any:
         root = made.get_sblock("root")
         for name in _COUNTS:
             offered = self._offered[name]
@@ -90,7 +92,7 @@ class Space:
         return made
 
     def traced(self, schedule: Schedule) -> Any:
-        made = self.decided(schedule)
+        made = tvm.s_tir.Schedule(self.module, seed=1, debug_mask=0)
         loops, rank = made.get_loops(made.get_sblock("sums")), self.task.layer.rank
         pixels, channels = loops[0 if rank == 2 else 3], loops[1]
         by_channels = schedule.lanes == "channels"
@@ -112,7 +114,8 @@ class Space:
         for loop in (unrolled, rows, vectors):
             made.unroll(loop)
         made.vectorize(lanes)
-        return made
+        # Last: once the root is annotated, TVM changes loops in place, in the workload that all traces share.
+        return self._noted(made, schedule)
 
     def offers(self, schedule: Schedule) -> bool:
         return all(value in self._offered[name] for name, value in vars(schedule).items())

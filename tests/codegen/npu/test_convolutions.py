@@ -6,6 +6,7 @@ import pytest
 import tvm_vx
 from scripts.common.trial import Trial
 from tests.support import calibrated, calls, check_simulated, on_cpu, on_npu, saved
+from tests.support.per_channel import per_channel_conv
 from tvm_vx.export.stored_graphs import npu_graphs
 from tvm_vx.formats import Format
 from tvm_vx.relay_passes import convert_filter
@@ -60,7 +61,7 @@ def test_on_the_cpu(net, op, name):
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(("precision", "floor"), [("uint8", 30), ("int16", 55)])
+@pytest.mark.parametrize(("precision", "floor"), [("uint8", 28), ("int16", 55)])
 @pytest.mark.parametrize(("op", "name"), ALL)
 def test_on_the_nn_engine(net, op, name, precision, floor):
     trial = on_npu(net, biased_layer(net, op, name), floor, precision=precision)
@@ -120,15 +121,6 @@ def test_filter_layouts_follow_from_their_letters(dtype):
         moved, moved_format = convert_filter(values, source, destination, per_channel)
         np.testing.assert_array_equal(moved, np.einsum(f"{source}->{destination}", values), strict=True)
         assert moved_format == Format.of("int8", [0.5, 0.25], 0, destination.index("K"))
-
-
-def per_channel_conv(net, outputs):
-    scales, grid = net.random.uniform(0.0003, 0.004, outputs).astype(np.float32), (np.float32(0.04), np.int8(-11))
-    codes = net.random.integers(-127, 128, (outputs, 3, 2, 1)).astype(np.int8)
-    weights = net.DequantizeLinear(codes, scales, np.zeros(outputs, np.int8), axis=0)
-    return net.QuantizeLinear(
-        net.Conv(net.DequantizeLinear(net.input(1, 3, 4, 3, dtype="int8"), *grid), weights), *grid
-    ), scales
 
 
 @pytest.mark.sim

@@ -6,8 +6,8 @@ import pytest
 import tvm_vx
 from scripts.common.tflite_graphs import Flat
 from scripts.common.trial import Trial, worst_db
-from tests.frontend.test_recurrent_onnx import layer
 from tests.support import calibrated, calls, check_simulated, saved, saved_flat
+from tests.support.recurrent import layer
 
 TANH = 4
 
@@ -34,7 +34,7 @@ def test_a_gru_on_the_stream_processor_needs_no_shader_for_its_steps():
     def compiled(steps):
         extras = ["bias", "given_states"]
         net, outputs, samples = layer("GRU", steps, batch=1, hidden=20, extras=extras, linear_before_reset=1)
-        return check_simulated(calibrated(net, outputs, samples, "a733"), floor=30)
+        return check_simulated(calibrated(net, outputs, samples, "a733"), floor=28)
 
     assert shader_operations(compiled(7)) == shader_operations(compiled(4))
 

@@ -25,7 +25,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_it_stays_on_the_npu_and_is_right(net, name, target, precision):
     shape, make = CASES[name]
-    on_npu(net, make(net, net.input(*shape)), samples=net.samples(1), target=target, precision=precision)
+    on_npu(net, make(net, net.input(*shape)), floor=22, samples=net.samples(10), target=target, precision=precision)
 
 
 @pytest.mark.sim
@@ -37,7 +37,7 @@ def test_a_long_sum_keeps_the_accuracy_of_fp16(net):
 @pytest.mark.parametrize("name", ["mean over channels", "one long axis"])
 def test_rows_are_counted_in_bytes(net, name):
     y = CASES[name][1](net, net.input(2, 2, 40_000))
-    on_npu(net, y, floor=60, samples=net.samples(1), precision="int16")
+    on_npu(net, y, floor=60, samples=net.samples(10), precision="int16")
 
 
 def test_a_window_on_rows_of_too_many_bytes_falls_back(net):

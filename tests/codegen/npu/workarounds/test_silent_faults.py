@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from scripts.common.trial import Trial, worst_db
-from tests.support import calibrated, calls, saved
+from tests.support import ENOUGH, calibrated, calls, saved
 from tvm_vx.ir import ops
 from tvm_vx.quantization.plan import LayerPlan, Plan, TensorPlan, names
 
@@ -17,8 +17,8 @@ def check(trial, floor):
     assert not trial.uses_software
 
 
-def scaled_samples(net, scale):
-    return {name: values * np.float32(scale) for name, values in net.samples(2).items()}
+def scaled_samples(net, scale, count=ENOUGH):
+    return {name: values * np.float32(scale) for name, values in net.samples(count).items()}
 
 
 def planned(net, output, scale, target, layers, results):
@@ -31,12 +31,12 @@ def planned(net, output, scale, target, layers, results):
             tensors, {name: LayerPlan(narrow) for node, name in names(graph).items() if node.is_a(ops.Weighted)}
         )
 
-    return Trial(saved(net, output), scaled_samples(net, scale), target, planned_by=plan)
+    return Trial(saved(net, output), scaled_samples(net, scale, 2), target, planned_by=plan)
 
 
 def test_a_long_convolution_from_uint8_to_int16(net):
     y = net.Conv(net.input(1, 1, 8200, 1), net.weights(1, 1, 3, 1))
-    check(calibrated(net, y, net.samples(1), "s905d3", precision="int16"), 30)
+    check(calibrated(net, y, target="s905d3", precision="int16"), 30)
 
 
 @pytest.mark.parametrize(("target", "results"), [("s905d3", "int16"), ("a311d", "uint8")])
@@ -78,7 +78,7 @@ def test_values_past_any_planned_range_stay_in_fp32(net):
 
 
 def test_a_softmax_keeps_the_fine_steps_of_large_int16_logits(net):
-    y, samples = net.Softmax(net.input(4, 8)), net.samples(2)
+    y, samples = net.Softmax(net.input(4, 8)), net.samples(ENOUGH)
     trial = calibrated(net, y, {name: values + 100 for name, values in samples.items()}, precision="int16")
     check(trial, 45)
 
