@@ -14,7 +14,7 @@ demo: sdk
 	$(BIN)/vxc inspect build/digits.tar
 
 test: sdk
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not long"
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -37,6 +37,13 @@ def needs():
 
 
 @pytest.fixture
+def without_torch(tmp_path_factory, monkeypatch):
+    """For child processes. TVM imports PyTorch where it is installed, which takes seconds."""
+    (folder := tmp_path_factory.mktemp("hidden")).joinpath("torch.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.fixture
 def entry():
     def find(name):
         if not corpus.FOLDER.is_dir():

@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="another checkout, whose compiles are timed too")
     other = parser.parse_args().against
-    print_header(["steps", "CPU s", "peak MB", "other's s", "other's MB", "NPU graphs", "graph runs", "twin dB"])
+    print_header(["steps", "seconds", "peak MB", "other's s", "other's MB", "NPU graphs", "graph runs", "twin dB"])
     for steps in (25, 100, 1000):
         print_row(*compile_row(steps, other))
     print()

@@ -7,10 +7,11 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from scripts.common import corpus
 
@@ -36,14 +37,22 @@ def peak_megabytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
-def timed_compile(*arguments: object, checkout: Path | None = None) -> tuple[float, int]:
-    """The CPU seconds and the peak megabytes of `vxc compile`, of this checkout or another."""
+class CompileCost(NamedTuple):
+    seconds: float
+    """By the clock, since a compile uses two cores."""
+    megabytes: int
+    """The peak of its largest process."""
+
+
+def timed_compile(*arguments: object, checkout: Path | None = None) -> CompileCost:
+    """`vxc compile`, of this checkout or another."""
     environment = os.environ | ({"PYTHONPATH": str(checkout / "src")} if checkout else {})
     command = [sys.executable, "-m", "tvm_vx", "compile", *map(str, arguments)]
+    start = time.monotonic()
     _, status, usage = os.wait4(subprocess.Popen(command, env=environment, stdout=sys.stderr).pid, 0)
     if status:
         sys.exit(f"{arguments[0]} did not compile")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
+    return CompileCost(time.monotonic() - start, usage.ru_maxrss // 1024)
 
 
 def print_row(*cells: Any) -> None:

@@ -20,10 +20,12 @@ from tvm_vx.relay_passes import ConvertLayout, Simplify
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.target import Host, find_chip
 
+pytestmark = pytest.mark.usefixtures("without_torch")
+
 
 def python(script, folder, **environment):
     """The simulator fixes its chip for a process and writes into its working directory."""
-    variables = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}"} | environment
+    variables = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}:{os.environ['PYTHONPATH']}"} | environment
     result = subprocess.run([sys.executable, "-c", script], cwd=folder, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -6,10 +6,12 @@ all are compiled as one module.
 
 import functools
 import tempfile
+import zlib
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tvm
 from tvm import relax
 
@@ -34,6 +36,8 @@ from tvm_vx.target import Host
 # These compute nothing by themselves, so whole models check them.
 STRUCTURAL = {"call", "const", "input", "item", "recurrent", "relax"}
 VARIANTS = 4
+PARTS = 8
+"""LLVM is much slower on one large module."""
 
 
 def run_twin(graph, *arrays):
@@ -146,7 +150,8 @@ def test_every_operator_has_a_case():
     assert not missing, "Add a row to scripts/fuzz/operator_cases.py for each."
 
 
-def test_stock_tvm_numpy_and_the_twin_agree():
+@pytest.mark.parametrize("part", range(PARTS))
+def test_stock_tvm_numpy_and_the_twin_agree(part):
     given, by_numpy, rounded = {}, {}, set()
 
     def operand(arg, value):
@@ -156,6 +161,8 @@ def test_stock_tvm_numpy_and_the_twin_agree():
         return node
 
     for node, operands in specimens():
+        if zlib.crc32(node.op.encode()) % PARTS != part:
+            continue
         alone = node.with_args(*map(operand, node.args, operands))
         alone = alone if node.is_a(ops.Dequantize) else alone.with_format(None)
         for result, values in zip(items(alone), evaluated(node, operands), strict=True):

@@ -106,13 +106,13 @@ def test_the_twin_flushes_what_the_npu_flushes(net):
     samples = {"x": np.float32([[[1e-5, -3e-5, 1e-4, 0.5]]] * 3)}
     trial = calibrated(net, net.Mul(x := net.input(1, 4), net.Add(x, 1000.0)), samples, precision="fp16")
     for got in (trial.twin(), trial.simulated()):
-        np.testing.assert_allclose(got[0].ravel(), [0, 0, 0.1, 500.25], rtol=0.002)
+        np.testing.assert_allclose(got[0][0].ravel(), [0, 0, 0.1, 500.25], rtol=0.002)
 
 
 def test_states_packed_in_one_tensor_get_their_own_ranges(net):
     hidden, cell = net.Split(net.input(2, 16), axis=0, num_outputs=2, outputs=2)
     outputs = [net.MatMul(hidden, net.weights(16, 64)), net.Mul(cell, 0.5)]
-    trial = calibrated(net, outputs, {"x": net.samples(200)["x"] * np.float32([[1], [900]])})
+    trial = calibrated(net, outputs, {"x": net.samples(200)["x"] * np.float32([[1], [900]])}, calibration_method="auto")
     assert trial.lowered.inputs[0].stored == Format("float16")
     assert worst_db(trial.expected(), trial.twin()) > 30
 

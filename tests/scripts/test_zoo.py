@@ -35,6 +35,7 @@ def test_a_file_is_known_by_its_checksum(tmp_path, monkeypatch):
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_a_success_is_kept_and_a_failure_is_reported(needs, tmp_path, capsys):
     needs("cmake")
     good = whole_way.Job("good", DIGITS / "model.onnx", "t527", calibration=DIGITS / "calibration.npz")

@@ -179,7 +179,7 @@ def test_records_of_version_0_1_0_serve_a_layer_that_now_has_its_channels_last(n
 
 
 @pytest.fixture
-def boards():
+def boards(without_torch):
     tracker = Tracker(host="127.0.0.1", port=19190, port_end=19290, silent=True)
     servers = [
         Server(

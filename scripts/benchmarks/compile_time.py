@@ -1,0 +1,64 @@
+"""How long `vxc compile` takes from an empty cache, beside another checkout. Run it on an idle machine."""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from scripts.benchmarks.sequences import lstm
+from scripts.common import corpus
+from scripts.common.reporting import CompileCost, print_header, print_row, timed_compile
+from tvm_vx.runtime.driver import sdk
+
+VISION = corpus.FOLDER.with_name("vision")
+
+
+def yolox(_: Path) -> list[object]:
+    photos = ["--calibration", VISION / "photos" / "calibration", "--channel-order", "bgr", "--std", 1]
+    return [VISION / "yolox_nano.onnx", *photos, "--fit", "letterbox"]
+
+
+def gtcrn(_: Path) -> list[object]:
+    (entry,) = corpus.entries(["gtcrn"])
+    state = [f"--state={output}={given}" for output, given in entry.load_options["state"].items()]
+    return [entry.path, "--calibration", entry.calibration, *state]
+
+
+def long_lstm(scratch: Path) -> list[object]:
+    path, samples, _ = lstm(str(scratch), 1000)
+    np.savez(scratch / "samples.npz", **samples)
+    return [path, "--calibration", scratch / "samples.npz"]
+
+
+MODELS: dict[str, Callable[[Path], list[object]]] = {"yolox_nano": yolox, "gtcrn": gtcrn, "lstm_1000": long_lstm}
+
+
+def from_nothing(name: str, checkout: Path | None) -> CompileCost:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TVM_VX_CACHE"] = str(Path(scratch, "cache"))
+        output = ["--target", "imx8mp", "-o", Path(scratch, "model.tar")]
+        return timed_compile(*MODELS[name](Path(scratch)), *output, checkout=checkout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}")
+    parser.add_argument("--against", type=Path, help="another checkout, whose compiles are timed too")
+    arguments = parser.parse_args()
+    # The SDK lives in the cache, and has to stay in reach.
+    os.environ["TVM_VX_SDK"] = str(sdk.require().root)
+    print_header(["model", "seconds", "peak MB", "other's seconds", "other's MB", "our share of its time"])
+    for name in arguments.models:
+        ours = from_nothing(name, None)
+        cells: list[object] = [ours.seconds, ours.megabytes]
+        if arguments.against:
+            theirs = from_nothing(name, arguments.against)
+            cells += [theirs.seconds, theirs.megabytes, f"{ours.seconds / theirs.seconds:.2f}"]
+        print_row(name, *cells)
+
+
+if __name__ == "__main__":
+    main()
