@@ -24,6 +24,7 @@ from tvm_vx.target.cost import rules
 # A fused cell squashes its state before it is clipped. Past this, that changes the result by less than 1e-4.
 _TANH_IS_FLAT = 5.0
 _ALIGNED_SUMS = 32
+_MOVES_TO_PART = 3
 
 
 @dataclass
@@ -165,7 +166,7 @@ def _can_join(directions: list[Direction], lengths: Node | None) -> bool:
     return simple and not forward.reverse and replace(forward, reverse=True) == backward
 
 
-def _unroll_joined(build: Builder, x: Node, directions: list[Direction], fuse: bool) -> list[_Unrolled]:
+def _unroll_joined(build: Builder, x: Node, directions: list[Direction], fuse: bool) -> _Unrolled:
     """Run both directions as one layer of twice the size, whose weights are block-diagonal."""
     cell, pair = directions[0][0], [weights for _, weights in directions]
     gates, (rows, size) = len(cell.gates), pair[0].recurrent.shape
@@ -189,16 +190,23 @@ def _unroll_joined(build: Builder, x: Node, directions: list[Direction], fuse: b
         initial_hidden=build.role("initial hidden").concat(filled("initial_hidden", x.shape[1], size), 1),
         initial_cell=build.role(f"initial {CELL_ROLE}").concat(filled("initial_cell", x.shape[1], size), 1),
     )
-    both = _unroll(build, build.concat([x, build.slice(x, 0, None, None, -1)], 2), (cell, joined), None, fuse)
+    return _unroll(build, build.concat([x, build.slice(x, 0, None, None, -1)], 2), (cell, joined), None, fuse)
+
+
+def _parted_by_step(both: _Unrolled) -> list[Node]:
+    """The joined directions' outputs, in the layer's order."""
     halves = [Builder(replace(each.origin, role="output")).split(each, 1, 2) for each in both.outputs]
-    states = [build.role("last").split(each, 1, 2) for each in both.states]
-    return [
-        _Unrolled([half[side] for half in halves][:: 1 - 2 * side], [state[side] for state in states])
-        for side in (0, 1)
-    ]
+    return [half for forward, backward in zip(halves, halves[::-1]) for half in (forward[0], backward[1])]
 
 
-def _expand(layer: Node, choices: Choices | None, fuse: bool) -> list[Node]:
+def _parted_at_once(build: Builder, both: _Unrolled) -> list[Node]:
+    """The same in a few moves, where the NPU would copy each half of each step."""
+    stacked = build.reshape(build.concat(both.outputs, 0), (len(both.outputs), 1, *both.outputs[0].shape))
+    forward, backward = build.split(stacked, 3, 2)
+    return [build.concat([forward, build.slice(backward, 0, None, None, -1)], 1)]
+
+
+def _expand(layer: Node, choices: Choices | None, fuse: bool, parts_once: bool) -> list[Node]:
     build = Builder(layer.origin)
     x, directions, lengths = unpack(layer)
     if lengths is not None:
@@ -209,7 +217,10 @@ def _expand(layer: Node, choices: Choices | None, fuse: bool) -> list[Node]:
         and _can_join(directions, lengths)
         and choices.pick("directions", layer, ("apart", "joined"), "joined" if small else "apart") == "joined"
     ):
-        runs = _unroll_joined(build, x, directions, fuse)
+        both = _unroll_joined(build, x, directions, fuse)
+        is_unaligned = directions[0][1].recurrent.shape[1] % _ALIGNED_SUMS and len(both.outputs) > _MOVES_TO_PART
+        in_time = _parted_at_once(build.role("joined"), both) if parts_once and is_unaligned else _parted_by_step(both)
+        states = [build.role("last").split(each, 1, 2) for each in both.states]
     else:
         names = [""] if len(directions) == 1 else ["forward", "backward"]
         prefix = layer.origin.role
@@ -217,28 +228,30 @@ def _expand(layer: Node, choices: Choices | None, fuse: bool) -> list[Node]:
             _unroll(build.role(f"{prefix} {name}".strip()), x, each, lengths, fuse)
             for name, each in zip(names, directions)
         ]
-    in_time = [output for outputs in zip(*(run.outputs for run in runs)) for output in outputs]
-    stacks = [in_time, *zip(*(run.states for run in runs))]
+        in_time = [output for outputs in zip(*(run.outputs for run in runs)) for output in outputs]
+        states = [list(each) for each in zip(*(run.states for run in runs))]
+    stacks = [in_time, *states]
     ends = [Step(build)[role] for role in ("outputs", "last hidden", f"last {CELL_ROLE}")]
     return [end.reshape(end.concat(stack, 0), shape) for end, stack, (shape, _) in zip(ends, stacks, layer.results)]
 
 
-def unroll_rnn(graph: Graph, choices: Choices | None = None, fuse: bool = False) -> Graph:
+def _unroll_rnn(graph: Graph, choices: Choices | None, fuse: bool, parts_once: bool) -> Graph:
     expanded: dict[Node, list[Node]] = {}
 
     def rule(node: Node, _: Node) -> Node | None:
         if not node.is_a(ops.Item) or not (layer := node.args[0]).is_a(ops.Recurrent):
             return None
         if layer not in expanded:
-            expanded[layer] = _expand(layer, choices, fuse)
+            expanded[layer] = _expand(layer, choices, fuse, parts_once)
         return expanded[layer][node.as_(ops.Item).index]
 
     return graph.rewrite(rule)
 
 
-def UnrollRNN(choices: Choices | None = None, fuse: bool = False) -> GraphPass:
-    """With `choices`, the two directions of a small layer share each step's operations.
+def UnrollRNN(choices: Choices | None = None, fuse: bool = False, parts_once: bool = False) -> GraphPass:
+    """With `choices`, the two directions of a small layer share each step's operations. With `parts_once`
+    too, their outputs may be parted after the last step.
 
     With `fuse`, the usual cells will decompose into the NPU's gating calls.
     """
-    return GraphPass("UnrollRNN", lambda graph: unroll_rnn(graph, choices, fuse))
+    return GraphPass("UnrollRNN", lambda graph: _unroll_rnn(graph, choices, fuse, parts_once))

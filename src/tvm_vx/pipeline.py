@@ -52,7 +52,7 @@ def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices:
     recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
     return [
         passes.Simplify(),
-        passes.UnrollRNN(choices, structure.fuses_cells),
+        passes.UnrollRNN(choices, structure.fuses_cells, structure.parts_directions_once),
         *(recognising if structure.keeps_composites and calibrated else []),
         # Here, so that calibration sees each part.
         passes.Decompose(stays=partial(_stays_whole, calibrated) if structure.keeps_composites else None),

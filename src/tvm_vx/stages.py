@@ -203,7 +203,9 @@ def _usual_structure(imported: Imported, choices: Choices) -> Structure:
     if (chip := imported.target.chip) is None or imported.options.opt_level < 2:
         return Structure()
     fuses_cells = imported.calibrates and _fuses_cells(imported.model.graph, chip, choices)
-    return Structure(keeps_composites=True, compresses_embeddings=True, fuses_cells=fuses_cells)
+    return Structure(
+        keeps_composites=True, compresses_embeddings=True, fuses_cells=fuses_cells, parts_directions_once=True
+    )
 
 
 def prepare(imported: Imported, fixed: Fixed | None = None) -> Prepared:

@@ -98,3 +98,13 @@ def test_faint_signals_are_not_flushed(kind, scale):
     net, outputs, samples = layer(kind, steps=3, batch=1, hidden=4)
     faint = {name: values * np.float32(scale) for name, values in samples.items()}
     check_simulated(calibrated(net, outputs, faint, precision="auto"), floor=28)
+
+
+@pytest.mark.sim
+def test_joined_directions_are_parted_in_moves_that_do_not_grow_with_the_steps():
+    def copies(steps):
+        net, outputs, samples = layer("GRU", steps, batch=1, hidden=4, direction="bidirectional", linear_before_reset=1)
+        trial = check_simulated(calibrated(net, outputs, samples, precision="int16"), floor=40)
+        return sum(block.engine == "TP" for block in trial.blocks)
+
+    assert copies(9) == copies(5)

@@ -103,6 +103,15 @@ class _Walk:
             return min(saving, key=lambda move: move.noise / -move.cycles)
         return min(moves, key=lambda move: move.noise, default=None)
 
+    def just_within(self, budget: float) -> "_Walk | None":
+        """After the least noisy move that alone meets the budget. The best sale may save far more than is needed."""
+        enough = [move for move in self.moves() if self.cycles + move.cycles <= budget < self.cycles]
+        if not enough:
+            return None
+        other = self.copy()
+        other.make(min(enough, key=lambda move: move.noise))
+        return other
+
     def spent(self, budget: float) -> "_Walk":
         other = self.copy()
         while move := other.best_purchase(budget):
@@ -120,6 +129,8 @@ def _going_up(walk: _Walk, budgets: list[float]) -> Iterator[_Walk]:
 def _going_down(walk: _Walk, budgets: list[float], most_moves: int) -> Iterator[_Walk]:
     for budget in reversed(budgets):
         while walk.cycles > budget and (most_moves := most_moves - 1) >= 0 and (move := walk.best_sale()):
+            if walk.cycles + move.cycles <= budget and (closer := walk.just_within(budget)):
+                yield closer
             walk.make(move)
         if walk.cycles <= budget:
             yield walk.spent(budget)

@@ -53,8 +53,9 @@ class Trials:
     def first_passing(self, plans: Sequence[Callable[[], Plan]], target: float, wanted: int) -> int | None:
         """Among the first `wanted` of plans in rising order of cost, by bisection.
 
-        Accuracy need not rise with the cost. But which plans are tried depends only on which have passed so far, and a
-        plan that passes one target passes every lower one. So a lower target never ends at a later plan.
+        Accuracy need not rise with the cost, so the search then steps over single failures. Which plans are tried
+        depends only on which have passed so far, and a plan that passes one target passes every lower one. So a lower
+        target never ends at a later plan.
         """
         failing, passing = -1, len(plans)
         while passing - failing > 1:
@@ -63,4 +64,9 @@ class Trials:
                 passing = middle
             else:
                 failing = middle
+        at = passing - 1
+        while at >= max(passing - 2, 0):
+            if at >= wanted or self.passes(plans[at](), target):
+                passing = at
+            at -= 1
         return passing if passing < wanted else None

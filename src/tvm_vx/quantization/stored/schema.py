@@ -44,6 +44,7 @@ class Graph(_Table):
     keeps_composites: bool
     compresses_embeddings: bool
     fuses_cells: bool
+    parts_directions_once: bool = False
     directions: dict[str, Literal["apart", "joined"]] = {}
     onnx_forms: dict[str, Literal["definition", "relax"]] = {}
 
