@@ -379,6 +379,11 @@ CASES: dict[str, list[Case]] = {
     "concat-meets-summand": [ModelCase(_concat_plus_a_shared_summand)],
     "folded-constant": [ModelCase(_offset_for_each_row), GraphCase(_scalar_added_to_a_slice)],
     "column-convolution": [ModelCase(lambda net: net.Conv(net.input(1, 3, 23, 1), net.weights(2, 3, 20, 1)))],
+    "top-padding": [
+        ModelCase(
+            lambda net: net.Conv(net.input(1, 4, 7, 9), net.weights(4, 1, 3, 3), group=4, pads=[2, 0, 0, 0]), "fp16"
+        )
+    ],
     "function-after-concat": [ModelCase(_sigmoid_of_two_branches)],
     "fine-int16-tables": [ModelCase(lambda net: net.Erf(net.input(4, 64)), "int16", scale=0.02)],
     "codes-as-fp16": [ModelCase(lambda net: net.Erf(net.input(4, 64)), scale=1e-6)],

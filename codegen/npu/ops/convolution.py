@@ -132,6 +132,13 @@ def _operands(lowering: Lowering, layer: Node, form: _Form, arranged: Array) -> 
     return [x, lowering.shared[key], Tensor(bias.shape, dtype, Format.of(dtype, step), codes)]
 
 
+def _loses_its_top_padding(layer: Node, form: _Form, chip: Chip) -> bool:
+    conv = layer.as_(ops.Weighted)
+    is_causal = conv.padding[0] > 0 and not any(conv.padding[1:]) and conv.groups == form.x.shape[1] > 1
+    on_the_shader = form.weights.is_float or _leaves_the_engine(layer, chip)
+    return is_causal and on_the_shader and form.weights != FP32 and chip.has_fault("top-padding")
+
+
 def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Tensor:
     conv, weights, x = layer.as_(ops.Weighted), layer.args[1].value, form.x
     window, groups = {"padding": conv.padding, "strides": conv.strides, "dilation": conv.dilation}, conv.groups
@@ -140,6 +147,9 @@ def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Te
     if filters.shape[2:] == (1, 2) and not form.weights.is_float and lowering.chip.has_fault("two-tap-row"):
         filters = np.pad(filters, [(0, 0)] * 3 + [(0, 1)])
         window["padding"] = (*conv.padding[:3], conv.padding[3] + conv.dilation[1])
+    if _loses_its_top_padding(layer, form, lowering.chip):
+        filters = np.pad(filters, [(0, 0), (0, 0), (0, 1), (0, 0)])
+        window["padding"] = (conv.padding[0], 0, conv.dilation[0], window["padding"][3])
     if form.weights.is_float and filters[0].size > MAX_EXTENT and lowering.chip.has_fault("long-float-product"):
         raise Refusal(f"the shader is wrong on sums of over {MAX_EXTENT:,} products", "Use uint8 or int16 for it.")
     if groups == 1 or groups == x.shape[1]:

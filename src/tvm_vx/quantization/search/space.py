@@ -68,7 +68,9 @@ class Space:
         return reader if steps and all(self.groups.at(step.args[0]) is group for step in steps) else None
 
     def _layer_choices(self, name: str) -> tuple[Choice, ...]:
-        if self.layers.steps[name][0] in self._exact:
+        steps = self.layers.steps[name]
+        inputs = (self.groups.own.get(self.groups.names.get(step.args[0], "")) for step in steps)
+        if steps[0] in self._exact or any(each and each.unbounded for each in inputs):
             return (EXACT,)
         return (NARROW, WIDE, EXACT) if "int16" in self.chip.convolutions else (NARROW, EXACT)
 

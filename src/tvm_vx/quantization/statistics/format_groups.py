@@ -96,7 +96,8 @@ class FormatGroup:
     """It stays out of 8 bits whatever the precision."""
     exact: bool = False
     """In floating point it needs fp32: its values are whole numbers, or its smallest ones matter."""
-
+    unbounded: bool = False
+    """No range of codes holds its values."""
     offset: bool = False
     """Its values lie close together, far from zero, where int16 has finer steps than fp16."""
 
@@ -160,7 +161,7 @@ class FormatGroups:
     def _single(self, name: str, seen: Distribution, method: str, saturated: Range, wanted: Range) -> FormatGroup:
         nodes = self._by_name[name]
         if not seen.is_finite or HEADROOM * _peak((seen.low, seen.high)) > _LARGEST_END:
-            return FormatGroup([name], nodes, pinned=True, exact=True)
+            return FormatGroup([name], nodes, pinned=True, exact=True, unbounded=True)
         source = nodes[0]
         while source.copies_values and not source.is_a(ops.Concat):
             source = source.args[0]

@@ -46,6 +46,19 @@ def test_a_kernel_of_two_taps_stays_on_the_nn_engine(net, target, results):
     assert trial.products_on_shader == 0
 
 
+@pytest.mark.parametrize(("target", "precision", "rows"), [("imx8mp", "fp16", 7), ("a311d", "uint8", 8300)])
+def test_a_causal_depthwise_layer_on_the_shader_is_right_in_its_first_rows(net, target, precision, rows):
+    y = net.Conv(net.input(1, 2, rows, 3), net.weights(2, 1, 3, 1), group=2, pads=[2, 0, 0, 0])
+    trial = calibrated(net, y, net.samples(6), target, precision=precision)
+    (expected,), (got,) = trial.expected(), trial.simulated()
+    assert worst_db([expected[..., :2, :]], [got[..., :2, :]]) > 22
+
+
+def test_a_layer_on_values_past_any_range_stays_in_fp32(net):
+    y = net.Conv(net.input(1, 2, 6, 6), net.weights(2, 2, 1, 1))
+    check(calibrated(net, y, scaled_samples(net, 1e32), precision="int16"), 50)
+
+
 def test_an_average_of_codes_past_fp16(net):
     y = net.AveragePool(net.input(2, 2, 4), kernel_shape=[2], strides=[2], pads=[0, 1], count_include_pad=1)
     check(calibrated(net, y, scaled_samples(net, 1e5)), 30)
