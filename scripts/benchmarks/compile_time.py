@@ -36,9 +36,10 @@ def long_lstm(scratch: Path) -> list[object]:
 MODELS: dict[str, Callable[[Path], list[object]]] = {"yolox_nano": yolox, "gtcrn": gtcrn, "lstm_1000": long_lstm}
 
 
-def from_nothing(name: str, checkout: Path | None) -> CompileCost:
+def from_nothing(name: str, driver: Path | None, checkout: Path | None = None) -> CompileCost:
+    """The SDK lives in the cache, so an empty one has none unless `driver` names it."""
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TVM_VX_CACHE"] = str(Path(scratch, "cache"))
+        os.environ |= {"TVM_VX_CACHE": str(Path(scratch, "cache")), "TVM_VX_SDK": str(driver or "")}
         output = ["--target", "imx8mp", "-o", Path(scratch, "model.tar")]
         return timed_compile(*MODELS[name](Path(scratch)), *output, checkout=checkout)
 
@@ -47,17 +48,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}")
     parser.add_argument("--against", type=Path, help="another checkout, whose compiles are timed too")
-    arguments = parser.parse_args()
-    # The SDK lives in the cache, and has to stay in reach.
-    os.environ["TVM_VX_SDK"] = str(sdk.require().root)
-    print_header(["model", "seconds", "peak MB", "other's seconds", "other's MB", "our share of its time"])
+    arguments, driver = parser.parse_args(), sdk.require().root
+    print_header(["model", "seconds", "with no SDK", "other's seconds", "our share", "with no SDK", "MB", "other's MB"])
     for name in arguments.models:
-        ours = from_nothing(name, None)
-        cells: list[object] = [ours.seconds, ours.megabytes]
-        if arguments.against:
-            theirs = from_nothing(name, arguments.against)
-            cells += [theirs.seconds, theirs.megabytes, f"{ours.seconds / theirs.seconds:.2f}"]
-        print_row(name, *cells)
+        ours, alone = from_nothing(name, driver), from_nothing(name, None)
+        theirs = from_nothing(name, driver, arguments.against) if arguments.against else None
+        shares = [theirs and f"{each.seconds / theirs.seconds:.2f}" for each in (ours, alone)]
+        seconds = [each and each.seconds for each in (ours, alone, theirs)]
+        print_row(name, *seconds, *shares, ours.megabytes, theirs and theirs.megabytes)
 
 
 if __name__ == "__main__":
