@@ -59,6 +59,14 @@ def test_a_layer_on_values_past_any_range_stays_in_fp32(net):
     check(calibrated(net, y, scaled_samples(net, 1e32), precision="int16"), 50)
 
 
+def test_a_relu_of_one_value_into_much_finer_int16_steps(net):
+    x = net.input(1, 1)
+    trial = calibrated(
+        net, [net.Relu(x), net.Neg(x)], {"x": np.float32([[[0.01]], [[0.02]], [[0.03]], [[-9]]])}, precision="int16"
+    )
+    np.testing.assert_allclose(trial.simulated()[0].ravel(), [0.01, 0.02], atol=0.003)
+
+
 def test_an_average_of_codes_past_fp16(net):
     y = net.AveragePool(net.input(2, 2, 4), kernel_shape=[2], strides=[2], pads=[0, 1], count_include_pad=1)
     check(calibrated(net, y, scaled_samples(net, 1e5)), 30)
