@@ -15,6 +15,7 @@ from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.builders.weights import amplified, largest_sum, rearranged
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
+from tvm_vx.quantization.rounding.weights import is_integer
 from tvm_vx.target import Chip
 
 # How far real sums usually stay below the largest that are possible.
@@ -80,8 +81,8 @@ def _scaled(layer: Node, gain: float) -> Node:
 def split_kernels(graph: Graph, chip: Chip) -> Graph:
     def rule(node: Node, _: Node) -> Node | None:
         given = node.args[0].format if node.is_a(ops.Conv2d) else None
-        if given is None or given.is_float:
-            return None
+        if given is None or given.is_float or not is_integer(node.args[1].format):
+            return None  # It runs on the shader anyway.
         plain = _split(node, chip)
         if plain.is_a(ops.Conv2d) or (gain := _gain(node, given)) == 1:
             return plain

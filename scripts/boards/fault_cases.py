@@ -211,7 +211,7 @@ def _codes(net: Net, values: Array) -> Any:
 
 
 def _relu_of_one_mostly_negative_value(net: Net) -> list[str]:
-    mostly_negative = net.Add(net.input(1, 1), -12.0)
+    mostly_negative = net.Add(net.input(1, 1), -1.2)
     return [net.Relu(mostly_negative), mostly_negative]
 
 
@@ -389,7 +389,7 @@ CASES: dict[str, list[Case]] = {
             lambda net: net.Conv(net.input(1, 4, 7, 9), net.weights(4, 1, 3, 3), group=4, pads=[2, 0, 0, 0]), "fp16"
         )
     ],
-    "finer-int16-relu": [ModelCase(_relu_of_one_mostly_negative_value, "int16", scale=100)],
+    "single-int16-relu": [ModelCase(_relu_of_one_mostly_negative_value, "int16", scale=10)],
     "function-after-concat": [ModelCase(_sigmoid_of_two_branches)],
     "fine-int16-tables": [ModelCase(lambda net: net.Erf(net.input(4, 64)), "int16", scale=0.02)],
     "codes-as-fp16": [ModelCase(lambda net: net.Erf(net.input(4, 64)), scale=1e-6)],

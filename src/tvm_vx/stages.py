@@ -220,7 +220,7 @@ def prepare(imported: Imported, fixed: Fixed | None = None) -> Prepared:
 
 def with_plan(planned: Planned, plan: Plan) -> Planned:
     """For a plan that someone wrote."""
-    safe, widened = with_safe_divisors(plan, planned.graph)
+    safe, widened = with_safe_divisors(plan, planned.graph, planned.imported.fallback_precision)
     notes = [
         f"The plan could round the divisor '{name}' to zero, so {len(widened)} such are in fp32." for name in widened
     ]
@@ -256,7 +256,7 @@ def plan(prepared: Prepared) -> Planned:
         return _by_calibration(prepared)
     if imported.target.chip and imported.options.precision == "auto":
         return Planned(imported, graph, plan_without_data(graph, graph.carried(imported.model.feeds)))
-    return Planned(imported, graph, Plan())
+    return Planned(imported, graph, with_safe_divisors(Plan(), graph, imported.fallback_precision)[0])
 
 
 def quantize(planned: Planned) -> Quantized:

@@ -26,7 +26,7 @@ from tvm_vx.codegen.npu.graph_builder import (
     with_short_axes,
     within_limit,
 )
-from tvm_vx.formats import FP16, FP32, Format, Shape
+from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 
@@ -62,7 +62,6 @@ _COMPARISONS: _Calls = {
 _FLOATS = ("float16", "float32")
 _TABLE_KNOTS_PER_OCTAVE = 8
 _LARGEST_SAFE_ANGLE = 4
-_MOST_RELU_GAIN = 16
 # A turn in two parts. The first has so few bits that its multiples are exact.
 _TURN = (6.28125, 2 * math.pi - 6.28125)
 
@@ -98,11 +97,6 @@ def aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tupl
     return _as_image_if_long(lowering, operands, rows + merged_shape(shape, runs))
 
 
-def _wraps_in_a_relu(lowering: Lowering, x: Tensor, result: Format) -> bool:
-    is_much_finer = x.dtype == result.dtype == "int16" and stored_format(x).scale > _MOST_RELU_GAIN * result.scale
-    return is_much_finer and lowering.chip.has_fault("finer-int16-relu")
-
-
 def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: float) -> Tensor:
     result = npu_format(node)
     if call in ("Sigmoid", "Tanh") and x.dtype == "float32" and lowering.chip.has_fault("truncating-activations"):
@@ -112,8 +106,6 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
     follows_a_sum = node.args[0].is_a(ops.Add) and lowering.chip.has_fault("reshaped-fused-relu")
     fuses = call == "Relu" and (node.args[0].is_a(ops.Weighted) or (follows_a_sum and max(x.shape) <= LONGEST_TILE))
     x = x if fuses else lowering.as_matrix(x)
-    if call == "Relu" and not node.args[0].is_a(ops.Weighted) and _wraps_in_a_relu(lowering, x, result):
-        result = stored_format(x)
     return lowering.finish(lowering.emit(call, [x], tensor_in(result, x.shape), **parameters), node)
 
 

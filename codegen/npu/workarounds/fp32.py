@@ -68,6 +68,9 @@ def goes_through_fp32(lowering: Lowering, node: Node) -> bool:
         return True
     if node.is_a(ops.Relu) and stored == result and lowering.is_convolved(x) and lowering.is_only_reader(node):
         return False  # It fuses with the convolution, and needs no table.
+    clips_one_value = node.is_a(ops.Relu, ops.Clip) and node.size == 1
+    if clips_one_value and result.dtype == "int16" and chip.has_fault("single-int16-relu"):
+        return True
     if float_for([each for each in (stored, result) if not each.is_float]) == FP32 and chip.has_fault("codes-as-fp16"):
         return True
     read = wider(x) if (x.dtype, result.dtype) == ("uint8", "int16") else stored

@@ -110,12 +110,5 @@ class Search:
 
     def plan(self, trials: Trials, target: float) -> Plan:
         """If nothing reaches the target, 16 bits throughout."""
-        plain, narrowed = self._space.plan(self._plain), self._narrowed_layers()
-        is_a_task = trials.errors(plain).task_score is not None
-        has_plenty = trials.passes(plain, max(target, PLENTY_DB)) and not is_a_task
-        if has_plenty and not self._space.per_channel:
-            narrow = self._cheapest(trials, target, self._frontier(Fp32.NOTHING, narrowed)) if narrowed else None
-            is_cheaper = narrow and narrow.cycles < self._costs.total(self._plain)
-            return self._space.plan(narrow.decisions) if narrow and is_cheaper else plain
-        best = self._within_budget(trials, target, narrowed) or self._at_any_cost(trials, target)
+        best = self._within_budget(trials, target, self._narrowed_layers()) or self._at_any_cost(trials, target)
         return self._smallest(trials, best.decisions, target) if best else self._space.plan(self._wide)

@@ -1,4 +1,4 @@
-"""Keeping a plan that someone wrote from rounding a divisor to zero, which would give NaN with no error."""
+"""Keeping formats that someone chose from rounding a divisor to zero, which would give NaN with no error."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,14 +19,14 @@ def _poles(graph: Graph) -> Iterator[Node]:
             pending += operand.data_args if operand.copies_values or operand.is_a(ops.Sqrt) else ()
 
 
-def with_safe_divisors(plan: Plan, graph: Graph) -> tuple[Plan, list[str]]:
+def with_safe_divisors(plan: Plan, graph: Graph, fallback: str) -> tuple[Plan, list[str]]:
     """The plan with fp32 for each such operand that is never zero but could be rounded to it, and their names."""
     if not (poles := [node for node in _poles(graph) if not node.is_const]):
         return plan, []
     named, bounds, widened = names(graph), bounds_of(graph), {}
     for node in poles:
         least = max(bounds[node].low, -bounds[node].high)
-        stored = plan.tensors[named[node]].format if named[node] in plan.tensors else None
+        stored = plan.tensors.get(named[node], TensorPlan(fallback)).format if node.format is None else None
         if stored and 0 < least < (FP16_SMALLEST if stored.is_float else stored.scale):
             widened[named[node]] = TensorPlan("fp32")
     return replace(plan, tensors=plan.tensors | widened), list(widened)

@@ -67,6 +67,14 @@ def test_a_relu_of_one_value_into_much_finer_int16_steps(net):
     np.testing.assert_allclose(trial.simulated()[0].ravel(), [0.01, 0.02], atol=0.003)
 
 
+def test_fp16_does_not_flush_the_epsilon_of_a_norm(net):
+    y = net.LayerNormalization(net.input(4, 5), net.weights(5), net.weights(5))
+    trial = Trial(
+        saved(net, y), {"x": np.zeros((1, 4, 5), np.float32)}, "imx8mp", {"precision": "fp16", "opt_level": 0}
+    )
+    assert worst_db(trial.expected(), trial.simulated()) > 50
+
+
 def test_an_average_of_codes_past_fp16(net):
     y = net.AveragePool(net.input(2, 2, 4), kernel_shape=[2], strides=[2], pads=[0, 1], count_include_pad=1)
     check(calibrated(net, y, scaled_samples(net, 1e5)), 30)
