@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 DIGITS := examples/digits
 # The vendor's simulator exists only for x86-64 Linux.
 HAS_SIMULATOR := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+# Two test processes fill the cores.
+ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 TVM_NUM_THREADS=1
 
 .PHONY: demo test test-long lint zoo exports corpus fuzz survey sdk
 
@@ -14,7 +16,7 @@ demo: sdk
 	$(BIN)/vxc inspect build/digits.tar
 
 test: sdk
-	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -m "not long"
+	$(ONE_THREAD) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -m "not long"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

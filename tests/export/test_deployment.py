@@ -155,6 +155,7 @@ def test_the_generated_cpp_compiles_for_aarch64(digits_package, needs, tmp_path)
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(

@@ -128,6 +128,7 @@ def test_two_models_that_were_given_one_name_do_not_link(tmp_path):
     assert "multiple definition" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
 
 
+@pytest.mark.long
 def test_two_cpp_projects_each_find_their_own_cpu_code(tmp_path, vxc, monkeypatch):
     (package, first), (_, second) = (export(tmp_path / name, ord(name), "cpp", name=name) for name in "ab")
     for name, value in re.findall(r"export (\w+_ROOT)=(.*)", vxc("sdk", "env")[1]):

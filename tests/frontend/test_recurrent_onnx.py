@@ -46,7 +46,9 @@ OPTIONS = {
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in ACTIVATIONS)) for name in OPTIONS]
+)
 def test_each_option_runs_quantized_on_the_simulator(name):
     kind, options = OPTIONS[name]
     net, outputs, samples = layer(kind, **options)

@@ -96,6 +96,7 @@ def test_rfft2d(shape, lengths):
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_a_tflite_spectrogram_is_one_region():
     flat = Flat()
     bins, shape = spectrum(flat, (10, 1, 200), [1, 256])

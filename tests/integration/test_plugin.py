@@ -352,5 +352,6 @@ def test_a_module_is_tuned_and_its_records_apply(tmp_path):
 @pytest.mark.parametrize(
     "name", ["meta_schedule", *(pytest.param(each, marks=pytest.mark.sim) for each in ("pipeline", "byoc"))]
 )
+@pytest.mark.long
 def test_each_of_tvm_s_ways_in_has_an_example_that_runs(name, tmp_path):
     python(f"import runpy; runpy.run_path({str(ROOT / 'examples' / f'tvm_{name}.py')!r})", tmp_path)

@@ -165,12 +165,13 @@ def test_an_offset_that_cancels_a_quantized_tensor_is_not_rounded(net):
     assert variance_db(trial.expected()[0], trial.twin()[0]) > 30
 
 
-def test_explicit_fp16_stays_and_names_the_tensors_at_risk(net, caplog):
+def test_explicit_fp16_stays_but_for_a_pole_and_names_the_tensors_at_risk(net, caplog):
     floored = net.Max(net.Sigmoid(net.input(*SHAPE, name="audio")), 1e-10, name="floor")
     trial = Trial(saved(net, net.Log(floored)), {}, "imx8mp", {"precision": "fp16"})
     explained(trial.planned)
-    assert {node.format for node in trial.quantized.graph.nodes if not node.is_a(ops.Input)} == {FP16}
-    assert "'audio' may pass 65,504; 'floor' may fall under" in caplog.text
+    computed = (node for node in trial.quantized.graph.nodes if not node.is_a(ops.Input))
+    assert {node.origin.source for node in computed if node.format != FP16} == {"floor"}
+    assert "'audio' may pass 65,504" in caplog.text
 
 
 def test_weights_that_fp16_would_lose_are_not_rounded_to_it(net):

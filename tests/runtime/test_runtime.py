@@ -39,6 +39,7 @@ def test_a_runner_keeps_resets_and_accepts_state(net, device):
 
 
 @pytest.mark.parametrize(("device", "frames"), [("cpu", 10_000), pytest.param("sim", 1_000, marks=pytest.mark.sim)])
+@pytest.mark.long
 def test_streaming_runs_in_flat_memory(net, device, frames):
     outputs, state = stateful_net(net)
     samples, marks = net.samples(8), []

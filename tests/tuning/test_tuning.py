@@ -229,6 +229,7 @@ def test_running_and_tuning_on_two_servers_of_which_one_is_lost(boards, digits_p
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_npu_trials_are_timed_on_two_servers_of_which_one_is_lost(boards, tmp_path, monkeypatch):
     (servers, remote), (path, options), run, sessions = boards, strided_net(), tvm_vx.runtime.rpc.RemoteBackend.run, []
     both = threading.Barrier(2, action=servers[0].terminate, timeout=120)
