@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 
@@ -9,6 +11,7 @@ from scripts.common import corpus
 from scripts.common.onnx_graphs import Net
 from tests.support import DIGITS
 from tvm_vx.cli import main
+from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.runtime.driver import sdk
 
 hypothesis.settings.register_profile(
@@ -34,6 +37,23 @@ def needs():
                 _missing(f"{program} is not installed")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def _compilers():
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda *arguments: stack.enter_context(DriverCompiler(*arguments)))
+
+
+@pytest.fixture(autouse=True)
+def _one_driver_checks_every_compile(request, monkeypatch, _compilers):
+    """Each new driver process spends seconds on its shaders. The tests of exports and of tuning start their own."""
+
+    def check(own, graph, name):
+        _compilers(own._sdk, own._simulator_id).blocks(graph, name)
+
+    if request.path.parent.name not in ("export", "tuning"):
+        monkeypatch.setattr(DriverCompiler, "check_export", check)
 
 
 @pytest.fixture

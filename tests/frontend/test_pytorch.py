@@ -126,6 +126,7 @@ def test_an_archive_with_open_shapes_and_a_buffer_as_state(vxc, tmp_path):
     assert vxc("compile", "m.pt2", "--target", "llvm")[0] == 2
 
 
+@pytest.mark.long
 def test_the_command_reads_an_archive_in_a_child_process(tmp_path):
     def compile_(name, *flags):
         command = [sys.executable, "-c", COMPILE_AND_TELL, "compile", name, "--target", "llvm", *flags]
@@ -142,6 +143,7 @@ def test_the_command_reads_an_archive_in_a_child_process(tmp_path):
     assert ("exit 2" in refused.stdout, "linalg_inv" in refused.stderr) == (True, True)
 
 
+@pytest.mark.long
 def test_a_keyword_model_is_one_region_from_its_samples_on():
     def keyword(mel, head, x):
         frames = torch.stft(x, 64, 32, window=torch.hann_window(64), return_complex=True)

@@ -69,6 +69,7 @@ def keyword_model(length):
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_a_keyword_model_is_one_region_from_its_samples_on():
     calibration, samples = ({"x": sounds(count, 4000, count)[:, None, :, None]} for count in (24, 3))
     trial = Trial(keyword_model(4000), samples, "imx8mp", {"calibration": calibration})

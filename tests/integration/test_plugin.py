@@ -113,6 +113,7 @@ assert stock_run(partition_for_vx(module, "imx8mp"), np.float32([[1, -2, 3, 0.5]
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_a_user_can_lower_an_operator_of_their_own(tmp_path):
     python(OWN_OPERATOR, tmp_path)
 

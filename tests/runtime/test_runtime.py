@@ -64,6 +64,7 @@ def test_every_chip_runs_the_example(chip):
 
 
 @pytest.mark.sim
+@pytest.mark.long
 def test_compiled_graphs_are_cached_by_chip_and_content(net, monkeypatch, tmp_path):
     exports, export = [], Driver.export
     monkeypatch.setattr(Driver, "export", lambda *arguments: exports.append(1) or export(*arguments))

@@ -21,7 +21,9 @@ CASES = {
 
 
 @pytest.mark.sim
-@pytest.mark.parametrize(("target", "precision"), [("imx8mp", "uint8"), ("a733", "fp32")])
+@pytest.mark.parametrize(
+    ("target", "precision"), [("imx8mp", "uint8"), pytest.param("a733", "fp32", marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_it_stays_on_the_npu_and_is_right(net, name, target, precision):
     shape, make = CASES[name]

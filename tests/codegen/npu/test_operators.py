@@ -8,7 +8,7 @@ from scripts.fuzz.operator_cases import CASES, EVERY_CASE, FLOOR_DB, case_files,
 from tests.support import ROOT
 from tvm_vx.inspection.operators import imported_operators, operators_by_place, operators_page
 
-PARTS = 12
+PARTS = 24
 
 
 @pytest.mark.parametrize("op", EVERY_CASE)

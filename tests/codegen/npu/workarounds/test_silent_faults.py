@@ -72,7 +72,7 @@ def test_fp16_does_not_flush_the_epsilon_of_a_norm(net):
     trial = Trial(
         saved(net, y), {"x": np.zeros((1, 4, 5), np.float32)}, "imx8mp", {"precision": "fp16", "opt_level": 0}
     )
-    assert worst_db(trial.expected(), trial.simulated()) > 50
+    assert worst_db(trial.expected(), trial.twin()) > 50
 
 
 def test_an_average_of_codes_past_fp16(net):
