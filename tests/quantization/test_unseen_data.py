@@ -158,3 +158,21 @@ def test_an_input_far_wider_than_its_clip_keeps_the_values_inside(net):
     model, inside = saved(net, net.Clip(net.input(1, 8), -1.0, 1.0)), net.samples(4)["x"]
     samples = np.sign(net.samples(16)["x"]) * 1000
     assert worst(model, samples, inside, precision="uint8") >= 30
+
+
+def test_a_relu_does_not_excuse_another_int16_tensor_of_its_scale(net):
+    total, other = (net.ReduceSum(net.input(1, 256, name=name), [1]) for name in "xz")
+    values = net.samples(32)["x"]
+    values[:16] = -values[16:]
+    samples = {"x": values, "z": values}
+    package = tvm_vx.compile(saved(net, [total, net.Relu(other)]), "imx8mp", calibration=samples, precision="int16")
+    with pytest.raises(tvm_vx.AccuracyError, match="saturates"):
+        tvm_vx.run(package, {"x": np.full((1, 256), -1.2, np.float32), "z": values[0]})
+
+
+def test_a_result_far_fainter_than_calibration_s_is_an_error(net):
+    square = net.Mul(x := net.input(1, 64), x)
+    path = saved(net, net.Mul(net.Mul(square, square), square))
+    package = tvm_vx.compile(path, "imx8mp", calibration=net.samples(32), precision="uint8")
+    with pytest.raises(tvm_vx.AccuracyError, match="uses only"):
+        tvm_vx.run(package, {"x": np.linspace(-1.2, 1.2, 64, dtype=np.float32)[None]})

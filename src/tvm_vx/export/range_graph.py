@@ -10,7 +10,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.builders.activations import clip_limits
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.storage import graph_to_json
-from tvm_vx.quantization.evaluation.saturation import FORMAT_VERSION
+from tvm_vx.quantization.evaluation.saturation import FORMAT_VERSION, cut_key
 from tvm_vx.quantization.plan import Plan, names
 from tvm_vx.quantization.rounding.weights import is_integer
 from tvm_vx.quantization.statistics.format_groups import HEADROOM, wanted_ranges
@@ -42,23 +42,26 @@ def calibrated_limits(graph: Graph, plan: Plan, carried: set[str]) -> dict[str, 
     return limits
 
 
-def _meant_cuts(real: Graph, plan: Plan) -> dict[float, tuple[float, float]]:
-    """By the scale of a format, which outlasts the passes: the values past which cutting a tensor off is no loss.
+def _meant_cuts(real: Graph, plan: Plan) -> dict[str, tuple[float, float]]:
+    """By `cut_key`: the values past which cutting a tensor off is no loss.
 
     That is where the model itself cuts, by a ReLU or by its own formats, and where a sigmoid is flat.
     """
-    meant, wanted = dict[float, tuple[float, float]](), wanted_ranges(real, saturating=True)
+    meant, wanted = dict[str, tuple[float, float]](), wanted_ranges(real, saturating=True)
     for node, name in names(real).items():
         own = node.as_(ops.Coding).format if node.is_a(ops.Coding) else node.format
         stored = own or (plan.tensors[name].format if name in plan.tensors else None)
         if stored is None or stored.is_float or stored.axis is not None:
             continue
         (low, high), (least, most), step = stored.limits, clip_limits(node) or wanted[node], stored.scale
-        before = meant.get(step, (-math.inf, math.inf))
-        meant[step] = (
-            max(low, least) if low <= least + step else low if own else before[0],
-            min(high, most) if high >= most - step else high if own else before[1],
-        )
+        # A clip that ends where its format does is dropped, and its operand takes the format.
+        is_dropped = clip_limits(node) is not None and low >= least - step and high <= most + step
+        for key in (cut_key(each, stored) for each in (node, *node.args[:is_dropped])):
+            before = meant.get(key, (-math.inf, math.inf))
+            meant[key] = (
+                max(low, least) if low <= least + step else low if own else before[0],
+                min(high, most) if high >= most - step else high if own else before[1],
+            )
     return meant
 
 
@@ -67,7 +70,7 @@ def range_graph(final: Graph, real: Graph, plan: Plan, store: WeightStore) -> by
     content: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "graph": graph_to_json(final, store.place),
-        "meant_cuts": [[step, *map(str, ends)] for step, ends in _meant_cuts(real, plan).items()],
+        "meant_cuts": [[key, *map(str, ends)] for key, ends in _meant_cuts(real, plan).items()],
         "input_levels": plan.input_levels,
         "detector": plan.detector,
     }

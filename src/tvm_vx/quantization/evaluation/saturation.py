@@ -1,7 +1,8 @@
 """Telling when a sample leaves a package's ranges so far that its result is wrong.
 
 The model runs twice without rounding: once with each tensor cut to its range, and once without. What differs is
-due to saturation alone. A sample that is far quieter or louder than any that calibration saw is rounded too.
+due to saturation alone. A sample that is far quieter or louder than any that calibration saw is rounded too,
+and so is one whose result is faint.
 """
 
 import gzip
@@ -13,7 +14,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from tvm_vx.errors import InputError, first_line
-from tvm_vx.formats import FLOOR_DB, Array, decibels
+from tvm_vx.formats import FLOOR_DB, Array, Format, decibels
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import candidates, postprocessing
 from tvm_vx.ir.graph import Graph, Node
@@ -38,11 +39,19 @@ from tvm_vx.verification.measure.values import Values
 
 FORMAT_VERSION = 1
 _UNLIKE_CALIBRATION = 2.0
+_FAINT_SHARE = 1 / 16
 # Near a tie, a softmax magnifies a small change of its logits. If those are right, its scores may fall to this.
 _LEAST_AT_A_TIE_DB = 10.0
 # A photo has a few objects, so its own AP50-95 scatters far round the floor that holds for many photos.
 _LEAST_ON_ONE_PHOTO = 0.6
 _EVERYTHING = (-math.inf, math.inf)
+
+
+def cut_key(node: Node, stored: Format) -> str:
+    """What identifies a tensor before and after the last passes. Many int16 tensors have the same scale."""
+    return (
+        f"{stored.scale!r} {node.origin.source} {node.origin.role}" if stored.dtype == "int16" else repr(stored.scale)
+    )
 
 
 def _judged(output: Node) -> Node:
@@ -74,7 +83,7 @@ class SaturationCheck:
         except (LookupError, OSError, TypeError, ValueError) as error:
             raise InputError(f"Cannot read the package's ranges: {first_line(error)}. Compile it again.") from error
         self._package, self._levels, self._kind = package, content["input_levels"], content["detector"]
-        self._meant = {step: (float(low), float(high)) for step, low, high in content["meant_cuts"]}
+        self._meant = {key: (float(low), float(high)) for key, low, high in content["meant_cuts"]}
         after, pairs = postprocessing(whole), list(zip(package.all_outputs, whole.outputs))
         read = [(port.name, _judged(node)) for port, node in pairs if not port.internal and node not in after]
         self._chosen_from = range(len(read), len(read) + len(chosen := candidates(whole, after)))
@@ -101,7 +110,7 @@ class SaturationCheck:
         stored = node.format
         if stored is None or stored.is_float or stored.axis is not None:
             return _EVERYTHING
-        (low, high), (least, most) = stored.limits, self._meant.get(stored.scale, _EVERYTHING)
+        (low, high), (least, most) = stored.limits, self._meant.get(cut_key(node, stored), _EVERYTHING)
         return least if low <= least + stored.scale else -math.inf, most if high >= most - stored.scale else math.inf
 
     def _ends(self, node: Node) -> tuple[float, float]:
@@ -197,11 +206,21 @@ class SaturationCheck:
                 return f"The input '{name}' is {level / loudest:.3g} times louder than any calibration sample"
         return None
 
+    def _faint_output(self, expected: Sequence[Array]) -> str | None:
+        """A power or a comparison can make an ordinary input's result much smaller than calibration's were."""
+        outputs = zip(self._ports[: self._judged], self._interpreter.graph.outputs, expected)
+        for port, node, values in outputs if self._levels else ():
+            if node.format is None or node.format.is_float or node.format.axis is not None:
+                continue
+            if (share := np.abs(values).max(initial=0) / max(map(abs, node.format.limits))) < _FAINT_SHARE:
+                return f"The output '{port.name}' uses only {share:.1%} of its range"
+        return None
+
     @np.errstate(all="ignore")
     def complaint(self, sample: Sample) -> str | None:
         """Call it for every sample of a stream, in order."""
-        unlike, complete = self._unlike_calibration(sample), self._states["limited"].completed(sample)
-        expected = self._run("free", sample, self._free)
+        complete, expected = self._states["limited"].completed(sample), self._run("free", sample, self._free)
+        unlike = self._unlike_calibration(sample) or self._faint_output(expected)
         worst = self._worst(expected, self._run("limited", sample, None if unlike else self._cut))
         if worst is None or worst.sqnr_db >= FLOOR_DB:
             return None
