@@ -9,6 +9,7 @@ from tvm_vx.codegen.npu.lower_region import lower_piece, lower_region
 from tvm_vx.codegen.partition.regions import Partitioned
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.decomposition import decomposed
+from tvm_vx.ir.choices import Cycles
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 from tvm_vx.target.cost.estimate import Estimate
@@ -52,11 +53,12 @@ def graph_run_cycles(chip: Chip) -> float:
     return board_of(chip.name).cautious_cycles({"graph_run": 1})
 
 
-def piece_cycles(piece: Graph, chip: Chip) -> float:
+def piece_cycles(piece: Graph, chip: Chip) -> Cycles:
     """What a piece adds to the region that it is in. If the NPU refuses it, it cuts that region in two."""
     try:
-        lowered = lower_piece(decomposed(piece, keep=OPS), chip)
+        work = Estimate(chip, {"piece": lower_piece(decomposed(piece, keep=OPS), chip)}, {"piece": 1}).work
+        work = work | {"graph_run": 0}
     except Refusal:
-        on_the_cpu = cpu_work([node for node in piece.nodes if node.args])
-        return graph_run_cycles(chip) + board_of(chip.name).cautious_cycles(on_the_cpu)
-    return Estimate(chip, {"piece": lowered}, {"piece": 1}).cautious_cycles - graph_run_cycles(chip)
+        work = cpu_work([node for node in piece.nodes if node.args]) | {"graph_run": 1}
+    board = board_of(chip.name)
+    return Cycles(board.cycles(work), board.cautious_cycles(work))

@@ -13,15 +13,25 @@ from tvm_vx.relay_passes.canonical.merge_fc import MergeFC
 from tvm_vx.relay_passes.canonical.recognise_attention import RecogniseAttention
 from tvm_vx.relay_passes.canonical.recognise_cells import RecogniseCells
 from tvm_vx.relay_passes.canonical.recognise_composites import RecogniseComposites
+from tvm_vx.relay_passes.canonical.recognise_tables import RecogniseTables
 from tvm_vx.relay_passes.canonical.separate_heads import SeparateHeads
 from tvm_vx.relay_passes.canonical.simplify import Simplify
 from tvm_vx.relay_passes.canonical.unroll_rnn import UnrollRNN
+from tvm_vx.relay_passes.folds.fold_depthwise import FoldDepthwise
+from tvm_vx.relay_passes.folds.fold_focus import FoldFocus
+from tvm_vx.relay_passes.folds.fold_gates import FoldGates
+from tvm_vx.relay_passes.folds.fold_shuffles import FoldShuffles
+from tvm_vx.relay_passes.folds.merge_convolutions import MergeConvolutions
+from tvm_vx.relay_passes.folds.move_pointwise import MovePointwise
+from tvm_vx.relay_passes.forms.convolve_elementwise import ConvolveElementwise
 from tvm_vx.relay_passes.forms.fc_to_conv import FCToConv
+from tvm_vx.relay_passes.forms.keep_codes import KeepCodes
 from tvm_vx.relay_passes.forms.lower_deconv import LowerDeconv
 from tvm_vx.relay_passes.forms.lower_dilation import LowerDilation
 from tvm_vx.relay_passes.forms.lower_strides import LowerStrides
 from tvm_vx.relay_passes.forms.split_kernels import SplitKernels
 from tvm_vx.relay_passes.forms.trim_kernels import TrimKernels
+from tvm_vx.relay_passes.forms.write_in_place import WriteInPlace
 from tvm_vx.relay_passes.quantize.balance import Balance
 from tvm_vx.relay_passes.quantize.drop_clips import DropClips
 from tvm_vx.relay_passes.quantize.equalize import Equalize
@@ -36,32 +46,42 @@ __all__ = [
     "Balance",
     "ContiguousCopies",
     "ConvertLayout",
+    "ConvolveElementwise",
     "Decompose",
     "DropClips",
     "Equalize",
     "FCToConv",
     "FoldAffine",
     "FoldColours",
+    "FoldDepthwise",
+    "FoldFocus",
+    "FoldGates",
+    "FoldShuffles",
     "FuseActivations",
     "GroupChannels",
+    "KeepCodes",
     "LayOutAttention",
     "LowerDeconv",
     "LowerDilation",
     "LowerPerChannel",
     "LowerStrides",
+    "MergeConvolutions",
     "MergeFC",
+    "MovePointwise",
     "MoveToFixedPoint",
     "MoveToUint8",
     "Quantize",
     "RecogniseAttention",
     "RecogniseCells",
     "RecogniseComposites",
+    "RecogniseTables",
     "SeparateHeads",
     "SeparateOffsets",
     "Simplify",
     "SplitKernels",
     "TrimKernels",
     "UnrollRNN",
+    "WriteInPlace",
     "caffe_lstm",
     "convert_filter",
     "gru",

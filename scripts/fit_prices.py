@@ -1,6 +1,6 @@
 """Fit the prices of board time to the published times, and to any that `vxc run --save-timing` wrote.
 
-It prints each time beside the estimate from a fit that did not see its network, on any chip.
+It prints each time beside the estimate from a fit that did not see its family of networks, on any chip.
 """
 
 import argparse
@@ -31,12 +31,17 @@ from tvm_vx.target.cost.prices import PRICES_FILE, REFERENCE_CHIP, SPREAD, board
 GUESSES = {
     "npu_cycles": {
         "operation_start": (1500, "starting an operation on the NN or TP engine"),
+        "tile_start": (700, "starting each further tile of it"),
         "shader_start": (2000, "starting one on the shader"),
         "nn_pass": (1, "as many 8-bit products as the NN engine has multipliers"),
-        "nn_element": (0.125, "a result that the NN engine writes"),
-        "tp_element": (0.5, "an element that the TP engine copies, pools or looks up"),
-        "transposed_element": (1.5, "one that it transposes"),
+        "depthwise_pass": (3, "as many in a depthwise layer, which leaves most multipliers idle"),
+        "skipped_pass": (0.01, "as many zero weights, where a depthwise layer is run as a full one"),
+        "nn_element": (0.125, "a byte of results that six NN cores write"),
+        "depthwise_element": (0.25, "one that a depthwise layer writes, before the VIP9000"),
+        "tp_element": (0.34, "a byte that three TP cores copy, pool or look up"),
+        "transposed_element": (1.05, "one that is transposed"),
         "shader_element": (0.25, "an element that the shader computes on"),
+        "prelu_element": (1, "one of a PReLU"),
         "shader_mac": (0.2, "a product on the shader"),
         "softmax_class": (137, "a class of a softmax on the shader"),
         "ddr_byte": (0.1, "a byte to or from DDR"),
@@ -87,9 +92,9 @@ class LeftOut:
 
 
 def left_out(timings: Sequence[Timing]) -> list[LeftOut]:
-    networks = {each.network for each in timings}
-    fits = {network: fit([each for each in timings if each.network != network]) for network in networks}
-    boards = [board_of(each.chip, fits[each.network]) for each in timings]
+    families = {each.family for each in timings}
+    fits = {family: fit([each for each in timings if each.family != family]) for family in families}
+    boards = [board_of(each.chip, fits[each.family]) for each in timings]
     return [
         LeftOut(each, board.milliseconds(each.work), board.milliseconds(each.predicted_work))
         for each, board in zip(timings, boards)

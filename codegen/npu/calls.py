@@ -57,7 +57,7 @@ PADDING = _list("{}.Quad()", lambda pads, _: [int(pads[side]) for side in (1, 3,
 _WINDOW = {"padding": PADDING, "strides": HEIGHT_WIDTH, "dilation": HEIGHT_WIDTH}
 _WITHOUT_PARAMETERS = """
     Abs Add Cast Ceil DataConvert Div Equal Erf Exp Floor Greater GreaterOrEqual HardSwish Less LessOrEqual
-    Log LogicalAnd LogicalNot LogicalOr Maximum Minimum Multiply Neg NotEqual Pow Relu Round Rsqrt Select
+    Log LogicalAnd LogicalNot LogicalOr Maximum Minimum Mish Multiply Neg NotEqual Pow Relu Round Rsqrt Select
     Sigmoid Sign Sin SoftRelu Sqrt Square Sub Swish Tanh
 """
 
@@ -81,6 +81,7 @@ CALLS: dict[str, dict[str, Kind]] = {
         "output_padding": HEIGHT_WIDTH,
         "padding": PADDING,
     },
+    "Elu": {"alpha": FLOAT},
     "Gather": {"axis": AXIS},
     "Gelu": {"approximate": BOOL},
     "GroupedConv2d": {**_WINDOW, "groups": INT},

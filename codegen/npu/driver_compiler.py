@@ -13,16 +13,19 @@ from tvm_vx.codegen.npu.worker import open_graph, serialize
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.runtime.driver.process import BLOCK_MARK, Driver, without_start_up_work
 from tvm_vx.runtime.driver.sdk import DRIVER_SETTINGS, Sdk
-from tvm_vx.target.cost.schedule import Block
+from tvm_vx.target import find_chip
+from tvm_vx.target.cost.prices import board_of
+from tvm_vx.target.cost.schedule import TP_CORES, Block
 
 _PRODUCTS = re.compile("CONV(?!ERT)|FULLY|GEMM|MATRIX|MATMUL|TENSOR2ROW", re.IGNORECASE)
 _EXTENT = re.compile(r"^OutImage[XYZ]: ?(\d+)(?: \(sub: (\d+)\))?", re.MULTILINE)
 _PRODUCT_CALLS = ("Conv2d", "DeConv2d", "GroupedConv2d", "Matmul")
+_BY_PLANES = ("ACTIVATION", "TENSOR_COPY")
 # The cycle model counts some transposes hundreds of times over. Those get the usual cycles for each element.
 _MOST_READS, _USUAL_TRANSPOSE_CYCLES = 20, 0.53
 
 
-def parse(log: str, graph: NpuGraph) -> list[Block]:
+def parse(log: str, graph: NpuGraph, simulator_id: str) -> list[Block]:
     def field(text: str, name: str) -> str:
         found = re.search(rf"\b{name}: ?(\S+)", text)
         return found[1] if found else "0"
@@ -30,7 +33,7 @@ def parse(log: str, graph: NpuGraph) -> list[Block]:
     texts = without_start_up_work(log).split(BLOCK_MARK)[1:]
     numbers = [int(field(text, "uid")) for text in texts]
     known = [number if 0 < number <= len(graph.operations) else None for number in numbers]
-    blocks, started = [], set[str]()
+    blocks, started, tp_cores = [], set[str](), board_of(find_chip(simulator_id).name).tp_cores
     for at, text in enumerate(texts):
         # Work that the driver added has no number. It prepares the next numbered call, or ends the last.
         number = next(filter(None, [*known[at:], *known[at::-1]]), 1) if known[at] is None else known[at]
@@ -41,13 +44,18 @@ def parse(log: str, graph: NpuGraph) -> list[Block]:
         depth = call.inputs[1].size // call.outputs[0].shape[1] if products and call.call in _PRODUCT_CALLS else 1
         traffic = int(field(text, "ReadBW")) + int(field(text, "WriteBW"))
         cycles = int(field(text, "CycleCount"))
+        alone = engine == "TP" and name.endswith(_BY_PLANES) and int(field(text, "OrigInImageZ")) < TP_CORES
         if "TENSOR_TRANS" in name and traffic > _MOST_READS * call.inputs[0].byte_size:
             traffic, cycles = 2 * call.inputs[0].byte_size, round(_USUAL_TRANSPOSE_CYCLES * call.inputs[0].size)
+        elif engine == "TP" and not alone and "TENSOR_TRANS" not in name:
+            traffic //= tp_cores  # The model counts it once for each core.
         arithmetic = call.outputs[0].size * max(depth, 1)
         elements = math.prod(int(tile or whole) for whole, tile in _EXTENT.findall(text))
         starts = (identity := field(text, "abs_op_id")) not in started
         started.add(identity)
-        blocks.append(Block(engine, name, cycles, traffic, call.source, products, arithmetic, index, elements, starts))
+        blocks.append(
+            Block(engine, name, cycles, traffic, call.source, products, arithmetic, index, elements, starts, alone)
+        )
     if re.search(r"\bSW \[\(", log):
         blocks.append(Block("SW", "software", 0, 0, "", False, 0))
     return blocks
@@ -83,7 +91,7 @@ class DriverCompiler:
             self._driver = Driver(self._sdk, self._simulator_id, for_a_board=True, cycles=True, memory=self._memory)
         handle = open_graph(self._driver, graph, name)
         self._driver.compile(handle)
-        blocks = parse(self._driver.last_log, graph)
+        blocks = parse(self._driver.last_log, graph, self._simulator_id)
         self._driver.close(handle)
         return blocks
 
@@ -109,7 +117,7 @@ class DriverCompiler:
         with compiling_driver(self._sdk, self._simulator_id, graph, for_a_board) as driver:
             binary = driver.export(open_graph(driver, graph, name))
             if for_a_board:
-                self._stored_blocks(graph, lambda: parse(driver.last_log, graph))
+                self._stored_blocks(graph, lambda: parse(driver.last_log, graph, self._simulator_id))
         return binary
 
     def exported(self, graph: NpuGraph, name: str = "region", for_a_board: bool = True) -> bytes:

@@ -12,10 +12,12 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 from tvm_vx.target.cost import rules
+from tvm_vx.target.cost.schedule import TP_CORES
 
 MAX_EXTENT = 65_535
 MAX_RANK = 4
 LONGEST_TILE = 8191
+_SMALLEST_PLANE = 16
 _COARSEST_INT16_STEP = 2.0**49
 _MOST_TP_GAIN = 2.0**56
 REAL_DTYPES = ("uint8", "int16", "float16", "float32")
@@ -109,6 +111,10 @@ def constant(values: Array, number_format: Format) -> Tensor:
     tensor.data = np.ascontiguousarray(number_format.encode(values) if number_format != FP32 else values, tensor.dtype)
     tensor.data = tensor.data.reshape(tensor.shape)
     return tensor
+
+
+def scalar(value: float, number_format: Format, beside: Tensor) -> Tensor:
+    return constant(np.full((1,) * len(beside.shape), value, np.float32), number_format)
 
 
 def wider(tensor: Tensor) -> Format:
@@ -225,11 +231,19 @@ class Lowering:
         """The tensor that this one is a reshape of, or itself."""
         return self._reshaped_from.get(tensor, tensor)
 
-    def as_matrix(self, tensor: Tensor) -> Tensor:
-        """Any shape serves elementwise work, and the TP engine is several times faster on one plane."""
-        size = tensor.size
-        columns = size if size <= 1024 else next(n for n in range(min(size, 8192), 0, -1) if size % n == 0)
-        return self.reshape(tensor, (size // columns, columns)) if size // columns <= MAX_EXTENT else tensor
+    def in_planes(self, tensor: Tensor) -> Tensor:
+        """A shape for work on single elements. The TP engine's cores share planes, and images can be tiled."""
+        size, shape = tensor.size, tensor.shape
+        if rules.one_tp_core_suffices(size):
+            return self.reshape(tensor, (1, size))
+        if len(shape) == MAX_RANK and shape[0] == 1 and shape[1] >= TP_CORES and max(shape) <= LONGEST_TILE:
+            return tensor
+        columns = next(n for n in range(min(size // TP_CORES, LONGEST_TILE), 0, -1) if size % n == 0)
+        lines = size // columns
+        rows = next(n for n in range(min(lines // TP_CORES, LONGEST_TILE), 0, -1) if lines % n == 0)
+        if columns * rows < _SMALLEST_PLANE and size <= LONGEST_TILE:
+            return self.reshape(tensor, (1, size))
+        return self.reshape(tensor, (1, lines // rows, rows, columns)) if lines // rows <= MAX_EXTENT else tensor
 
     def _converts_on_the_tp(self, tensor: Tensor, result: Tensor) -> bool:
         if tensor.format and result.format and self.chip.has_fault("extreme-rescale"):
@@ -240,12 +254,12 @@ class Lowering:
 
     def copy(self, tensor: Tensor, number_format: Format | None = None) -> Tensor:
         """A new tensor with the same values."""
-        flat = self.as_matrix(tensor)
+        flat = self.in_planes(tensor)
         result = tensor_in(number_format, flat.shape) if number_format else flat.like(flat.shape)
         kinds = {tensor.dtype, result.dtype}
         by_shader = (len(kinds) == 1 and tensor.dtype in REAL_DTYPES) or kinds <= {"uint8", "int16", "float16"}
         if kinds == {"uint8", "int16"}:  # Add is the one shader operation that takes this pair.
-            zero = constant(np.zeros((1, 1), np.float32), stored_format(tensor))
+            zero = scalar(0, stored_format(tensor), flat)
             self.emit("Add", [flat, zero], result)
         elif by_shader and not self._converts_on_the_tp(tensor, result):
             self.emit("Linear", [flat], result, gain=1.0, offset=0.0)

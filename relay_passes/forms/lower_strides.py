@@ -17,12 +17,11 @@ from tvm_vx.ir.analysis.views import View
 from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.builders.phases import Phases, phase_kernels, unit_stride_conv
 from tvm_vx.ir.builders.weights import rearranged
-from tvm_vx.ir.choices import Choices
+from tvm_vx.ir.choices import Choices, Form
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
 from tvm_vx.relay_passes.canonical.simplify import simplify
 from tvm_vx.target import Chip
-from tvm_vx.target.cost import rules
 
 
 def _phases(node: Node, axis: int) -> Phases:
@@ -54,20 +53,8 @@ def _pool(node: Node) -> Node:
     return build.op(ops.MaxPool2d(kernel=(1, 1), strides=(2, 2), padding=(0, 0, 0, 0)), every)
 
 
-def _default(node: Node, chip: Chip, options: list[str]) -> str:
-    conv = node.as_(ops.Conv2d)
-    x, weights, _ = node.args
-    if chip.native_strides or max(weights.shape[2:]) == 1 or conv.groups > 1:
-        return "native"
-    divides = not any(np.mod(x.shape[2:], conv.strides))
-    if "space_to_depth" in options and divides and View.of(x).moves_data:
-        return "space_to_depth"
-    extra = rules.stride_overheads(chip, node.products, weights.size, x.size, node.size)
-    return min((form for form in options if divides or form != "space_to_depth"), key=extra.__getitem__)
-
-
-def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, optimize: bool = True) -> Graph:
-    def rule(node: Node, _: Node) -> Node | None:
+def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None) -> Graph:
+    def rule(node: Node, old: Node) -> Node | None:
         if not node.is_a(ops.Conv2d) or max(node.as_(ops.Windowed).strides) == 1:
             return None
         conv = node.as_(ops.Conv2d)
@@ -77,15 +64,17 @@ def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None, opti
         if not x.format or x.format.is_float:
             return None
         fuses = all(each.format and each.format.dtype == "uint8" for each in (x, node))
-        options = ["native", *(["pool"] if conv.strides == (2, 2) and fuses else [])]
+        forms: dict[str, Form] = {"native": lambda: [node]}
+        if conv.strides == (2, 2) and fuses:
+            forms["pool"] = lambda: [_pool(node)]
         if conv.groups == 1 and math.prod(conv.strides) <= 4 * math.prod(weights.shape[2:]):
-            options.append("space_to_depth")
-        default = _default(node, chip, options) if optimize else "native"
-        form = (choices or Choices()).pick("stride", node, options, default) if len(options) > 1 else "native"
-        return None if form == "native" else (_pool if form == "pool" else _space_to_depth)(node)
+            forms["space_to_depth"] = lambda: [_space_to_depth(node)]
+        shares_its_form = all(user.operator == conv for user in graph.users[old.args[0]])
+        operand = View.of(x).source if shares_its_form else x
+        return (choices or Choices()).cheapest("stride", node, forms, [operand])[0] if len(forms) > 1 else None
 
     return simplify(graph.rewrite(rule))
 
 
-def LowerStrides(chip: Chip, choices: Choices | None = None, optimize: bool = True) -> GraphPass:
-    return GraphPass("LowerStrides", lambda graph: lower_strides(graph, chip, choices, optimize))
+def LowerStrides(chip: Chip, choices: Choices | None = None) -> GraphPass:
+    return GraphPass("LowerStrides", lambda graph: lower_strides(graph, chip, choices))

@@ -37,7 +37,7 @@ def _opened(package: tvm_vx.Package, driver: Driver) -> tuple[RunnerOn, dict[str
     for name, graph in graphs.items():
         handles[name] = open_graph(driver, graph, name)
         driver.compile(handles[name])
-        schedules[name] = driver_compiler.parse(driver.last_log, graph)
+        schedules[name] = driver_compiler.parse(driver.last_log, graph, find_chip("imx8mp").simulator_id)
     return RunnerOn(package, HostProgram(package.manifest.program, OpenGraphs(driver, graphs, handles))), schedules
 
 

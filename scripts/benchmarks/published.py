@@ -11,14 +11,15 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from scripts.benchmarks.standard_networks import NETWORKS
+from scripts.benchmarks.networks import NETWORKS
 from tvm_vx import stages
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.options import Options
+from tvm_vx.quantization.nominal import nominal_plan
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.target import Chip, find_chip
 from tvm_vx.target.cost.work import Work
@@ -29,7 +30,7 @@ WORK_FILE = Path(__file__).with_name("published_work.json")
 
 @dataclass(frozen=True)
 class Timing:
-    network: str
+    family: str
     model: str
     chip: str
     ms: float
@@ -39,35 +40,41 @@ class Timing:
     """By the graph alone."""
 
 
-def _listed() -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _listed() -> Iterator[tuple[dict[str, Any], str, dict[str, Any]]]:
     for model in tomllib.loads(TIMES_FILE.read_text())["models"]:
-        name = PurePosixPath(model.get("file", model["network"]).split(":")[-1]).name
-        yield from ((model["network"], name, time) for time in model["times"])
+        name = PurePosixPath((model.get("file") or model["built"]).split(":")[-1]).name
+        yield from ((model, name, time) for time in model["times"])
 
 
 def timings() -> list[Timing]:
     counted = json.loads(WORK_FILE.read_text())
     return [
-        Timing(network, model, time["chip"], time["ms"], **counted[f"{model} on {time['chip']}"])
-        for network, model, time in _listed()
+        Timing(entry["family"], model, time["chip"], time["ms"], **counted[f"{model} on {time['chip']}"])
+        for entry, model, time in _listed()
     ]
 
 
-def _count(path: Path, options: Options, chip: Chip, driver: DriverCompiler) -> dict[str, Work]:
-    lowered = stages.by_default(stages.import_model(path, chip.name, options))
+def _lowered(path: Path, precision: str, chip: Chip) -> stages.Lowered:
+    planned = stages.plan(stages.prepare(stages.import_model(path, chip.name, Options(opt_level=0))))
+    if not planned.imported.is_quantized:
+        planned = replace(planned, plan=nominal_plan(planned.graph, precision))
+    lowered = stages.lower(stages.quantize(planned))
     if lowered.partitioned.fallbacks or len(lowered.npu_graphs) != 1:
         sys.exit(f"{path.name} is not one NPU graph on {chip.name}, so it is not like the model that was timed.")
+    return lowered
+
+
+def _count(lowered: stages.Lowered, driver: DriverCompiler) -> dict[str, Work]:
     schedules = {name: driver.blocks(graph) for name, graph in lowered.npu_graphs.items()}
     works = {"work": lowered.estimate(schedules).work, "predicted_work": lowered.estimate().work}
     return {key: {kind: round(work[kind]) for kind in sorted(work)} for key, work in works.items()}
 
 
-def _source(model: str, folder: Path, scratch: Path) -> tuple[Path, Options]:
+def _source(model: str, folder: Path, scratch: Path) -> Path:
     if model not in NETWORKS:
-        return folder / model, Options(opt_level=0)
-    net, output = NETWORKS[model]()
-    options = Options(calibration=net.samples(1), calibration_method="minmax", precision="uint8", opt_level=0)
-    return net.save(output, scratch / f"{model}.onnx"), options
+        return folder / model
+    net, outputs = NETWORKS[model]()
+    return net.save(outputs, scratch / f"{model}.onnx")
 
 
 def main() -> None:
@@ -75,7 +82,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="holds the model files")
     parser.add_argument("--chips", nargs="+", metavar="CHIP", help="count only their times again")
     arguments = parser.parse_args()
-    folder, listed = arguments.folder, dict.fromkeys((model, time["chip"]) for _, model, time in _listed())
+    folder = arguments.folder
+    listed = {(model, time["chip"]): entry.get("precision", "uint8") for entry, model, time in _listed()}
     pairs = [(model, chip) for model, chip in listed if chip in (arguments.chips or [chip])]
     if missing := sorted({model for model, _ in pairs if model not in NETWORKS and not (folder / model).is_file()}):
         sys.exit(f"{folder} lacks {', '.join(missing)}. {TIMES_FILE.name} says where they are.")
@@ -85,8 +93,8 @@ def main() -> None:
         for chip in map(find_chip, dict.fromkeys(name for _, name in pairs)):
             with DriverCompiler(sdk.require(), chip.simulator_id) as driver:
                 for model in (model for model, name in pairs if name == chip.name):
-                    path, options = _source(model, folder, Path(scratch))
-                    counts[f"{model} on {chip.name}"] = _count(path, options, chip, driver)
+                    lowered = _lowered(_source(model, folder, Path(scratch)), listed[model, chip.name], chip)
+                    counts[f"{model} on {chip.name}"] = _count(lowered, driver)
     lines = [f' "{name}": {json.dumps(counted)}' for name, counted in counts.items()]
     WORK_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -184,7 +184,7 @@ class Trial:
         """Much the quicker, since the driver keeps its compiled shaders."""
         handle = open_graph(driver := self._driver(), graph, name)
         driver.compile(handle)
-        self.blocks += driver_compiler.parse(driver.last_log, graph)
+        self.blocks += driver_compiler.parse(driver.last_log, graph, self.imported.target.chip.simulator_id)
         return handle
 
     def simulated(self, exported: bool = False) -> list[Array]:

@@ -179,9 +179,11 @@ class Bound:
         if node.is_a(ops.LayerNorm):
             blurred = [operands[0].widened(0, (node.shape[-1] + 16) * _FP32_ROUNDING), *operands[1:]]
             return result_interval(node, blurred).radius - result.radius + 32 * _FP32_ROUNDING * result.magnitude
-        if node.is_a(ops.Gelu, ops.HardSigmoid, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Softplus):
-            gated = operands[0].magnitude if node.is_a(ops.Gelu, ops.HardSwish, ops.Silu) else 1
+        if node.is_a(ops.Gelu, ops.HardSigmoid, ops.HardSwish, ops.Mish, ops.Sigmoid, ops.Silu, ops.Softplus):
+            gated = operands[0].magnitude if node.is_a(ops.Gelu, ops.HardSwish, ops.Mish, ops.Silu) else 1
             return 8 * _FP32_ROUNDING * (gated + result.magnitude)
+        if node.is_a(ops.Elu):
+            return 8 * _FP32_ROUNDING * (abs(node.as_(ops.Elu).alpha) + result.magnitude)
         if node.is_a(ops.Gating):
             return 32 * _FP32_ROUNDING * sum(each.magnitude for each in (result, *operands))
         if node.is_a(ops.Softmax):

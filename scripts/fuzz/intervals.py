@@ -23,6 +23,8 @@ _TURNS: dict[type[ops.Operator], Sequence[float]] = {
     **dict.fromkeys((ops.Abs, ops.LeakyRelu, ops.Square), (0.0,)),
     ops.Gelu: (-0.7517915, -0.7524614),  # Exact, and by tanh.
     ops.HardSwish: (-1.5,),
+    ops.Elu: (0.0,),
+    ops.Mish: (-1.1924312,),
     ops.Silu: (-1.2784645427610738,),
 }
 

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from tvm_vx import relay_passes as passes
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.ir import ops
-from tvm_vx.ir.choices import Choices, Decision
+from tvm_vx.ir.choices import Choices, Decision, Price
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
+from tvm_vx.pricing import FormPrices
+from tvm_vx.quantization.nominal import nominal_plan
 from tvm_vx.quantization.plan import Arrangement, Plan, Structure
 from tvm_vx.quantization.rounding.weights import is_integer
 from tvm_vx.relay_passes.canonical.recognise_composites import is_one_call
@@ -48,6 +50,17 @@ def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool 
     ]
 
 
+def _folding_passes(choices: Choices) -> list[GraphPass]:
+    return [
+        passes.FoldFocus(choices),
+        passes.FoldShuffles(choices),
+        passes.FoldGates(choices),
+        passes.MovePointwise(choices),
+        passes.FoldDepthwise(choices),
+        passes.MergeConvolutions(choices),
+    ]
+
+
 def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices: Choices | None) -> list[GraphPass]:
     recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
     return [
@@ -59,6 +72,7 @@ def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices:
         # Zero initial states and unused outputs fold away here.
         passes.Simplify(),
         passes.FuseActivations(),
+        *([passes.RecogniseTables(choices)] if choices else []),
         # Before folding, which looks for per-channel terms next to a layer.
         passes.ConvertLayout(),
         passes.FoldAffine(),
@@ -67,6 +81,8 @@ def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices:
         passes.LayOutAttention(),
         passes.RecogniseCells(),
         passes.MergeFC(),
+        # They pay on the NN engine, which only a calibrated layer reaches.
+        *(_folding_passes(choices) if choices and calibrated else []),
         *([passes.ContiguousCopies()] if for_npu else []),
         # Last, because calibration has to see the weights that will be rounded.
         *([passes.Equalize()] if calibrated else []),
@@ -75,7 +91,7 @@ def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices:
 
 def optional_passes() -> list[str]:
     every = [
-        *_real_passes(Structure(keeps_composites=True), calibrated=True, for_npu=True, choices=None),
+        *_real_passes(Structure(keeps_composites=True), calibrated=True, for_npu=True, choices=Choices()),
         *_channel_passes(Arrangement()),
         *_format_passes(Plan(), "fp16", chip=None),
         *_form_passes(find_chip("imx8mp"), Choices(), DEFAULT_OPT_LEVEL),
@@ -83,17 +99,26 @@ def optional_passes() -> list[str]:
     return sorted({str(each.info.name) for each in every} - set(_REQUIRED))
 
 
-def _form_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass]:
-    """These change no number, so tuning tries their choices on one quantized graph."""
+def _layer_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass]:
     native = rules.prefers_native_deconv(chip)
     return [
         passes.LowerDeconv(choices, "subpixel" if opt_level and not native else "native"),
         passes.TrimKernels(),
-        passes.LowerStrides(chip, choices, optimize=opt_level > 1),
+        passes.LowerStrides(chip, choices),
         passes.LowerDilation(chip),
         # After the strides, whose removal can shrink a kernel enough.
         passes.SplitKernels(chip),
         passes.FCToConv(choices, opt_level=1, pointwise=chip.pointwise_dense),
+    ]
+
+
+def _form_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass]:
+    """These change no number, so tuning tries their choices on one quantized graph."""
+    return [
+        passes.KeepCodes(),
+        passes.ConvolveElementwise(choices),
+        passes.WriteInPlace(choices),
+        *_layer_passes(chip, choices, opt_level),
     ]
 
 
@@ -120,11 +145,36 @@ class Pipeline:
                     f"--disabled-pass: '{name}' is not a pass that can be left out. {choices_hint(name, optional)}"
                 )
 
-    def _run(self, graph: Graph, steps: Sequence[GraphPass]) -> Graph:
+    def _run(
+        self, graph: Graph, steps: Sequence[GraphPass], run: Callable[[GraphPass, Graph], Graph] | None = None
+    ) -> Graph:
         for step in steps:
             if step.info.opt_level <= self.opt_level and str(step.info.name) not in self.disabled:
-                graph = self.run_pass(step, graph)
+                graph = (run or self.run_pass)(step, graph)
         return graph
+
+    def _with_layer_forms(self, piece: Graph, price: Price | None) -> Graph:
+        assert self.chip is not None
+        steps = [passes.Simplify(), *_layer_passes(self.chip, Choices(price=price), self.opt_level)]
+        return self._run(piece, steps, run_pass)
+
+    def _in_uint8(self, piece: Graph) -> Graph:
+        assert self.chip is not None
+        quantized = self._run(piece, _format_passes(nominal_plan(piece), "fp16", self.chip), run_pass)
+        in_place = self._run(quantized, [passes.WriteInPlace(Choices(price=self._form_prices))], run_pass)
+        return self._with_layer_forms(in_place, self._form_prices)
+
+    def _prices(self, finish: Callable[[Graph], Graph]) -> Price | None:
+        return FormPrices(self.chip, finish) if self.chip and self.opt_level > 1 else None
+
+    @cached_property
+    def _form_prices(self) -> Price | None:
+        return self._prices(partial(self._with_layer_forms, price=None))
+
+    @cached_property
+    def fold_prices(self) -> Price | None:
+        """For layers that have no formats yet, in uint8."""
+        return self._prices(self._in_uint8)
 
     def prepare(self, graph: Graph, structure: Structure, calibrated: bool, choices: Choices) -> Graph:
         """Rewrites that keep the real-valued result."""
@@ -152,14 +202,14 @@ class Pipeline:
         run = partial(self._run, graph, steps if self.chip else steps[:1])
         return self._remembered("quantize", graph, (plan, fallback), run)
 
-    def lower(self, graph: Graph, fixed: Mapping[Decision, str]) -> tuple[Graph, Choices]:
+    def lower(self, graph: Graph, fixed: Mapping[Decision, str], by_cost: bool = True) -> tuple[Graph, Choices]:
         """Give each layer of a quantized graph the form in which the chip runs it best. The choices were open."""
 
         def run() -> tuple[Graph, Choices]:
-            choices = Choices(fixed)
+            choices = Choices(fixed, price=self._form_prices if by_cost else None)
             return self._run(graph, _form_passes(self.chip, choices, self.opt_level) if self.chip else []), choices
 
-        formed, choices = self._remembered("lower", graph, fixed, run)
+        formed, choices = self._remembered("lower", graph, (fixed, by_cost), run)
         return formed, Choices(fixed, offers=dict(choices.offers))
 
     def finished(self, graph: Graph, plan: Plan, fallback: str, fixed: Mapping[Decision, str] | None = None) -> Graph:

@@ -22,7 +22,7 @@ from tvm_vx.frontend.camera import with_camera
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
-from tvm_vx.ir.choices import Choices, Decision, OpenChoice
+from tvm_vx.ir.choices import FOLDS, Choices, Decision, OpenChoice
 from tvm_vx.ir.garbage import give_back_memory
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.options import Options
@@ -116,6 +116,8 @@ class Planned:
     planner: Planner | None = None
     """It holds several copies of the weights."""
     notes: tuple[str, ...] = ()
+    choices: Mapping[Decision, OpenChoice] = field(default_factory=dict)
+    """Those that shaped the graph, where no stored plan will say."""
 
     @property
     def stored_plan(self) -> Plan:
@@ -208,13 +210,19 @@ def _usual_structure(imported: Imported, choices: Choices) -> Structure:
     )
 
 
-def prepare(imported: Imported, fixed: Fixed | None = None) -> Prepared:
-    """A saved plan keeps the structure that it was made for, whatever is `fixed`."""
-    choices = Choices(fixed or {})
+def prepare(imported: Imported, fixed: Fixed | None = None, by_cost: bool = True) -> Prepared:
+    """A saved plan keeps the structure that it was made for, whatever is `fixed`.
+
+    Without `by_cost`, only the folds that are fixed are made.
+    """
+    is_free = imported.saved is None
+    choices = Choices(
+        fixed or {} if is_free else {}, price=imported.pipeline.fold_prices if is_free and by_cost else None
+    )
     structure = imported.saved.plan.structure if imported.saved else _usual_structure(imported, choices)
-    choices.of_layers["directions"] = dict(structure.directions)
+    choices.of_layers |= {"directions": structure.directions, **structure.folds}
     graph = imported.pipeline.prepare(imported.model.graph, structure, imported.is_planned, choices)
-    taken = replace(structure, directions=choices.taken("directions"))
+    taken = replace(structure, directions=choices.taken("directions"), folds=choices.folds)
     return Prepared(imported, graph, taken, choices.offers)
 
 
@@ -255,8 +263,11 @@ def plan(prepared: Prepared) -> Planned:
     if imported.calibrates:
         return _by_calibration(prepared)
     if imported.target.chip and imported.options.precision == "auto":
-        return Planned(imported, graph, plan_without_data(graph, graph.carried(imported.model.feeds)))
-    return Planned(imported, graph, with_safe_divisors(Plan(), graph, imported.fallback_precision)[0])
+        made = plan_without_data(graph, graph.carried(imported.model.feeds))
+    else:
+        made = with_safe_divisors(Plan(), graph, imported.fallback_precision)[0]
+    folds = {decision: offer for decision, offer in prepared.choices.items() if decision[0] in FOLDS}
+    return Planned(imported, graph, made, choices=folds)
 
 
 def quantize(planned: Planned) -> Quantized:
@@ -276,10 +287,12 @@ def _head_on_the_cpu(imported: Imported, placement: Placement, choices: Choices,
     return endings[choices.pick("head", graph.outputs[0], list(endings), best)]
 
 
-def lower(quantized: Quantized, fixed: Fixed | None = None, placement: Placement | None = None) -> Lowered:
+def lower(
+    quantized: Quantized, fixed: Fixed | None = None, placement: Placement | None = None, by_cost: bool = True
+) -> Lowered:
     planned, placement = quantized.planned, placement or Placement()
     imported, model = planned.imported, planned.imported.model
-    graph, choices = imported.pipeline.lower(quantized.graph, fixed or {})
+    graph, choices = imported.pipeline.lower(quantized.graph, fixed or {}, by_cost)
     if (chip := imported.target.chip) is None:
         whole = Partitioned(graph, {}, {}, graph)
         return Lowered(planned, graph, whole, {}, list(model.inputs), list(model.outputs), choices.offers)

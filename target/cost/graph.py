@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from tvm_vx.formats import Array, Shape
 
 CONVOLUTIONS = ("Conv2d", "GroupedConv2d", "DeConv2d")
+MOVES = ("Concat", "Slice", "StridedSlice", "Transpose")
 
 
 class Tensor(Protocol):
@@ -48,6 +49,15 @@ def products(call: Call) -> int:
         return 0
     image = call.inputs[0] if call.call == "DeConv2d" else call.outputs[0]
     return image.size // image.shape[1] * call.inputs[1].size
+
+
+def is_depthwise(call: Call) -> bool:
+    return bool(call.parameters.get("multiplier"))
+
+
+def width(tensor: Tensor) -> int:
+    """The bytes of an element."""
+    return tensor.byte_size // tensor.size
 
 
 def is_view(call: Call) -> bool:

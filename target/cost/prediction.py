@@ -1,25 +1,47 @@
 """The driver's schedule, guessed from the NPU graph alone: which engine runs each call, and what crosses to DDR."""
 
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tvm_vx.target.chips import Chip
-from tvm_vx.target.cost.graph import CONVOLUTIONS, Call, Graph, Tensor, buffers, is_view
+from tvm_vx.target.cost.graph import CONVOLUTIONS, MOVES, Call, Graph, Tensor, is_depthwise, is_view
 from tvm_vx.target.cost.prices import board_of
+from tvm_vx.target.cost.residence import Residence
 from tvm_vx.target.cost.rules import pools_cheaply
-from tvm_vx.target.cost.schedule import Block
+from tvm_vx.target.cost.schedule import TP_CORES, Block
 
-_MOVES = ("Concat", "Slice", "StridedSlice", "Transpose")
-_TABLES = ("HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "SoftRelu", "Swish", "Tanh", "Clip", "Erf")
+_TABLES = (
+    "HardSigmoid",
+    "HardSwish",
+    "LeakyRelu",
+    "Relu",
+    "Sigmoid",
+    "SoftRelu",
+    "Swish",
+    "Tanh",
+    "Clip",
+    "Elu",
+    "Erf",
+    "Gelu",
+    "Mish",
+)
 _SHADER_ONLY = ("Gather", "Matmul", "Resize")
 _WEIGHTS_SAMPLED = 4_096
 # The rest were read from the driver's schedules.
-_SHARE_LEFT_BY_TILING = 0.45
-_READS_BY_A_CONVOLUTION = 1.6
+_READS_BY_A_WINDOW, _READS_OF_ODD_PLANES, _DDR_BURST = 2.0, 1.8, 64
 _POOL_AS_FC_READS = 8
+
+
+class _Step(NamedTuple):
+    engine: str
+    operation: str
+    elements: int
+    ddr_bytes: float
 
 
 def _stored_bytes(constant: Tensor) -> float:
@@ -52,60 +74,55 @@ def _engine(call: Call, chip: Chip, producers: dict[Tensor, Call]) -> str | None
         return mover if overlaps else "NN" if x.dtype == "uint8" else "SH"
     if call.call == "Add" and all(each.dtype == "uint8" and each.shape == x.shape for each in call.inputs):
         return "NN" if len(x.shape) == 4 and call.outputs[0].dtype == "uint8" else "SH"
-    return mover if call.call in (*_MOVES, *_TABLES) else "SH"
+    return mover if call.call in (*MOVES, *_TABLES) else "SH"
 
 
-class _Traffic:
-    """A tensor stays on the chip if it fits there beside the other operands of each call that touches it."""
-
-    def __init__(self, graph: Graph, engines: list[str | None], chip: Chip) -> None:
-        board, self._owners = board_of(chip.name), buffers(graph)
-        self._share: dict[Tensor, float] = defaultdict(float)
-        self._stored: dict[Tensor, float] = {}
-        crowded, untiled = set[Tensor](), set[Tensor]()
-        for call, engine in zip(graph.operations, engines):
-            operands = [tensor for tensor in (*call.inputs, *call.outputs) if engine and tensor in self._owners]
-            if sum(tensor.byte_size for tensor in operands) > board.sram_bytes:
-                crowded.add(self._owners[max(operands, key=lambda tensor: tensor.byte_size)])
-                crowded.update(self._owners[tensor] for tensor in operands if tensor.byte_size > board.sram_bytes)
-            if engine != "NN":
-                untiled.update(self._owners[tensor] for tensor in operands)
-        self._share |= {tensor: 1.0 if tensor in untiled else _SHARE_LEFT_BY_TILING for tensor in crowded}
-        self._share |= {self._owners.get(tensor, tensor): 1.0 for tensor in (*graph.inputs, *graph.outputs)}
-
-    def of(self, tensor: Tensor) -> float:
-        if tensor in self._owners:
-            return tensor.byte_size * self._share[self._owners[tensor]]
-        if tensor not in self._stored:
-            self._stored[tensor] = _stored_bytes(tensor)
-        return self._stored[tensor]
+def _reads(call: Call) -> float:
+    """How often a convolution reads its input from DDR."""
+    x, weights = call.inputs[:2]
+    if math.prod(weights.shape[2:]) > 1:
+        return _READS_BY_A_WINDOW
+    return _READS_OF_ODD_PLANES if x.byte_size // x.shape[1] % _DDR_BURST else 1
 
 
-def _steps(call: Call, engine: str, chip: Chip, traffic: _Traffic) -> Iterator[tuple[str, str, int, float]]:
-    """The engine, operation, elements written and DDR bytes of each operation that a call becomes."""
+def _steps(call: Call, engine: str, chip: Chip, moved: Callable[[Tensor], float]) -> Iterator[_Step]:
+    """The operations that a call becomes."""
     x, elements = call.inputs[0], call.outputs[0].size
-    ddr_bytes = sum(map(traffic.of, (*call.inputs, *call.outputs)))
+    ddr_bytes = sum(map(moved, (*call.inputs, *call.outputs)))
+    if call.call in ("Slice", "StridedSlice"):
+        ddr_bytes -= moved(x) * (1 - elements / x.size)
     stride = math.prod(call.parameters.get("strides", ()))
     if call.call == "Pool2d" and engine == "NN" and not pools_cheaply(math.prod(call.parameters["kernel"])):
         ddr_bytes += _POOL_AS_FC_READS * x.byte_size
     elif call.call == "DeConv2d" and not chip.stream_processor:
-        yield "TP", "UPSAMPLE", elements, 2 * traffic.of(call.outputs[0])
+        yield _Step("TP", "UPSAMPLE", elements, 2 * moved(call.outputs[0]))
     elif call.call in CONVOLUTIONS and engine == "NN":
-        ddr_bytes += (_READS_BY_A_CONVOLUTION - 1) * traffic.of(x)
-        if chip.native_strides or (call.parameters.get("multiplier") and x.dtype == "uint8"):
+        ddr_bytes += (_reads(call) - 1) * moved(x)
+        if chip.native_strides or (is_depthwise(call) and x.dtype == "uint8"):
             elements *= stride  # It computes every position and keeps some.
         elif stride > 1:
-            yield "TP", "RESHUFFLE", x.size, 2 * traffic.of(x)
-    yield engine, call.call.upper(), elements, ddr_bytes
+            yield _Step("TP", "RESHUFFLE", x.size, moved(x))
+    yield _Step(engine, call.call.upper(), elements, ddr_bytes)
+
+
+def _is_on_one_core(call: Call, engine: str) -> bool:
+    return engine == "TP" and call.call in _TABLES and math.prod(call.inputs[0].shape[:-2]) < TP_CORES
 
 
 def predicted_schedule(graph: Graph, chip: Chip) -> list[Block]:
     """Its blocks have none of the vendor model's cycles."""
     producers = {tensor: call for call in graph.operations for tensor in call.outputs}
     engines = [_engine(call, chip, producers) for call in graph.operations]
-    traffic, blocks = _Traffic(graph, engines, chip), []
+    residence, blocks = Residence(graph, engines, board_of(chip.name).sram_bytes), []
+    stored = functools.cache(_stored_bytes)
+
+    def moved(tensor: Tensor) -> float:
+        return residence.ddr_bytes(tensor) if tensor.data is None else stored(tensor)
+
     for at, (call, chosen) in enumerate(zip(graph.operations, engines)):
         multiplies = call.call in (*CONVOLUTIONS, "Matmul")
-        for engine, operation, elements, ddr_bytes in _steps(call, chosen, chip, traffic) if chosen else ():
-            blocks.append(Block(engine, operation, 0, round(ddr_bytes), call.source, multiplies, 0, at, elements))
+        for engine, operation, elements, ddr_bytes in _steps(call, chosen, chip, moved) if chosen else ():
+            alone = _is_on_one_core(call, engine)
+            first = Block(engine, operation, 0, round(ddr_bytes), call.source, multiplies, 0, at, elements, True, alone)
+            blocks += [first, *[replace(first, ddr_bytes=0, elements=0, starts=False)] * (residence.tiles[at] - 1)]
     return blocks

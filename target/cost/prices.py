@@ -12,15 +12,19 @@ REFERENCE_CHIP = "imx8mp"
 # The board's time is expected within this factor of the likely one, either way.
 SPREAD = 1.7
 # The prices that published times pin down least, at the dear end of what those allow.
-_DEAR = {"shader_start": 5_000, "ddr_byte": 0.2, "tp_element": 0.5}
+_DEAR = {"shader_start": 5_000, "ddr_byte": 0.2}
 
 
 @dataclass(frozen=True)
 class Board:
     clock_mhz: int
     sram_bytes: int
+    nn_cores: int
+    tp_cores: int
+    native_depthwise: bool
     npu_cycles: Mapping[str, float]
     host_ns: Mapping[str, float]
+    fast_depthwise: bool = False
     nn_matmuls: Sequence[str] = ()
     slowdown: float = 1.0
     """Its NPU's cycles for the same work, over the reference chip's."""
@@ -34,10 +38,12 @@ class Board:
             for kind, amount in work.items()
         )
 
+    def cycles(self, work: Mapping[str, float]) -> float:
+        return self.milliseconds(work) * self.clock_mhz * 1000 / self.slowdown
+
     def cautious_cycles(self, work: Mapping[str, float]) -> float:
         """For comparing choices. One that wins only if the shader, the TP engine or DDR is cheap loses here."""
-        dear = replace(self, npu_cycles={**self.npu_cycles, **_DEAR})
-        return dear.milliseconds(work) * self.clock_mhz * 1000 / self.slowdown
+        return replace(self, npu_cycles={**self.npu_cycles, **_DEAR}).cycles(work)
 
 
 @functools.cache

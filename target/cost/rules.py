@@ -2,13 +2,9 @@
 
 from tvm_vx.target.chips import Chip
 
-_BYTES_PER_CYCLE = 3.8
-_TP_COPY_CALL = 3_000
-# What the model's TP cycles are worth on a board: it counts a copy once for each core, and too little for a transpose.
-_TP_COPY_SHARE, _TP_TRANSPOSE_SHARE = 0.25, 1.5
-
 # Break-even points, each in the unit that its name gives.
 _ELEMENTS_SOONER_ON_THE_SHADER = 2_048
+_ELEMENTS_FOR_ONE_TP_CORE = 1_024
 _ELEMENTS_PER_COPY_START = 5_000
 _OUTPUTS_RESCALED_PER_NN_CALL = 1_500
 _WEIGHTS_PER_NN_CALL = 4_096
@@ -40,6 +36,11 @@ def sooner_on_the_shader(chip: Chip, elements: int) -> bool:
     return not chip.stream_processor and elements <= _ELEMENTS_SOONER_ON_THE_SHADER
 
 
+def one_tp_core_suffices(elements: int) -> bool:
+    """Whether one core is done before the commands of the others would pay."""
+    return elements <= _ELEMENTS_FOR_ONE_TP_CORE
+
+
 def converts_on_the_tp(chip: Chip, given: str, made: str, elements: int) -> bool:
     """Whether to spare the shader a start. With few elements, the start is all that a conversion costs."""
     few = elements <= _ELEMENTS_SOONER_ON_THE_SHADER
@@ -68,16 +69,6 @@ def copied_elements(copies: int, elements: int) -> int:
 def slices_beat_a_gather(slices: int) -> bool:
     """Slices and a concat copy nothing, but each is a call."""
     return slices <= _SLICES_PER_GATHER
-
-
-def stride_overheads(chip: Chip, products: int, weights: int, inputs: int, outputs: int) -> dict[str, float]:
-    """For each form of a strided convolution. Pooling does four times the work; the others copy the input."""
-    work, waiting = products / chip.macs_per_cycle, weights / _BYTES_PER_CYCLE
-    return {
-        "native": _TP_COPY_SHARE * (_TP_COPY_CALL + 2 * inputs),
-        "pool": max(4 * work, waiting) - max(work, waiting) + 0.6 * outputs,
-        "space_to_depth": _TP_TRANSPOSE_SHARE * (_TP_COPY_CALL + inputs / 4) + 0.8 * work,
-    }
 
 
 def splitting_beats_rescaling(layers: int, outputs: int) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 ENGINES = ("NN", "TP", "SH")
+TP_CORES = 3
+"""They take a plane each, so a table or a copy on fewer planes runs on one."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Block:
     """How many it writes."""
     starts: bool = True
     """False for the later tiles of an operation."""
+    on_one_core: bool = False
 
 
 def by_engine(blocks: Iterable[Block]) -> dict[str, int]:

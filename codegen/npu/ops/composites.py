@@ -13,7 +13,7 @@ from tvm_vx.ir.graph import Node
 def gelu(lowering: Lowering, node: Node) -> Tensor:
     """One table on the TP engine. In fp32 it is spelled out."""
     (x,), result = lowering.mixed([lowering.tensor(node.args[0])], npu_format(node))
-    x, approximate = lowering.as_matrix(x), node.as_(ops.Gelu).approximate
+    x, approximate = lowering.in_planes(x), node.as_(ops.Gelu).approximate
     return lowering.finish(lowering.emit("Gelu", [x], tensor_in(result, x.shape), approximate=approximate), node)
 
 

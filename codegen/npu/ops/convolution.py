@@ -113,7 +113,7 @@ def _form(lowering: Lowering, layer: Node) -> _Form:
 
 def _finished(lowering: Lowering, layer: Node, result: Tensor, gain: float) -> Tensor:
     if gain != 1:
-        flat = lowering.as_matrix(lowering.convert(result, FP32))
+        flat = lowering.in_planes(lowering.convert(result, FP32))
         result = lowering.emit("Linear", [flat], flat.like(flat.shape), gain=1 / gain, offset=0.0)
     return lowering.finish(result, layer)
 

@@ -21,6 +21,7 @@ from tvm_vx.codegen.npu.graph_builder import (
     merged_axes,
     merged_shape,
     npu_format,
+    scalar,
     stored_format,
     tensor_in,
     with_short_axes,
@@ -36,6 +37,8 @@ _UNARY: _Calls = {
     **{
         kind: kind.__name__ for kind in (ops.HardSigmoid, ops.HardSwish, ops.LeakyRelu, ops.Sigmoid, ops.Sqrt, ops.Tanh)
     },
+    ops.Elu: "Elu",
+    ops.Mish: "Mish",
     ops.Negative: "Neg",
     ops.Silu: "Swish",
     ops.Softplus: "SoftRelu",
@@ -105,7 +108,7 @@ def _apply(lowering: Lowering, call: str, x: Tensor, node: Node, **parameters: f
         (x,), result = lowering.mixed([x], result)
     follows_a_sum = node.args[0].is_a(ops.Add) and lowering.chip.has_fault("reshaped-fused-relu")
     fuses = call == "Relu" and (node.args[0].is_a(ops.Weighted) or (follows_a_sum and max(x.shape) <= LONGEST_TILE))
-    x = x if fuses else lowering.as_matrix(x)
+    x = x if fuses else lowering.in_planes(x)
     return lowering.finish(lowering.emit(call, [x], tensor_in(result, x.shape), **parameters), node)
 
 
@@ -114,7 +117,7 @@ def unary(lowering: Lowering, node: Node) -> Tensor:
     """A ReLU fuses with the convolution before it."""
     x = _real(lowering, node.args[0])
     if node.is_a(ops.Abs) and x.dtype != "uint8" and lowering.chip.has_fault("abs-table"):
-        (x,), result = lowering.uniform([lowering.as_matrix(x)], npu_format(node), _FLOATS)
+        (x,), result = lowering.uniform([lowering.in_planes(x)], npu_format(node), _FLOATS)
         mirrored = lowering.emit("Linear", [x], x.like(x.shape), gain=-1.0, offset=0.0)
         return lowering.finish(lowering.emit("Maximum", [x, mirrored], tensor_in(result, x.shape)), node)
     return _apply(lowering, _UNARY[type(node.operator)], x, node, **node.operator.attributes)
@@ -139,12 +142,10 @@ def clip(lowering: Lowering, node: Node) -> Tensor:
         return _apply(lowering, "Clip", x, node, low=low, high=high)
     if stored_format(x) != npu_format(node):  # The corners may lie between the operand's codes, or beyond them.
         (x,), _ = lowering.uniform([x], npu_format(node), _FLOATS)
-    x = lowering.as_matrix(x)
+    x = lowering.in_planes(x)
     for call, bound, acts in (("Maximum", low, low > lowest), ("Minimum", high, high < highest)):
         if acts:
-            x = lowering.emit(
-                call, [x, constant(np.full((1, 1), bound, np.float32), stored_format(x))], x.like(x.shape)
-            )
+            x = lowering.emit(call, [x, scalar(bound, stored_format(x), x)], x.like(x.shape))
     return lowering.finish(x, node)
 
 
@@ -161,7 +162,7 @@ def sine(lowering: Lowering, node: Node) -> Tensor:
     (x,), result = lowering.mixed([x], npu_format(node))
     if unwinds or node.is_a(ops.Cos):
         x, result = lowering.convert(_real(lowering, node.args[0]), FP32), FP32
-    (x,), shape = _as_image_if_long(lowering, [x := lowering.as_matrix(x)], x.shape)
+    (x,), shape = _as_image_if_long(lowering, [x := lowering.in_planes(x)], x.shape)
     if unwinds:
         turns = lowering.emit("Round", [linear(x, 1 / sum(_TURN))], x.like(shape))
         for part in _TURN:
@@ -174,7 +175,7 @@ def sine(lowering: Lowering, node: Node) -> Tensor:
 def step(lowering: Lowering, node: Node) -> Tensor:
     """In floating point."""
     (x,), result = lowering.uniform([_real(lowering, node.args[0])], npu_format(node), _FLOATS)
-    x = lowering.as_matrix(x)
+    x = lowering.in_planes(x)
     return lowering.finish(lowering.emit(_STEPS[type(node.operator)], [x], tensor_in(result, x.shape)), node)
 
 
@@ -269,17 +270,17 @@ def cast(lowering: Lowering, node: Node) -> Tensor:
     kinds = ("int32" if is_index(source) else source.dtype, node.dtype)
     if not set(kinds) <= {"bool", "float32", "int32"}:
         raise Refusal(f"the NPU has no cast from {source.dtype} to {node.dtype}", "Use int32 or float32 here.")
-    x = lowering.as_matrix(lowering.tensor(source))
+    x = lowering.in_planes(lowering.tensor(source))
     if kinds[0] == "bool":
         working = stored_format(blank(node)) if node.format == FP16 else FP32
-        one, zero = (constant(np.full((1, 1), value, np.float32), working) for value in (1, 0))
+        one, zero = (scalar(value, working, x) for value in (1, 0))
         x = lowering.emit("Select", [x, one, zero], tensor_in(working, x.shape))
     elif kinds[0] == "float32":
         x = lowering.convert(x, FP32)
     elif kinds[1] != "int32":
         x = lowering.emit("Cast", [x], tensor_in(FP32, x.shape))
     if kinds[1] == "bool":
-        x = lowering.emit("NotEqual", [x, constant(np.zeros((1, 1), np.float32), FP32)], Tensor(x.shape, "bool"))
+        x = lowering.emit("NotEqual", [x, scalar(0, FP32, x)], Tensor(x.shape, "bool"))
     elif kinds[1] == "int32" and x.dtype != "int32":
         x = lowering.emit("Cast", [x], Tensor(x.shape, "int32"))
     return lowering.finish(x, node)

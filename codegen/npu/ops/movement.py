@@ -18,6 +18,7 @@ from tvm_vx.codegen.npu.graph_builder import (
     merged_axes,
     merged_shape,
     npu_format,
+    scalar,
     stored_format,
     with_short_axes,
     within_limit,
@@ -204,13 +205,13 @@ def concat(lowering: Lowering, node: Node) -> Tensor:
 
 def _masked_pad(lowering: Lowering, x: Tensor, widths: list[tuple[int, int]], fill: float) -> Tensor:
     """The edges are repeated and then overwritten, where a concat would start the TP engine for each side."""
-    grown = lowering.as_matrix(_picked(lowering, x, np.pad(_places(x), widths, "edge")))
+    grown = lowering.in_planes(_picked(lowering, x, np.pad(_places(x), widths, "edge")))
     inside = np.pad(np.ones(x.shape, bool), widths)
     mask, result = inside.reshape(grown.shape), grown.like(grown.shape)
     if x.format:
         lowering.emit("Multiply", [grown, constant(mask.astype(np.float32), Format.of(x.dtype, 1))], result)
     else:
-        filling = constant(np.full((1, 1), fill, np.float32), stored_format(x))
+        filling = scalar(fill, stored_format(x), grown)
         lowering.emit("Select", [Tensor(mask.shape, "bool", data=mask), grown, filling], result)
     return lowering.reshape(result, inside.shape)
 

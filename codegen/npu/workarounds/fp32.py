@@ -7,7 +7,7 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 from tvm_vx.relay_passes.canonical.recognise_composites import is_one_call
 
-_TABLES_OF_15_BITS = (ops.Clip, ops.Erf, ops.HardSigmoid, ops.LeakyRelu, ops.Negative, ops.Relu)
+_TABLES_OF_15_BITS = (ops.Clip, ops.Elu, ops.Erf, ops.HardSigmoid, ops.LeakyRelu, ops.Mish, ops.Negative, ops.Relu)
 _TABLES = (*_TABLES_OF_15_BITS, ops.Abs, ops.Gelu, ops.HardSwish, ops.Sigmoid, ops.Silu, ops.Tanh)
 _THROUGH_FP16 = (*_TABLES, ops.AvgPool2d, ops.ReduceMax, ops.ReduceMin, ops.Resize2d)
 _FINEST_TABLE_STEP = 2.0**-15

@@ -7,6 +7,7 @@ import numpy as np
 from tvm_vx.codegen.npu.graph_builder import float_for, npu_format
 from tvm_vx.formats import FP32
 from tvm_vx.ir import ops
+from tvm_vx.ir.builders.activations import elu
 from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.graph import Graph, Node, in_order
 from tvm_vx.target import Chip
@@ -106,6 +107,11 @@ def in_full_precision(node: Node, chip: Chip) -> Node:
     build, x = Builder(node.origin), node.args[0]
     if isinstance(node.operator, ops.Composite):
         return _spelled_out(build, node, chip)
+    if node.is_a(ops.Mish):
+        softened = in_full_precision(build.op(ops.Softplus(), x), chip)
+        return build.multiply(x, in_full_precision(build.op(ops.Tanh(), softened), chip))
+    if isinstance(node.operator, ops.Elu):
+        return elu(build, x, node.operator.alpha)
     if node.is_a(ops.Gating) and has_fp32_sums(node):
         return _gated(build, node, chip)
     result = (_without_tables(build, node) if chip.has_fault("fp32-tables") else None) or node

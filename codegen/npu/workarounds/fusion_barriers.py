@@ -16,7 +16,7 @@ _CODES = ("uint8", "int16")
 _SUMS = ("Add", "Sub")
 _AFFINE = (*_SUMS, "Div", "Multiply")
 _MAY_BECOME_CONVOLUTIONS = (*CONVOLUTIONS, *_SUMS, "Pool2d")
-_FUSING = (*_AFFINE, "Erf", "Exp", "HardSwish", "Linear", "Rsqrt", "Sigmoid", "Sqrt", "Swish", "Tanh")
+_FUSING = (*_AFFINE, "Elu", "Erf", "Exp", "HardSwish", "Linear", "Mish", "Rsqrt", "Sigmoid", "Sqrt", "Swish", "Tanh")
 
 
 class _Neighbours:

@@ -133,7 +133,9 @@ def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float
         frozen={name: FrozenInput(value.dtype.name, value.tolist()) for name, value in model.frozen.items()},
         signature=model.signature,
         cut_after=tuple(model.cut_after),
-        choices=[(*decision, choice.chosen) for decision, choice in lowered.choices.items()],
+        choices=[
+            (*decision, choice.chosen) for decision, choice in {**lowered.planned.choices, **lowered.choices}.items()
+        ],
         layers=_layers(lowered, accuracy),
         fallbacks=fallbacks_of(lowered),
         calibration=_calibration(lowered.planned),

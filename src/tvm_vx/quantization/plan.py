@@ -62,6 +62,8 @@ class Structure:
     """The outputs of two directions that run joined may be parted after the last step, and not in each."""
     directions: dict[str, str] = field(default_factory=dict)
     """For a bidirectional layer, whether its directions run "apart" or "joined"."""
+    folds: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each kind of fold, the layers that have one, with its name."""
     onnx_forms: dict[str, str] = field(default_factory=dict)
     """The nodes that are imported by ONNX's "definition" of them or as a "relax" call, and not by our converter."""
 

@@ -43,13 +43,14 @@ class Rebuilt:
 
     def __init__(self, model: PathLike | Model, package: Package) -> None:
         self._manifest, self.kernels = package.manifest, Kernels()
+        self._fixed = {(knob, layer): option for knob, layer, option in package.manifest.choices}
         saved = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
         options = _options(package, isinstance(model, Model))
         self.imported = stages.import_model(model, package.manifest.simulator_id or "llvm", options, saved)
 
     @cached_property
     def planned(self) -> stages.Planned:
-        return stages.plan(stages.prepare(self.imported))
+        return stages.plan(stages.prepare(self.imported, self._fixed, by_cost=False))
 
     @cached_property
     def quantized(self) -> stages.Quantized:
@@ -57,9 +58,8 @@ class Rebuilt:
 
     @cached_property
     def lowered(self) -> stages.Lowered:
-        fixed = {(knob, layer): option for knob, layer, option in self._manifest.choices}
         # The recorded choices say where a head runs.
-        return stages.lower(self.quantized, fixed, stages.Placement(may_use_the_cpu=False))
+        return stages.lower(self.quantized, self._fixed, stages.Placement(may_use_the_cpu=False), by_cost=False)
 
     def complete_samples(self, given: Iterable[Sample], count: int) -> list[Sample]:
         """The first samples, with the state that they lack found by running them in order."""

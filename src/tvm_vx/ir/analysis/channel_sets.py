@@ -29,6 +29,11 @@ def is_depthwise(node: Node) -> bool:
     return node.is_a(ops.Conv2d) and 1 < node.as_(ops.Conv2d).groups == node.args[0].shape[1] == node.shape[1]
 
 
+def is_pointwise(node: Node) -> bool:
+    """Whether it is a convolution that mixes the channels of each pixel, and nothing else."""
+    return node.operator == ops.Conv2d() and node.args[1].shape[2:] == (1, 1)
+
+
 def moves_pixels(node: Node) -> bool:
     """Whether it copies or averages values inside each channel."""
     match node.operator:

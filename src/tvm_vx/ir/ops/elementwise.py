@@ -214,6 +214,26 @@ class HardSwish(Unary, op="hard_swish", relax="vx.hard_swish"):
         return relax.op.multiply(args[0], HardSigmoid(1 / 6, 0.5).in_stock_relax(args))
 
 
+class Mish(Unary, op="mish", relax="vx.mish"):
+    def formula(self, m: Math, x: Value) -> Value:
+        return x * m.tanh(Softplus().formula(m, x))
+
+    def in_stock_relax(self, args: Sequence[Expr]) -> Expr:
+        return relax.op.multiply(args[0], relax.op.tanh(Softplus().to_relax(args)))
+
+
+@dataclass(frozen=True)
+class Elu(Unary, op="elu", relax="vx.elu"):
+    alpha: float
+
+    def formula(self, m: Math, x: Value) -> Value:
+        return m.clip(x, 0, math.inf) + (m.exp(m.clip(x, -math.inf, 0)) * float(self.alpha) + float(-self.alpha))
+
+    def in_stock_relax(self, args: Sequence[Expr]) -> Expr:
+        power = relax.op.exp(Clip(-math.inf, 0.0).to_relax(args))
+        return relax.op.add(relax.op.nn.relu(args[0]), Linear(self.alpha, -self.alpha).in_stock_relax([power]))
+
+
 class Add(Broadcasting, op="add", relax="add"):
     def formula(self, m: Math, a: Value, b: Value) -> Value:
         return a + b

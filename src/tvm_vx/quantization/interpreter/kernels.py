@@ -31,7 +31,7 @@ _UFUNCS: dict[type[ops.Operator], Any] = {
     ops.Subtract: np.subtract,
 }
 # NumPy would go over these several times. They have few attributes or none, so few kernels are compiled.
-_FORMULAS = (ops.Erf, ops.Gating, ops.Gelu, ops.HardSigmoid, ops.HardSwish, ops.Relu, ops.Sigmoid, ops.Silu)
+_FORMULAS = (ops.Erf, ops.Gating, ops.Gelu, ops.HardSigmoid, ops.HardSwish, ops.Mish, ops.Relu, ops.Sigmoid, ops.Silu)
 _VIEWS = (ops.Flip, ops.Slice, ops.Transpose)
 
 

@@ -121,7 +121,7 @@ class PlanCosts:
         key = piece.layer if piece.layer in space.per_channel else piece.kind, precisions, sharing, choice
         if key not in self._known:
             graph = self._pipeline.finished(*self._alone(piece, decisions, choice), fallback="fp16")
-            self._known[key] = piece_cycles(graph, space.chip)
+            self._known[key] = piece_cycles(graph, space.chip).cautious
         return self._known[key]
 
     def _new_cycles(self, piece: _Piece, decisions: Decisions) -> float:

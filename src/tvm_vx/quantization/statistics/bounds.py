@@ -26,13 +26,13 @@ class Bounds(NamedTuple):
 UNBOUNDED = Bounds(-math.inf, math.inf)
 # Monotonic in each operand on either side of zero, so the extremes lie at the operands' ends or at zero.
 _MONOTONIC = (
-    *(ops.Abs, ops.Clip, ops.Convert, ops.Erf, ops.Exp, ops.HardSigmoid, ops.LeakyRelu),
+    *(ops.Abs, ops.Clip, ops.Convert, ops.Elu, ops.Erf, ops.Exp, ops.HardSigmoid, ops.LeakyRelu),
     *(ops.Linear, ops.Negative, ops.Relu, ops.Sigmoid, ops.Sign, ops.Softplus, ops.Square, ops.Tanh),
     *(ops.Add, ops.Maximum, ops.Minimum, ops.Multiply, ops.PRelu, ops.Subtract),
 )
 _SLACK = 2.0**-16
 _DIP = 0.375
-"""How far below zero HardSwish goes, and Swish and GELU do not."""
+"""How far below zero HardSwish goes, and Swish, Mish and GELU do not."""
 
 
 def _hull(values: Array | Sequence[float]) -> Bounds:
@@ -91,7 +91,7 @@ def _computed(node: Node, operands: Sequence[Bounds]) -> Bounds:
             return Bounds(0, 1)
         case ops.Sin() | ops.Cos():
             return Bounds(-1, 1)
-        case ops.Gelu() | ops.HardSwish() | ops.Silu():
+        case ops.Gelu() | ops.HardSwish() | ops.Mish() | ops.Silu():
             return Bounds(-_DIP if x.low < 0 else 0, max(x.high, 0))
         case ops.Log() | ops.Rsqrt() | ops.Sqrt():
             return _at_corners(operator, [_hull(np.maximum(x, 0))])

@@ -20,7 +20,7 @@ _EVERYTHING = (-math.inf, math.inf)
 # Past these, the result is within half a uint8 step of its limit.
 SATURATION: dict[type[ops.Operator], Range] = {ops.Sigmoid: (-6.25, 6.25), ops.Tanh: (-3.15, 3.15)}
 # Below these, the result is within 0.003 of zero.
-_FADED: dict[type[ops.Operator], float] = {ops.Silu: -8.0, ops.Gelu: -3.1}
+_FADED: dict[type[ops.Operator], float] = {ops.Silu: -8.0, ops.Mish: -8.0, ops.Gelu: -3.1}
 _BOUNDED: dict[type[ops.Operator], Range] = {
     ops.Sigmoid: (0.0, 1.0),
     ops.HardSigmoid: (0.0, 1.0),
@@ -72,7 +72,7 @@ def wanted_ranges(graph: Graph, saturating: bool, whole_ports: bool = True) -> d
             return -ramp.beta / ramp.alpha, (1 - ramp.beta) / ramp.alpha
         if user.is_a(ops.HardSwish):
             return -3.0, math.inf
-        if saturating and user.is_a(ops.Silu, ops.Gelu):
+        if saturating and user.is_a(*_FADED):
             return _FADED[type(user.operator)], math.inf
         return clip_limits(user) or (SATURATION.get(type(user.operator)) if saturating else None) or _EVERYTHING
 

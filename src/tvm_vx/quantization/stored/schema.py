@@ -46,6 +46,7 @@ class Graph(_Table):
     fuses_cells: bool
     parts_directions_once: bool = False
     directions: dict[str, Literal["apart", "joined"]] = {}
+    folds: dict[str, dict[str, str]] = {}
     onnx_forms: dict[str, Literal["definition", "relax"]] = {}
 
 

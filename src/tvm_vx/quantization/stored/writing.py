@@ -17,7 +17,7 @@ from tvm_vx.quantization.plan import (
     TensorPlan,
 )
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _HEADER = """\
 # A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
 # A precision is uint8, int16, fp16 or fp32. A layer's precision is that of its input and its weights.
@@ -48,7 +48,9 @@ def _base64(content: bytes) -> str:
 
 
 def _inline(table: Mapping[str, Any]) -> InlineTable:
-    (entry := tomlkit.inline_table()).update(table)
+    (entry := tomlkit.inline_table()).update(
+        {name: _inline(value) if isinstance(value, dict) else value for name, value in table.items()}
+    )
     return entry
 
 
