@@ -30,6 +30,7 @@ from tvm_vx.relay_passes.forms.lower_deconv import LowerDeconv
 from tvm_vx.relay_passes.forms.lower_dilation import LowerDilation
 from tvm_vx.relay_passes.forms.lower_strides import LowerStrides
 from tvm_vx.relay_passes.forms.split_kernels import SplitKernels
+from tvm_vx.relay_passes.forms.tile_channels import TileChannels
 from tvm_vx.relay_passes.forms.trim_kernels import TrimKernels
 from tvm_vx.relay_passes.forms.write_in_place import WriteInPlace
 from tvm_vx.relay_passes.quantize.balance import Balance
@@ -79,6 +80,7 @@ __all__ = [
     "SeparateOffsets",
     "Simplify",
     "SplitKernels",
+    "TileChannels",
     "TrimKernels",
     "UnrollRNN",
     "WriteInPlace",

@@ -138,6 +138,7 @@ def verify(
     min_sqnr: float = _FLOOR_DB,
     reset_state: bool = False,
     detections: str = "auto",
+    task: str = "auto",
     draw: PathLike | None = None,
     html: PathLike | None = None,
     threads: int | None = None,
@@ -149,7 +150,7 @@ def verify(
 ) -> Verification:
     """Compare a package with its source model in onnxruntime or LiteRT. The last six keywords are `Runner`'s.
 
-    A detector is judged by its detections, and by `min_sqnr` too only if that is given. `draw` is a folder for the
+    A model with a task is judged by its score, and by `min_sqnr` too only if that is given. `draw` is a folder for the
     photos with boxes or masks on them, and `html` a page with the worst of them.
     """
     destinations = Destinations([model, package, labels, *files_in(inputs)], force)
@@ -157,7 +158,7 @@ def verify(
     destinations.claim(driver_log)
     passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}
     with Runner(package, device, threads=threads, driver_log=driver_log, force=force, checks=False, **passed) as runner:
-        settings = Settings(device, labels, min_sqnr, reset_state, per_layer, detections, draw, html)
+        settings = Settings(device, labels, min_sqnr, reset_state, per_layer, detections, draw, html, task)
         return compare(model, runner, runner.batch(inputs), settings, destinations)
 
 

@@ -34,7 +34,7 @@ def _on_calibration(planned: Planned) -> Iterator[str]:
         )
     if outcome.shortfall:
         yield outcome.shortfall
-    elif outcome.accuracy.doubt and not outcome.detections:
+    elif outcome.accuracy.doubt and not outcome.scores:
         yield f"{outcome.accuracy.doubt}. Calibrate on more, and check with `vxc verify` on samples of your own."
 
 

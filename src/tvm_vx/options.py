@@ -12,11 +12,17 @@ from tvm_vx.files import PathLike
 from tvm_vx.runtime.inputs.samples import Data
 
 PRECISIONS = ("auto", "uint8", "int16", "fp16", "fp32")
+TASKS = ("auto", "values", "classify", "detect", "segment", "pose", "mask", "text", "tokens", "sound")
 CALIBRATION_METHODS = ("auto", "minmax", "percentile", "mse")
 
 
 class Unstated(float):
     """A default, where it matters whether the user gave the same number."""
+
+
+def check_choice(flag: str, value: str, known: Sequence[str]) -> None:
+    if value not in known:
+        raise InputError(f"{flag} '{value}' is unknown. {choices_hint(str(value), known)}")
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,8 @@ class Options:
     """The package takes this kind of frame in place of the model's image input."""
     detections: str = "auto"
     """The kind of detector, whose precision is then chosen by what it finds. "auto" needs photos to calibrate on."""
+    task: str = "auto"
+    """What the model is for. Its precision is then chosen by that task's score, unless `min_sqnr` is given."""
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -64,10 +72,10 @@ class Options:
     def __post_init__(self) -> None:
         for flag, value, known in (
             ("--precision", self.precision, PRECISIONS),
+            ("--task", self.task, TASKS),
             ("--calibration-method", self.calibration_method, CALIBRATION_METHODS),
         ):
-            if value not in known:
-                raise InputError(f"{flag} '{value}' is unknown. {choices_hint(str(value), known)}")
+            check_choice(flag, value, known)
         if not math.isfinite(self.min_sqnr):
             raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 30.")
         if self.quantization is not None and (self.calibration is not None or self.precision != "auto"):
@@ -101,3 +109,4 @@ class OptionKeywords(TypedDict, total=False):
     pad_value: int | None
     camera: str | None
     detections: str
+    task: str

@@ -118,6 +118,7 @@ def _form_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass
         passes.KeepCodes(),
         passes.ConvolveElementwise(choices),
         passes.WriteInPlace(choices),
+        passes.TileChannels(chip, choices),
         *_layer_passes(chip, choices, opt_level),
     ]
 

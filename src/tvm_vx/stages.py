@@ -92,7 +92,8 @@ class Imported:
             narrow_weights=level > 1,
             requantize=level > 0 and not options.keep_numbers,
             is_thorough=level > 2,
-            detecting=self.data.detecting,
+            task=self.data.task,
+            stated_task=None if options.task == "auto" else options.task,
         )
 
 

@@ -1,6 +1,5 @@
 """The driver's schedule, guessed from the NPU graph alone: which engine runs each call, and what crosses to DDR."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -114,10 +113,10 @@ def predicted_schedule(graph: Graph, chip: Chip) -> list[Block]:
     producers = {tensor: call for call in graph.operations for tensor in call.outputs}
     engines = [_engine(call, chip, producers) for call in graph.operations]
     residence, blocks = Residence(graph, engines, board_of(chip.name).sram_bytes), []
-    stored = functools.cache(_stored_bytes)
+    stored = {x: _stored_bytes(x) for x in {x for call in graph.operations for x in call.inputs} if x.data is not None}
 
     def moved(tensor: Tensor) -> float:
-        return residence.ddr_bytes(tensor) if tensor.data is None else stored(tensor)
+        return residence.ddr_bytes(tensor) if tensor.data is None else stored[tensor]
 
     for at, (call, chosen) in enumerate(zip(graph.operations, engines)):
         multiplies = call.call in (*CONVOLUTIONS, "Matmul")

@@ -12,7 +12,8 @@ import numpy as np
 
 from tvm_vx.target.cost.graph import MOVES, Graph, Tensor, buffers, is_view
 
-_TILES_FOR_EACH_SRAM = 1.5
+# The driver often fails to find room for a chain's tiles, and then leaves the whole chain in DDR.
+_TILES_FOR_EACH_SRAM, _SHARE_LEFT_BY_TILING = 1.0, 0.4
 # What a piece's operands and results meet outside it is unknown. A large one goes to DDR about half of the time,
 # and always if a call in the piece ends a chain, which makes the call on its other side pay too.
 _LARGE, _MIDDLING = 1 / 2, 1 / 6
@@ -71,7 +72,7 @@ class Residence:
                 chains[uses[1]] = [*chains.pop(uses[0], []), place]
         for links in chains.values():
             if max(place.byte_size for place in links) > self._sram:
-                self._shares |= dict.fromkeys(links, 0.0)
+                self._shares |= dict.fromkeys(links, _SHARE_LEFT_BY_TILING)
                 tiles = math.ceil(_TILES_FOR_EACH_SRAM * sum(place.byte_size for place in links) / self._sram)
                 for at in (at for place in links for at in self._uses[place]):
                     self.tiles[at] = tiles

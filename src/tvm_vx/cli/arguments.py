@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from tvm_vx.cli.values import listed, numbers
-from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, Options
+from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, TASKS, Options
 from tvm_vx.package.cameras import CAMERAS
 from tvm_vx.package.preprocessing import CHANNEL_ORDERS, FITS, PAD_VALUE
 
@@ -43,7 +43,9 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _detections_flag(command: argparse.ArgumentParser) -> None:
+def _task_flags(command: argparse.ArgumentParser) -> None:
+    tasks = f"{', '.join(TASKS[1:])}; by default, told from the graph where that is plain"
+    command.add_argument("--task", default="auto", metavar="KIND", help=f"judge by this task's score: {tasks}")
     kinds = "yolov5, yolov8, yolox, ssd or none; by default, told from the outputs' shape"
     command.add_argument("--detections", default="auto", metavar="KIND", help=f"judge by what is detected: {kinds}")
 
@@ -78,7 +80,7 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--fit", choices=FITS, help="how a photo gets the model's size (default: stretch)")
     add("--pad-value", type=int, metavar="N", help=f"letterbox fill (default: {PAD_VALUE})")
     add("--camera", choices=CAMERAS, help="the package takes these bytes, and the NPU preprocesses them")
-    _detections_flag(command)
+    _task_flags(command)
     add(
         "--calibration-method",
         choices=CALIBRATION_METHODS,
@@ -205,7 +207,7 @@ def parser() -> argparse.ArgumentParser:
     _running_flags(verifying, inputs_required=True)
     add = verifying.add_argument
     add("--labels", metavar="FILE", help="an .npy of class numbers, for top-1")
-    _detections_flag(verifying)
+    _task_flags(verifying)
     add("--draw", metavar="FOLDER", help="write each photo with the source's boxes or mask, and ours")
     add("--html", metavar="FILE", help="write a page with the verdict and the worst photos")
     add("--per-layer", action="store_true", help="show each layer's own and accumulated error")

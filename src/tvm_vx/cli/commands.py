@@ -215,7 +215,7 @@ def verify_command(arguments: Namespace) -> int:
     destinations = Destinations([arguments.package], arguments.force)
     destinations.claim(arguments.html)
     destinations.claim(arguments.driver_log)
-    names = "device", "labels", "per_layer", "min_sqnr", "reset_state", "detections", "draw", "html"
+    names = "device", "labels", "per_layer", "min_sqnr", "reset_state", "detections", "task", "draw", "html"
     settings = _given(arguments, *names) | _runner_options(arguments)
     result = tvm_vx.verify(arguments.model, _package(arguments), arguments.inputs, **settings)
     if arguments.json:

@@ -85,7 +85,9 @@ def _calibration(planned: Planned) -> Calibration | None:
         set_aside=outcome.accuracy.set_aside,
         doubt=outcome.accuracy.doubt,
         detections=asdict(outcome.detections) if outcome.detections else None,
-        task_score=outcome.task_score,
+        task_score=outcome.scores[0].score if outcome.scores else None,
+        task=outcome.plan.task,
+        scores=[asdict(score) for score in outcome.scores],
     )
 
 

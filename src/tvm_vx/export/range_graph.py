@@ -72,6 +72,7 @@ def range_graph(final: Graph, real: Graph, plan: Plan, store: WeightStore) -> by
         "graph": graph_to_json(final, store.place),
         "meant_cuts": [[key, *map(str, ends)] for key, ends in _meant_cuts(real, plan).items()],
         "input_levels": plan.input_levels,
+        "task": plan.task,
         "detector": plan.detector,
     }
     return gzip.compress(json.dumps(content).encode(), 6, mtime=0)

@@ -101,6 +101,8 @@ class Calibration:
     doubt: Optional[str] = None
     detections: Optional[dict[str, Any]] = None
     task_score: Optional[float] = None
+    task: Optional[str] = None
+    scores: list[dict[str, Any]] = field(default_factory=list)
 
 
 class StoredEstimate(TypedDict):

@@ -99,6 +99,8 @@ class Plan:
     arrangement: Arrangement = field(default_factory=Arrangement)
     input_levels: dict[str, tuple[float, float]] = field(default_factory=dict)
     """The root mean square of each real input, in the quietest calibration sample and in the loudest."""
+    task: str | None = field(default=None, compare=False)
+    """What it was chosen by."""
     detector: str | None = field(default=None, compare=False)
     """The kind of detector, if the plan was chosen by what that finds."""
     made_for: Provenance | None = field(default=None, compare=False)

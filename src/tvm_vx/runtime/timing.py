@@ -54,8 +54,10 @@ def compile_summary(package: Package) -> str | None:
     """Without an NPU there is no estimate, and without calibration no accuracy."""
     estimate, calibration = package.manifest.estimate, package.manifest.calibration
     accuracy = f"{_decibels(calibration.sqnr_db)} on calibration samples" if calibration else ""
-    if calibration and (found := calibration.detections):
-        accuracy = f"AP50-95 of {calibration.task_score:.3f} on {found['source']} detections in the calibration samples"
+    if calibration and calibration.scores:
+        scores = " and ".join(f"{each['metric']} of {each['score']:.3f}" for each in calibration.scores)
+        found = f"{calibration.detections['source']} detections in the " if calibration.detections else ""
+        accuracy = f"{scores} on {found}calibration samples"
     elif calibration and not calibration.reached:
         accuracy += f" (BELOW THE TARGET of {calibration.min_sqnr:g} dB, at {printable(calibration.worst_part)})"
     elif calibration and calibration.doubt:

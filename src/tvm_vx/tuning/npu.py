@@ -127,7 +127,7 @@ class NpuTuner:
         form = self._form(self._best)
         for change in _OTHER_GOALS if form.planner and self._imported.goal.precision == "auto" else ():
             assert form.planner is not None and form.outcome is not None
-            if form.outcome.detections:  # Its precision has been searched by what it finds.
+            if form.outcome.scores:  # Its precision has been searched by its task.
                 break
             outcome = form.planner.plan(replace(self._imported.goal, **change))
             if not outcome.shortfall and outcome.plan != form.plan:

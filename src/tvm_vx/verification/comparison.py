@@ -15,13 +15,16 @@ from tvm_vx.errors import AccuracyError, InputError
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import Model
+from tvm_vx.options import TASKS, check_choice
 from tvm_vx.package.archive import Package
 from tvm_vx.pages import render_page
 from tvm_vx.progress import progress
 from tvm_vx.runtime.inputs.photos import Photos
 from tvm_vx.runtime.inputs.samples import Batch, Sample, read_arrays
 from tvm_vx.runtime.runner import Runner
+from tvm_vx.tasks import best_class
 from tvm_vx.tasks.detect.heads import check_kind
+from tvm_vx.tasks.recognition import OF_OBJECTS
 from tvm_vx.verification.layers.errors import layer_errors
 from tvm_vx.verification.layers.quantized_layers import check_layers
 from tvm_vx.verification.measure.decisions import OverHalf
@@ -54,6 +57,7 @@ class Settings:
     detections: str
     draw: PathLike | None
     html: PathLike | None
+    task: str = "auto"
 
 
 def _labels(given: PathLike | Array, count: int) -> Array:
@@ -95,14 +99,20 @@ def _in_runs(
     next(results, None)  # Ends the progress bar.
 
 
-def _detector_kind(asked: str, source: Source, rebuilt: Rebuilt) -> str:
+def _task_name(asked: str, rebuilt: Rebuilt) -> str:
+    """Unless one is asked for, the task that the package's precisions were chosen by."""
+    recorded = rebuilt.imported.saved.plan.task if rebuilt.imported.saved else None
+    return recorded if asked == "auto" and recorded else asked
+
+
+def _detector_kind(asked: str, source: Source, rebuilt: Rebuilt, task: str) -> str:
     """Arrays may be anything, so only photos, or a package that was calibrated as a detector, are read as one."""
     calibration, saved = source.package.manifest.calibration, rebuilt.imported.saved
     if calibration and calibration.detections:
         recorded = calibration.detections["kind"]
     else:
         recorded = saved.plan.detector if saved else None
-    if asked != "auto" or (isinstance(source.batch, Photos) and not recorded):
+    if asked != "auto" or ((isinstance(source.batch, Photos) or task in OF_OBJECTS) and not recorded):
         return asked
     return recorded if recorded and recorded != "rows" else "none"
 
@@ -137,7 +147,9 @@ def _add_classes(result: Verification, compared: OutputComparison, labels: Array
     result.top1 = None if labels is None else compared.classes.right(labels)
     # Scores that are each a yes or a no, such as a mask's, have no best class unless labels say so.
     is_ranked = labels is not None or all(part.name != OverHalf.name for part in result.outputs[0].parts)
-    result.agreement = compared.classes.agreement if is_ranked and not result.detections else None
+    result.agreement = (
+        compared.classes.agreement if is_ranked and result.task_name in ("values", *best_class.NAMES) else None
+    )
 
 
 def _add_layers(result: Verification, rebuilt: Rebuilt, batch: Batch) -> None:
@@ -157,6 +169,7 @@ def compare(
 ) -> Verification:
     package, labels = runner.package, None if settings.labels is None else _labels(settings.labels, batch.count)
     check_kind(settings.detections)
+    check_choice("--task", settings.task, TASKS)
     gallery = _gallery(package, batch, settings, destinations)
     # PyTorch's program comes from the import. Any other runtime goes first, and says best if the file is another's.
     rebuilt = Rebuilt(model, package) if package.manifest.model.format == "pytorch" else None
@@ -169,8 +182,9 @@ def compare(
     if rebuilt.imported.is_quantized:
         sides += source.other_kernel_sets(runtime)
 
-    kind = _detector_kind(settings.detections, source, rebuilt)
-    compared = OutputComparison(package, rebuilt.imported.model, kind, gallery)
+    task = _task_name(settings.task, rebuilt)
+    kind = _detector_kind(settings.detections, source, rebuilt, task)
+    compared = OutputComparison(package, rebuilt.imported.model, task, kind, gallery)
     for results in _in_runs(source, runner, rebuilt, sides, settings.device):
         compared.add(results)
 
@@ -178,6 +192,8 @@ def compare(
     verdict = verdict_on(compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings.device))
     result = Verification(runtime.name, settings.device, batch.count, float(floor), verdict.outputs)
     result.detections, result.layer_check = verdict.detections, verdict.layer_check
+    result.scores = verdict.scores
+    result.task_name = compared.task_name if result.all_scores else "sound" if task == "sound" else "values"
     result.saturation = None if result.passed else _saturation(source)
     _add_classes(result, compared, labels)
     if settings.per_layer:

@@ -12,12 +12,16 @@ from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.package.archive import Package
 from tvm_vx.package.preprocessing import image_input
 from tvm_vx.runtime.inputs.samples import Sample
+from tvm_vx.tasks.detect.candidates import Candidates
 from tvm_vx.tasks.detect.heads import Detector, Listing, listing, recognise
+from tvm_vx.tasks.detect.objects import Detect
+from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values, unsuited
+from tvm_vx.tasks.task import Task
 from tvm_vx.verification import tallies
 from tvm_vx.verification.measure.levels import band_name
 from tvm_vx.verification.measure.parts import Measure, PartAccuracy
 from tvm_vx.verification.measure.readings import readings
-from tvm_vx.verification.result import DetectionVerdict
+from tvm_vx.verification.result import DetectionVerdict, ScoreVerdict
 
 if TYPE_CHECKING:
     from tvm_vx.verification.gallery import Gallery
@@ -44,19 +48,21 @@ class ComparedPart:
     spread: float | None
     """How far the source runtime's kernel sets agree with each other."""
     is_spared: bool = False
-    """It holds a head's raw values, of which only the detections count."""
+    """Only the task's score of it counts."""
 
 
-def _image_size(package: Package) -> tuple[int, int]:
+def _image_size(package: Package) -> tuple[int, int] | None:
     port = image_input(package.inputs)
     has_image = package.manifest.preprocessing or (port and port.shape[0] == 1)
-    return package.preprocessing.size if has_image else (1, 1)
+    return package.preprocessing.size if has_image else None
 
 
 class OutputComparison:
-    def __init__(self, package: Package, model: Model, kind: str, gallery: "Gallery | None") -> None:
+    def __init__(self, package: Package, model: Model, task: str, kind: str, gallery: "Gallery | None") -> None:
         """`kind` is that of the detector."""
-        self._package, self._ports, self._kind, self._gallery = package, package.outputs, kind, gallery
+        self._ports, self._gallery, self._nodes = package.outputs, gallery, model.graph.outputs
+        self._wanted = Wanted(task, kind if task in ("auto", *OF_OBJECTS) else "none", _image_size(package))
+        self._scores: tallies.Scores | None = None
         self._readings = readings(model.graph, model.feeds.values())[: len(self._ports)]
         after_suppression = postprocessing(model.graph)
         self._listed = {
@@ -76,18 +82,32 @@ class OutputComparison:
         return [port.real(values) for port, values in zip(self._ports, outputs)]
 
     def _start(self, first: Sequence[SampleResults]) -> None:
-        expected, size = [self._real(each.sides[_SOURCE]) for each in first], _image_size(self._package)
+        expected, size = [self._real(each.sides[_SOURCE]) for each in first], self._wanted.size or (1, 1)
         self._parts = [tallies.Parts() for _ in first[0].sides[_PACKAGE:]]
         if self._listed:
             self._detector = listing(expected, self._listed, size)
         else:
-            self._detector = recognise(self._kind, expected, size)
+            self._detector = recognise(self._wanted.detections, expected, size)
         self._detections = tallies.Detections(self._detector) if self._detector else None
+        if task := self._task(expected):
+            self._scores = None if type(task) is Detect else tallies.Scores(task)
         for at, port in enumerate(self._ports):
             if port.length and at not in self._unmeasured:
                 raise InputError(
                     f"verify cannot line up the rows of '{port.name}'. Compile with a --cut-after before it."
                 )
+
+    def _task(self, expected: Outputs) -> Task | None:
+        if isinstance(self._detector, Candidates):
+            return of_head(self._detector, self._wanted, expected)
+        if self._detector is None and self._wanted.task in OF_OBJECTS:
+            raise unsuited(self._wanted.task, expected)
+        return None if self._detector else of_values(self._wanted, self._nodes, expected)
+
+    @property
+    def task_name(self) -> str:
+        """Where any score is given."""
+        return self._scores.task.name if self._scores else "detect"
 
     @property
     def _unmeasured(self) -> Sequence[int]:
@@ -105,6 +125,8 @@ class OutputComparison:
         firsts = [sides[_SOURCE][0], sides[_PACKAGE][0]]
         self.classes.add(*firsts)
         found = self._detections.add(sides) if self._detections else []
+        if self._scores:
+            self._scores.add(sides)
         if self._gallery:
             self._gallery.add(self._seen, sample, firsts, found, 0 if found else sqnr_db(*firsts))
         self._seen += 1
@@ -130,20 +152,26 @@ class OutputComparison:
             return None if found.passed else found
         return found
 
-    def _extras(self) -> list[ComparedPart]:
+    def scores(self) -> list[ScoreVerdict]:
+        finds_nothing = self._detections and not self._detections.has_labels
+        return self._scores.verdicts() if self._scores and not finds_nothing else []
+
+    def _extras(self, is_spared: bool) -> list[ComparedPart]:
         """What detections have beside their boxes and scores."""
         if not (self._detector and self._detections):
             return []
         at, parts = self._detector.outputs[0], []
         for (name, ours), *of_kernel_sets in zip(*self._detections.extras()):
             spread = min((sqnr for _, sqnr in of_kernel_sets), default=None)
-            parts.append(ComparedPart(at, PartAccuracy(self._ports[at].name, name, ours), spread))
+            parts.append(ComparedPart(at, PartAccuracy(self._ports[at].name, name, ours), spread, is_spared))
         return parts
 
-    def parts(self, spares_the_head: bool) -> list[ComparedPart]:
-        spared = self._detector.outputs if self._detector and spares_the_head else []
+    def parts(self, by_task: bool) -> list[ComparedPart]:
+        """`by_task` spares what the task's scores judge."""
+        replaced = self._scores.task.replaces if self._scores else self._detector.outputs if self._detector else []
+        spared = replaced if by_task else []
         parts = []
         for (at, ours), *of_kernel_sets in zip(*(each.figures() for each in self._parts)):
             spread = min((part.sqnr_db for _, part in of_kernel_sets), default=None)
             parts.append(ComparedPart(at, ours, spread, is_spared=at in spared))
-        return [*parts, *self._extras()]
+        return [*parts, *self._extras(is_spared=by_task and self._scores is not None)]

@@ -69,6 +69,18 @@ class DetectionVerdict(DetectionCount):
     """For a quantized model, how many its own runtime's other kernel sets lose and invent."""
 
 
+@dataclass(frozen=True)
+class ScoreVerdict:
+    """A task's score, other than that of the detections."""
+
+    metric: str
+    score: float
+    floor: float
+    passed: bool
+    source_score: float | None = None
+    """For a quantized model, the least that its own runtime's other kernel sets score."""
+
+
 @dataclass
 class Verification:
     runtime: str
@@ -88,13 +100,24 @@ class Verification:
     """For a classifier, how often the source's best class is the package's best ("top1") or among its five ("top5")."""
     saturation: str | None = None
     """Where it fails: what `run` says of a sample that leaves the calibrated ranges."""
+    task_name: str = "values"
+    scores: Sequence[ScoreVerdict] = ()
+
+    @property
+    def all_scores(self) -> list[ScoreVerdict]:
+        """The first one leads."""
+        found = self.detections
+        return [
+            *([ScoreVerdict(METRIC, found.score, FLOOR, found.passed, found.source_score)] if found else []),
+            *self.scores,
+        ]
 
     @property
     def task(self) -> dict[str, Any]:
-        if self.detections:
-            return {"name": "detect", "metric": METRIC, "score": self.detections.score, "floor": FLOOR}
+        for first in self.all_scores[:1]:
+            return {"name": self.task_name, "metric": first.metric, "score": first.score, "floor": first.floor}
         worst = min(output.sqnr_db for output in self.outputs)
-        return {"name": "values", "metric": "SQNR dB", "score": worst, "floor": self.min_sqnr}
+        return {"name": self.task_name, "metric": "SQNR dB", "score": worst, "floor": self.min_sqnr}
 
     @property
     def sqnr_db(self) -> float:
@@ -103,8 +126,8 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        finds = self.detections is None or self.detections.passed
-        return finds and all(part.passed for output in self.outputs for part in output.parts)
+        scores_enough = all(each.passed for each in self.all_scores)
+        return scores_enough and all(part.passed for output in self.outputs for part in output.parts)
 
     def to_json(self) -> dict[str, Any]:
         return {"passed": self.passed, "sqnr_db": self.sqnr_db, "task": self.task, **asdict(self)}

@@ -4,17 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from tvm_vx.formats import Array, decibels, sqnr_db
 from tvm_vx.package.ports import Port
 from tvm_vx.tasks.detect.average_precision import FLOOR, LABEL_SCORE, LEAST_SCORE, SUPPRESSION, average_precision
+from tvm_vx.tasks.detect.candidates import Found
 from tvm_vx.tasks.detect.detections import CONFIDENT, FAINT, DetectionCount, partners
 from tvm_vx.tasks.detect.extras import Extras
-from tvm_vx.tasks.detect.heads import Detector, Found, Listing
+from tvm_vx.tasks.detect.heads import Detector, Listing
+from tvm_vx.tasks.detect.objects import Detect
+from tvm_vx.tasks.task import Task
 from tvm_vx.verification.measure.parts import Measure, PartAccuracy
-from tvm_vx.verification.result import DetectionVerdict
+from tvm_vx.verification.result import DetectionVerdict, ScoreVerdict
 
 _TOP = 5
 # Below this, rows that suppression lists are noise in any model.
@@ -160,3 +164,21 @@ class Detections:
             typical = np.median(noises, 0) * len(noises) if self._is_listing and noises.size else noises.sum(0)
             sides.append([(name, decibels(*each)) for name, *each in zip(judge.names, judge.signals, typical)])
         return sides
+
+
+class Scores:
+    def __init__(self, task: Task) -> None:
+        self.task, self._results = task, list[list[Any]]()
+
+    def add(self, sides: Sequence[Sequence[Array]]) -> None:
+        """As `Detections.add` takes them."""
+        self._results.append([self.task.result(each) for each in sides])
+
+    def verdicts(self) -> list[ScoreVerdict]:
+        """Without the score of a detector's boxes, which `Detections` has."""
+        theirs, *others = zip(*self._results)
+        found = [
+            ScoreVerdict(ours.metric, ours.score, ours.floor, ours.passed, min((x.score for x in own), default=None))
+            for ours, *own in zip(*(self.task.scores(list(zip(theirs, each))) for each in others))
+        ]
+        return found[isinstance(self.task, Detect) :]

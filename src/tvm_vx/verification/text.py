@@ -1,6 +1,6 @@
 """What `verify` found, as text for a terminal."""
 
-from tvm_vx.tasks.detect.average_precision import FLOOR, METRIC
+from tvm_vx.tasks import best_class
 from tvm_vx.terminal import print_table, printable
 from tvm_vx.verification.result import Verification
 
@@ -20,6 +20,10 @@ def _print_parts(result: Verification) -> None:
         print_table(list(shown), zip(*shown.values()))
 
 
+def _judged(result: Verification) -> str:
+    return "detections" if result.detections else "masks" if result.task_name == "mask" else "classes"
+
+
 def _verdict(result: Verification) -> str:
     check, target = result.layer_check, f"{result.min_sqnr:g} dB"
     if result.passed and check:
@@ -27,23 +31,22 @@ def _verdict(result: Verification) -> str:
             f"PASS: what is below its floor is about as close as {result.runtime}'s kernel sets are to each other, "
             f"and all {check.checked} layers are right"
         )
-    if result.passed and result.detections:
-        return (
-            f"PASS: {METRIC} against the source's detections is {result.detections.score:.3f}, and the floor is {FLOOR}"
+    if result.passed and (scores := result.all_scores):
+        found = (
+            f"{x.metric} against the source's {_judged(result)} is {x.score:.3f}, and the floor is {x.floor}"
+            for x in scores
         )
-    if result.detections and not result.detections.passed:
-        found = f"FAIL: {METRIC} against the source's detections is {result.detections.score:.3f}, below {FLOOR}"
-        return (
-            f"{found}; {check.complaint}."
-            if check
-            else f"{found}. --draw shows them; --min-sqnr at compile buys accuracy."
-        )
+        return f"PASS: {'; '.join(found)}"
+    for low in (each for each in result.all_scores if not each.passed):
+        said = f"FAIL: {low.metric} against the source's {_judged(result)} is {low.score:.3f}, below {low.floor}"
+        shown = "--per-layer shows where" if result.task_name in best_class.NAMES else "--draw shows them"
+        return f"{said}; {check.complaint}." if check else f"{said}. {shown}; --min-sqnr at compile buys accuracy."
     if result.passed:
         return f"PASS: every part of every output reaches {target}"
     failed = [(part, output) for output in result.outputs for part in output.parts if not part.passed]
     part, output = min(failed, key=lambda pair: pair[0].sqnr_db)
-    found = f"FAIL: '{output.name}' {part.name} has {part.sqnr_db:.1f} dB, below {target}"
-    return f"{found}, and {check.complaint}." if check else f"{found}. --per-layer shows where accuracy is lost."
+    said = f"FAIL: '{output.name}' {part.name} has {part.sqnr_db:.1f} dB, below {target}"
+    return f"{said}, and {check.complaint}." if check else f"{said}. --per-layer shows where accuracy is lost."
 
 
 def _findings(result: Verification) -> list[str]:
@@ -60,9 +63,10 @@ def _findings(result: Verification) -> list[str]:
             found.source_misses is not None
         )
         lines.append(f"Detections ({found.kind}, scoring {found.confident:.2g} or more): {found}{drift}{own}")
-        if found.source_score is not None:
+    for each in result.all_scores:
+        if each.source_score is not None:
             lines.append(
-                f"{METRIC}: {found.score:.3f}, and {found.source_score:.3f} for {result.runtime} against itself"
+                f"{each.metric}: {each.score:.3f}, and {each.source_score:.3f} for {result.runtime} against itself"
             )
     lines += [result.saturation] if result.saturation else []
     return lines
@@ -74,6 +78,8 @@ def summary(result: Verification) -> list[str]:
 
 def print_verification(result: Verification) -> None:
     print(f"{result.samples} sample(s) on {result.device} against {result.runtime}")
+    if result.all_scores:
+        print(f"Task {result.task_name}: " + ", ".join(f"{each.metric} {each.score:.3f}" for each in result.all_scores))
     _print_parts(result)
     for line in _findings(result):
         print(printable(line))

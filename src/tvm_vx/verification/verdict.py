@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from tvm_vx.options import Unstated
 from tvm_vx.package.ports import Port
 from tvm_vx.tasks.detect import average_precision
+from tvm_vx.tasks.task import Score
 from tvm_vx.verification.outputs import ComparedPart, OutputComparison
-from tvm_vx.verification.result import DetectionVerdict, LayerCheck, OutputAccuracy, PartVerdict
+from tvm_vx.verification.result import DetectionVerdict, LayerCheck, OutputAccuracy, PartVerdict, ScoreVerdict
 
 # Two results that each round in their own way differ by chance, and by this much more on a few samples.
 _ABOUT_AS_CLOSE_DB = 6.0
@@ -17,6 +18,7 @@ _ABOUT_AS_CLOSE_DB = 6.0
 class Verdict:
     outputs: list[OutputAccuracy]
     detections: DetectionVerdict | None
+    scores: list[ScoreVerdict]
     layer_check: LayerCheck | None
 
 
@@ -30,10 +32,10 @@ def _is_about_as_close(part: ComparedPart, parts: Sequence[ComparedPart]) -> boo
     return bool(known) and part.accuracy.sqnr_db >= min(known) - _ABOUT_AS_CLOSE_DB
 
 
-def _finds_about_as_much(found: DetectionVerdict) -> bool:
-    if found.source_score is None:
+def _scores_about_as_much(score: float, source_score: float | None, floor: float) -> bool:
+    if source_score is None:
         return False
-    ours, theirs = map(average_precision.as_decibels, (found.score, found.source_score))
+    ours, theirs = (Score("", each, floor).decibels for each in (score, source_score))
     return ours >= theirs - _ABOUT_AS_CLOSE_DB
 
 
@@ -46,19 +48,21 @@ def verdict_on(
     compared: OutputComparison, ports: Sequence[Port], floor: float, check_layers: Callable[[], LayerCheck]
 ) -> Verdict:
     """A quantized model that falls short only as its own runtime does is judged by its layers."""
-    detections = compared.detections()
-    parts = compared.parts(spares_the_head=bool(detections) and isinstance(floor, Unstated))
+    detections, scores = compared.detections(), compared.scores()
+    parts = compared.parts(by_task=bool(detections or scores) and isinstance(floor, Unstated))
     low = [each for each in parts if each.accuracy.sqnr_db < floor and not each.is_spared]
     excuses = [_is_about_as_close(each, parts) for each in low]
     if detections and not detections.passed:
-        excuses.append(_finds_about_as_much(detections))
+        excuses.append(_scores_about_as_much(detections.score, detections.source_score, average_precision.FLOOR))
+    excuses += [_scores_about_as_much(each.score, each.source_score, each.floor) for each in scores if not each.passed]
     layer_check = check_layers() if excuses and all(excuses) else None
     if layer_check and layer_check.complaint is None:
         low, detections = [], replace(detections, passed=True) if detections else None
+        scores = [replace(each, passed=True) for each in scores]
 
     outputs = []
     for at, (port, whole) in enumerate(zip(ports, compared.wholes)):
         verdicts = [_part_verdict(each, each not in low) for each in parts if each.output == at]
         worst = min((part.sqnr_db for part in verdicts), default=whole.overall.total)
         outputs.append(OutputAccuracy(port.name, worst, whole.largest_error, whole.overall.total, verdicts))
-    return Verdict(outputs, detections, layer_check)
+    return Verdict(outputs, detections, scores, layer_check)

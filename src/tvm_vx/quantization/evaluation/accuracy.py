@@ -1,5 +1,6 @@
 """From a plan's errors on the calibration samples to one figure, and how far that figure can be trusted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tvm_vx.formats import FLOOR_DB, PLENTY_DB, Array, decibels
 from tvm_vx.quantization.evaluation.evaluator import Errors, Noise, PlanEvaluator
-from tvm_vx.tasks.detect.average_precision import as_decibels
+from tvm_vx.tasks.task import Score
 from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB, PartAccuracy
 
 # Accuracy is only given away if the target holds on every run of this many samples, and on a classifier's logits.
@@ -27,7 +28,7 @@ class AccuracyResult:
     """Why other samples may well give less."""
     pooled: PartAccuracy
     """The worst part as `verify` would find it on all the samples."""
-    task_score: float | None = None
+    scores: Sequence[Score] = ()
 
     @property
     def sqnr_db(self) -> float:
@@ -58,16 +59,20 @@ def _db(noise: Array) -> float:
 
 
 class Scale:
-    def __init__(self, judge: PlanEvaluator, outputs: int) -> None:
-        """Past the model's `outputs` come the logits that are only watched."""
-        self._judge, self._outputs = judge, outputs
+    def __init__(self, judge: PlanEvaluator, outputs: int, with_logits: bool = False) -> None:
+        """Past the model's `outputs` come the logits, which are only watched unless `with_logits` is set."""
+        self._judge, self._outputs, self._with_logits = judge, outputs, with_logits
 
     def _sets(self, errors: Errors, watched: bool = False) -> list[_Set]:
         """The samples that set no range, all samples, the stream, and those that are judged apart."""
         judge = self._judge
 
         def counted(noise: Array, measure: Noise, is_made_up: bool = False) -> _Set:
-            return _Set(noise if watched else noise[:, : (measure.owners < self._outputs).sum()], measure, is_made_up)
+            return _Set(
+                noise if watched or self._with_logits else noise[:, : (measure.owners < self._outputs).sum()],
+                measure,
+                is_made_up,
+            )
 
         sets = [counted(errors.alone[: judge.set_aside or None], judge.measure), counted(errors.alone, judge.measure)]
         if errors.streamed is not None and judge.stream_measure:
@@ -81,9 +86,13 @@ class Scale:
         for first in range(0, len(whole.noise) - _BLOCK + 1, _BLOCK) if strict else ():
             sets.append(_Set(whole.noise[first : first + _BLOCK], whole.measure))
         margins = [each.margin(target) for each in sets]
-        if errors.task_score is not None:
-            margins.append(as_decibels(errors.task_score) - min(target, WELL_ABOVE_THE_FLOOR_DB))
+        margins += [score.decibels - min(target, WELL_ABOVE_THE_FLOOR_DB) for score in errors.scores]
+        margins += [score.decibels - min(target, FLOOR_DB) for score in errors.other_scores]
         return target + min(margins)
+
+    def has_its_values(self, errors: Errors, target: float) -> bool:
+        """Whether every part that is judged by its values has what is asked of it."""
+        return all(each.margin(target) >= 0 for each in self._sets(errors) if not each.is_made_up)
 
     def _doubt(self, alone: Array, sqnr_db: float) -> str | None:
         aside = self._judge.set_aside
@@ -109,4 +118,4 @@ class Scale:
         worst, at = min(parts, key=lambda pair: pair[0].sqnr_db)
         pooled = min((each.worst for each in sets[1:] if not each.is_made_up), key=lambda part: part.sqnr_db)
         streamed, doubt = at == 2 and errors.streamed is not None, self._doubt(sets[1].noise, worst.sqnr_db)
-        return AccuracyResult(worst, streamed, self._judge.set_aside, doubt, pooled, errors.task_score)
+        return AccuracyResult(worst, streamed, self._judge.set_aside, doubt, pooled, errors.scores)

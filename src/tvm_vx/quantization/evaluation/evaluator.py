@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from tvm_vx.parallel import in_two_halves
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.statistics.observation import Numbered, Observed, SampleGroup
 from tvm_vx.runtime.inputs.samples import Sample
-from tvm_vx.tasks.detect.heads import Found
-from tvm_vx.tasks.detect.measure import DetectorMeasure
+from tvm_vx.tasks.measure import TaskMeasure
+from tvm_vx.tasks.task import Score
 from tvm_vx.verification.measure.parts import PartAccuracy
 
 # Work is counted in multiply-accumulates, so that the same model always gets the same plan.
@@ -39,7 +39,10 @@ class Errors:
     """Where the samples run in a row, each on the state that the last one left."""
     apart: Sequence[Array] = ()
     """For each group of samples that is judged apart."""
-    task_score: float | None = None
+    scores: Sequence[Score] = ()
+    """A task's, on the samples as they were given."""
+    other_scores: Sequence[Score] = ()
+    """On the stream, and on the groups that are judged apart."""
 
 
 class Noise(Protocol):
@@ -60,11 +63,22 @@ MeasureOf = Callable[[Sequence[Sequence[Array]], SampleGroup | None], Noise]
 
 
 Run = Callable[[Sample], Sequence[Array]]
+_Judged = tuple[Array, Any]
+"""One sample's noise, and its task's result."""
 
 
-def _in_parts(rows: Sequence[Array], lengths: Sequence[int]) -> Iterator[Sequence[Array]]:
+def _in_parts(rows: Sequence[_Judged], lengths: Sequence[int]) -> Iterator[Sequence[_Judged]]:
     for end, length in zip(itertools.accumulate(lengths), lengths):
         yield rows[end - length : end]
+
+
+def _judged(measure: Noise, at: int, outputs: Sequence[Array]) -> _Judged:
+    return measure.noise(at, outputs), measure.result(outputs) if isinstance(measure, TaskMeasure) else None
+
+
+def _summed(measure: Noise, judged: Sequence[_Judged]) -> tuple[Array, list[Score]]:
+    noises, results = zip(*judged)
+    return np.array(noises), measure.scores(results) if isinstance(measure, TaskMeasure) else []
 
 
 def work_of(graph: Graph) -> int:
@@ -142,25 +156,26 @@ class PlanEvaluator:
             state.advance(outputs)
             yield sample, outputs
 
-    def _streamed_noise(self, interpreter: Interpreter) -> Array | None:
+    def _streamed(self, interpreter: Interpreter) -> tuple[Array | None, list[Score]]:
         if (measure := self.stream_measure) is None:
-            return None
-        return np.array([measure.noise(at, outputs) for at, (_, outputs) in enumerate(self._stream(interpreter))])
+            return None, []
+        return _summed(measure, [_judged(measure, at, x) for at, (_, x) in enumerate(self._stream(interpreter))])
 
     def interpreter(self, variant: Graph) -> Interpreter:
         return Interpreter(variant, self.kernels, read_only=True, reuse_buffers=True)
 
-    def _judged(self, run: Run, measure: Noise, at: int, sample: Sample) -> tuple[Array, Found | None]:
-        outputs = run(sample)
-        return measure.noise(at, outputs), measure.detections(outputs) if isinstance(measure, DetectorMeasure) else None
-
     def _errors(self, interpreter: Interpreter, run: Run, may_fork: bool) -> Errors:
+        def job(measure: Noise, at: int, sample: Sample) -> _Judged:
+            return _judged(measure, at, run(sample))
+
         sets = [(self.measure, self.samples), *((measure, group.samples) for group, measure in self.apart)]
-        jobs = [partial(self._judged, run, measure, *each) for measure, samples in sets for each in enumerate(samples)]
-        noises, found = zip(*in_two_halves(jobs, may_fork and self.is_worth_a_fork))
-        alone, *apart = (np.array(rows) for rows in _in_parts(noises, [len(samples) for _, samples in sets]))
-        score = self.measure.score(found[: len(alone)]) if isinstance(self.measure, DetectorMeasure) else None
-        return Errors(alone, self._streamed_noise(interpreter), apart, score)
+        jobs = [partial(job, measure, *each) for measure, samples in sets for each in enumerate(samples)]
+        judged = _in_parts(in_two_halves(jobs, may_fork and self.is_worth_a_fork), [len(each) for _, each in sets])
+        (alone, scores), *apart = (_summed(measure, rows) for (measure, _), rows in zip(sets, judged))
+        streamed, others = self._streamed(interpreter)
+        return Errors(
+            alone, streamed, [noise for noise, _ in apart], scores, others + [x for _, own in apart for x in own]
+        )
 
     def errors(self, variant: Graph, may_fork: bool = True) -> Errors:
         interpreter = self.interpreter(variant)

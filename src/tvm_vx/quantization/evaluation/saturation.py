@@ -32,6 +32,7 @@ from tvm_vx.tasks.detect.average_precision import LEAST_SCORE, SUPPRESSION, aver
 from tvm_vx.tasks.detect.detections import DetectionNoise
 from tvm_vx.tasks.detect.extras import NAME as EXTRAS
 from tvm_vx.tasks.detect.heads import Candidates, boxes_and_scores, recognise
+from tvm_vx.tasks.mask import mask_in
 from tvm_vx.verification.measure.levels import level_of
 from tvm_vx.verification.measure.parts import PartAccuracy
 from tvm_vx.verification.measure.readings import Ranking, readings
@@ -43,6 +44,7 @@ _FAINT_SHARE = 1 / 16
 # Near a tie, a softmax magnifies a small change of its logits. If those are right, its scores may fall to this.
 _LEAST_AT_A_TIE_DB = 10.0
 # A photo has a few objects, so its own AP50-95 scatters far round the floor that holds for many photos.
+_LEAST_IOU_OF_ONE_MASK, _SMALL_MASK = 0.9, 0.02
 _LEAST_ON_ONE_PHOTO = 0.6
 _EVERYTHING = (-math.inf, math.inf)
 
@@ -65,6 +67,15 @@ def _least(parts: Sequence[PartAccuracy]) -> float:
     return min((part.sqnr_db for part in parts), default=math.inf)
 
 
+def _keeps_its_mask(at: int, expected: Sequence[Array], got: Sequence[Array]) -> bool:
+    """On one sample, which may hold next to nothing."""
+    if (mask := mask_in(at, expected[at][None])) is None:
+        return False
+    theirs = mask.result(expected)
+    wrong, union = mask.counts(theirs, mask.result(got))
+    return wrong <= (1 - _LEAST_IOU_OF_ONE_MASK) * max(union, _SMALL_MASK * theirs.size)
+
+
 def _cutting(source: Array, result: Array, low: float, high: float) -> list[Step]:
     steps: list[Step] = []
     for cut, end in ((np.maximum, low), (np.minimum, high)):
@@ -83,6 +94,7 @@ class SaturationCheck:
         except (LookupError, OSError, TypeError, ValueError) as error:
             raise InputError(f"Cannot read the package's ranges: {first_line(error)}. Compile it again.") from error
         self._package, self._levels, self._kind = package, content["input_levels"], content["detector"]
+        self._has_a_mask = content["task"] == "mask"
         self._meant = {key: (float(low), float(high)) for key, low, high in content["meant_cuts"]}
         after, pairs = postprocessing(whole), list(zip(package.all_outputs, whole.outputs))
         read = [(port.name, _judged(node)) for port, node in pairs if not port.internal and node not in after]
@@ -169,6 +181,8 @@ class SaturationCheck:
         if head := self._head(expected):
             parts += self._detection_parts(head, expected, got)
         for at in range(self._judged):
+            if self._has_a_mask and _keeps_its_mask(at, expected, got):
+                continue
             own = [] if head and at in head.outputs else self._parts(at, expected[at], got[at])
             if (logits := self._logits.get(at)) and _least(own) >= _LEAST_AT_A_TIE_DB:
                 own = own if _least(self._parts(logits, expected[logits], got[logits])) < FLOOR_DB else []

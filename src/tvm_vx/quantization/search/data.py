@@ -8,11 +8,11 @@ from tvm_vx.frontend.model import Model
 from tvm_vx.options import Options, Unstated
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing, image_input, scaling_flags
-from tvm_vx.quantization.evaluation.detecting import Detecting
 from tvm_vx.quantization.statistics.samples import Samples, of_arrays, of_photos
 from tvm_vx.runtime.inputs.photos import Photos, photo_paths
 from tvm_vx.runtime.inputs.samples import stream
 from tvm_vx.tasks.detect.heads import fits_a_grid
+from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted
 from tvm_vx.verification.measure.columns import UNLIKE
 
 # Grids over anything smaller have so few cells that a short sequence would pass for one.
@@ -64,11 +64,18 @@ class CalibrationData:
         return min(size) >= _SMALLEST_PHOTO and any(fits_a_grid(port.shape, size) for port in self._source.outputs)
 
     @property
-    def detecting(self) -> Detecting | None:
+    def task(self) -> Wanted | None:
+        """None where every value is judged. Arrays may be anything, so they are not read as a detector's unasked."""
         options = self._options
         is_free = isinstance(options.min_sqnr, Unstated) and options.precision == "auto"
-        asked = options.detections != "none" and (self._paths or options.detections != "auto")
-        return Detecting(options.detections, self._size or (1, 1)) if is_free and asked else None
+        may_detect = self._paths or options.detections != "auto" or options.task in OF_OBJECTS
+        if (
+            not is_free
+            or options.task in ("values", "sound")
+            or (options.task == "auto" and not (self._size or may_detect))
+        ):
+            return None
+        return Wanted(options.task, options.detections if may_detect else "none", self._size)
 
     def samples(self, model: Model) -> Samples:
         """For the model as it is compiled. With a camera, arrays are its frames. The data is read only once."""

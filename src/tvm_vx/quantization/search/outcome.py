@@ -1,6 +1,5 @@
 """What calibration found, and whether that is good enough."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +7,11 @@ from tvm_vx.formats import FLOOR_DB
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph
 from tvm_vx.quantization.evaluation.accuracy import AccuracyResult
-from tvm_vx.quantization.evaluation.detecting import Detecting
 from tvm_vx.quantization.plan import Plan
 from tvm_vx.quantization.rounding.weights import keeps_its_numbers
-from tvm_vx.tasks.detect import average_precision
 from tvm_vx.tasks.detect.detections import DetectionCount
-from tvm_vx.tasks.detect.extras import NAME as EXTRAS
-from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
+from tvm_vx.tasks.recognition import Wanted
+from tvm_vx.tasks.task import Score
 
 
 @dataclass(frozen=True)
@@ -26,8 +23,10 @@ class Goal:
     requantize: bool = True
     is_thorough: bool = False
     """Budgets of time then lie closer together."""
-    detecting: Detecting | None = None
-    """If the model turns out to be such a detector, keeping its detections takes the place of `min_sqnr`."""
+    task: Wanted | None = None
+    """If the model turns out to have such a task, its score takes the place of `min_sqnr` for what it reads."""
+    stated_task: str | None = None
+    """The one that the user named, by which the package is verified."""
 
 
 @dataclass(frozen=True)
@@ -37,33 +36,27 @@ class Outcome:
     method: str
     shortfall: str | None = None
     detections: DetectionCount | None = None
-    task_score: float | None = None
+    scores: Sequence[Score] = ()
     is_wrong: bool = False
     """Whether `verify` would fail it on these samples."""
     unvaried: Sequence[str] = ()
     """The inputs that never varied, and so keep a part of the model in fp32."""
 
 
-def _finds_too_little(accuracy: AccuracyResult) -> bool:
-    return accuracy.task_score is not None and accuracy.task_score < average_precision.FLOOR
-
-
 def is_wrong(graph: Graph, plan: Plan, accuracy: AccuracyResult, goal: Goal) -> bool:
-    is_low = accuracy.pooled.sqnr_db < min(FLOOR_DB, goal.min_sqnr) or _finds_too_little(accuracy)
+    is_low = accuracy.pooled.sqnr_db < min(FLOOR_DB, goal.min_sqnr) or not all(x.passed for x in accuracy.scores)
     # A deep quantized model amplifies one step of rounding, in its own runtime too. `verify` judges its layers.
     has_own_layers = any(node.is_a(ops.Weighted) and keeps_its_numbers(node) for node in graph.nodes)
     is_as_given = has_own_layers and not plan.layers and not plan.per_channel
     return is_low and not is_as_given
 
 
-def missed(accuracy: AccuracyResult, goal: Goal) -> str | None:
+def missed(accuracy: AccuracyResult, goal: Goal, reaches_its_task: bool) -> str | None:
     """A sentence, if the goal is not reached."""
-    if _finds_too_little(accuracy):
-        return (
-            f"The detections have an {average_precision.METRIC} of {accuracy.task_score:.3f} against the source's, "
-            f"and the floor is {average_precision.FLOOR}."
-        )
-    if accuracy.sqnr_db >= min(goal.min_sqnr, WELL_ABOVE_THE_FLOOR_DB if EXTRAS in accuracy.worst.part else math.inf):
+    for score in accuracy.scores:
+        if not score.passed:
+            return f"The results have {score.metric} {score.score:.3f} against the source's, and the floor is {score.floor}."
+    if accuracy.sqnr_db >= goal.min_sqnr or reaches_its_task:
         return None
     return (
         f"The target of {goal.min_sqnr:g} dB is not reached: {accuracy.worst} has {accuracy.sqnr_db:.1f} dB"

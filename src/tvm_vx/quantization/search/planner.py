@@ -8,7 +8,7 @@ from tvm_vx.ir.choices import Decision
 from tvm_vx.ir.graph import Node
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.evaluation.accuracy import AccuracyResult, Scale
-from tvm_vx.quantization.evaluation.detecting import Detecting, DetectorEvaluation, detector_evaluation
+from tvm_vx.quantization.evaluation.by_task import TaskEvaluation, task_evaluation
 from tvm_vx.quantization.evaluation.evaluator import Errors, KeptOutputs, PlanEvaluator, affordable_samples
 from tvm_vx.quantization.evaluation.sensitivity import sensitivities
 from tvm_vx.quantization.plan import Plan
@@ -25,8 +25,10 @@ from tvm_vx.quantization.statistics.format_groups import FormatGroups
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.target import find_chip
 from tvm_vx.target.cost.prices import REFERENCE_CHIP
+from tvm_vx.tasks.best_class import BestClass
 from tvm_vx.tasks.detect.detections import DetectionCount
 from tvm_vx.tasks.detect.heads import KINDS
+from tvm_vx.tasks.recognition import Wanted
 from tvm_vx.verification.measure.parts import Measure
 
 _NAMED_LAYERS = 5
@@ -41,7 +43,7 @@ _FALLBACK = "fp16"
 
 @dataclass
 class _Judge:
-    """One way to judge plans: by a model's values, or by its detections."""
+    """One way to judge plans: by a model's values, or by its task."""
 
     evaluator: PlanEvaluator
     scale: Scale
@@ -49,7 +51,7 @@ class _Judge:
     """Those with parts of unlike range, which never share an 8-bit scale."""
     trials: Trials
     """They leave out the last passes, which seldom change a number."""
-    detector: DetectorEvaluation | None = None
+    by_task: TaskEvaluation | None = None
     spaces: dict[Hashable, tuple[Space, Noises, str]] = field(default_factory=dict)
 
 
@@ -60,7 +62,7 @@ class _Checked:
     plan: Plan
     errors: Errors
     values: AccuracyResult
-    """A detector's is only for information."""
+    """With a task, it is only for information."""
     detections: DetectionCount | None = None
 
 
@@ -68,12 +70,12 @@ class Planner:
     def __init__(self, calibrated: Calibrated, pipeline: Pipeline) -> None:
         self._calibrated, self._pipeline, self._outputs = calibrated, pipeline, calibrated.outputs
         self._chip = pipeline.chip or find_chip(REFERENCE_CHIP)
-        self._detectors: dict[Detecting, _Judge | None] = {}
+        self._tasks: dict[Wanted, _Judge | None] = {}
         self._reference = KeptOutputs(calibrated.reference)
         self._prices: dict[Hashable, float] = {}
 
-    def _judge(self, evaluator: PlanEvaluator, wide_outputs: Sequence[Node]) -> _Judge:
-        scale = Scale(evaluator, self._outputs.outputs)
+    def _judge(self, evaluator: PlanEvaluator, wide_outputs: Sequence[Node], with_logits: bool = False) -> _Judge:
+        scale = Scale(evaluator, self._outputs.outputs, with_logits)
         with_formats = partial(self._pipeline.quantize, self._outputs.graph, fallback=_FALLBACK)
         return _Judge(evaluator, scale, wide_outputs, Trials(evaluator, scale, with_formats))
 
@@ -88,16 +90,18 @@ class Planner:
             evaluator, [x for at, x in enumerate(outputs.counted.outputs) if measure.has_unlike_parts(at)]
         )
 
-    def _by_detections(self, detecting: Detecting) -> _Judge | None:
-        found = detector_evaluation(detecting, self._reference, self._outputs, self._calibrated.observed)
+    def _by_task(self, wanted: Wanted) -> _Judge | None:
+        calibrated = self._calibrated
+        found = task_evaluation(wanted, self._reference, self._outputs, calibrated.observed, calibrated.feeds)
         if found is None:
             return None
-        return replace(self._judge(found.evaluator, [*self._by_values.wide_outputs, *found.joined]), detector=found)
+        wide = [*self._by_values.wide_outputs, *found.joined]
+        return replace(self._judge(found.evaluator, wide, isinstance(found.task, BestClass)), by_task=found)
 
     def _judge_for(self, goal: Goal) -> _Judge:
-        if goal.detecting and goal.detecting not in self._detectors:
-            self._detectors[goal.detecting] = self._by_detections(goal.detecting)
-        return (self._detectors[goal.detecting] if goal.detecting else None) or self._by_values
+        if goal.task and goal.task not in self._tasks:
+            self._tasks[goal.task] = self._by_task(goal.task)
+        return (self._tasks[goal.task] if goal.task else None) or self._by_values
 
     @property
     def samples(self) -> list[Sample]:
@@ -125,18 +129,26 @@ class Planner:
         return judge.spaces[key]
 
     def _checked(self, judge: _Judge, plan: Plan, fixed: Mapping[Decision, str]) -> _Checked:
-        shipped = self._pipeline.finished(self._outputs.counted, plan, _FALLBACK, fixed)
-        if judge.detector is None:
+        watches_logits = judge.by_task and isinstance(judge.by_task.task, BestClass)
+        shipped = self._pipeline.finished(
+            self._outputs.graph if watches_logits else self._outputs.counted, plan, _FALLBACK, fixed
+        )
+        if judge.by_task is None:
             return _Checked(plan, errors := judge.evaluator.errors(shipped), judge.scale.figure(errors))
         outputs, by_values = KeptOutputs(judge.evaluator.interpreter(shipped)), self._by_values
-        count, values = judge.detector.count(outputs), by_values.scale.figure(by_values.evaluator.errors_of(outputs))
-        plan = replace(plan, detector=count.kind if count.kind in KINDS else None)
+        count, values = judge.by_task.count(outputs), by_values.scale.figure(by_values.evaluator.errors_of(outputs))
+        plan = replace(
+            plan, task=judge.by_task.task.name, detector=count.kind if count and count.kind in KINDS else None
+        )
         return _Checked(plan, judge.evaluator.errors_of(outputs), values, count)
 
     def _searched(self, judge: _Judge, goal: Goal) -> _Checked:
         (space, noises, _), target = self._space(judge, goal), goal.min_sqnr
         costs = PlanCosts(space, replace(self._pipeline, chip=self._chip).unwatched(), self._prices)
-        effort = Effort(_NEXT_TO_NO_TIME / (1 + goal.is_thorough), goal.narrow_weights and not judge.detector)
+        effort = Effort(
+            _NEXT_TO_NO_TIME / (1 + goal.is_thorough),
+            goal.narrow_weights and not (judge.by_task and judge.by_task.task.replaces),
+        )
         search = Search(space, noises, costs, effort)
 
         found = self._checked(judge, search.plan(judge.trials, target), {})
@@ -158,15 +170,17 @@ class Planner:
     def _outcome(self, judge: _Judge, goal: Goal, found: _Checked) -> Outcome:
         (space, _, method), judged = self._space(judge, goal), judge.scale.figure(found.errors)
         is_wrong, shortfall = outcome.is_wrong(self._calibrated.graph, found.plan, judged, goal), None
-        if sentence := outcome.missed(judged, goal):
+        if sentence := outcome.missed(
+            judged, goal, bool(judge.by_task) and judge.scale.has_its_values(found.errors, goal.min_sqnr)
+        ):
             shortfall = outcome.shortfall(sentence, is_wrong, self._noisiest(judge, space, found.plan), goal)
         return Outcome(
-            plan=found.plan,
+            plan=replace(found.plan, task=found.plan.task or goal.stated_task),
             accuracy=found.values,
             method=method,
             shortfall=shortfall,
             detections=found.detections,
-            task_score=judged.task_score,
+            scores=judged.scores,
             is_wrong=is_wrong,
             unvaried=self._calibrated.unvaried,
         )

@@ -13,6 +13,7 @@ from tvm_vx.errors import InputError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_text
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph
+from tvm_vx.options import TASKS
 from tvm_vx.quantization.plan import (
     FULL_LEVELS,
     PRECISIONS,
@@ -137,6 +138,8 @@ def _checked_file(text: str) -> schema.File:
             raise InputError(f"'{name}' has the per-channel form '{form}'. {choices_hint(str(form), FORMS)}")
     if file.detector not in (None, *KINDS):
         raise InputError(f"its detector is {file.detector!r}. {choices_hint(str(file.detector), KINDS)}")
+    if file.task not in (None, *TASKS):
+        raise InputError(f"its task is {file.task!r}. {choices_hint(str(file.task), TASKS)}")
     if stray := [name for name in file.input_means if name not in file.layers]:
         raise InputError(f"[input_means] names '{stray[0]}', which is not in [layers]")
     return file
@@ -151,6 +154,7 @@ def parse_plan(text: str, path: PathLike | None = None) -> SavedPlan:
         structure=_structure(file),
         arrangement=_arrangement(file),
         input_levels=_entries(file, "input_levels", tuple[schema.Positive, schema.Positive]),
+        task=file.task,
         detector=file.detector,
         made_for=_provenance(file),
     )

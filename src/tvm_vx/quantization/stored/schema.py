@@ -54,6 +54,7 @@ class File(_Table):
     """Tables by name are checked an entry at a time, so that an error can give the name."""
 
     format_version: int
+    task: str | None = None
     detector: str | None = None
     model: Model | None = None
     preprocessing: Photos | None = None

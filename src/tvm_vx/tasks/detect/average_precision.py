@@ -1,13 +1,13 @@
 """A detector's score: COCO's AP50-95, pooled over the classes, with the source's detections as the labels."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tvm_vx.formats import FLOOR_DB, Array
+from tvm_vx.formats import Array
 from tvm_vx.ir.ops import overlaps
-from tvm_vx.tasks.detect.heads import Found
+from tvm_vx.tasks.detect.candidates import Found
+from tvm_vx.tasks.task import Score
 
 METRIC, FLOOR = "AP50-95", 0.85
 LABEL_SCORE, LEAST_SCORE = 0.25, 0.05
@@ -42,6 +42,5 @@ def average_precision(pairs: Sequence[tuple[Found, Found]], label_score: float =
     return float((best_from_here * hits).sum(1).mean() / count)
 
 
-def as_decibels(score: float) -> float:
-    """For a search that goes by decibels. What is lost grows like an error's size, and the two floors meet."""
-    return FLOOR_DB + 20 * math.log10((1 - FLOOR) / max(1 - score, 1e-9))
+def score_of(pairs: Sequence[tuple[Found, Found]]) -> Score:
+    return Score(METRIC, average_precision(pairs), FLOOR)

@@ -8,8 +8,8 @@ import numpy as np
 from tvm_vx.formats import Array, decibels
 from tvm_vx.ir.ops import overlaps
 from tvm_vx.package.ports import Port
+from tvm_vx.tasks.detect.candidates import Candidates, Found
 from tvm_vx.tasks.detect.extras import Extras
-from tvm_vx.tasks.detect.heads import Candidates, Found
 from tvm_vx.verification.measure.parts import PartAccuracy
 
 CONFIDENT, FAINT = 0.4, 0.25
@@ -79,7 +79,7 @@ class DetectionNoise:
         self._head, self._ports = head, ports
         self._expected, extras = list[_Expected](), []
         for outputs in map(self.real, expected):
-            boxes, scores = head.candidates(outputs)
+            boxes, scores = head.decoded(head.table(outputs))
             rows = head.detections(outputs, FAINT).rows
             self._expected.append(_Expected(boxes.copy(), scores.copy(), scores.max(1), rows))
             extras.append(head.extras(outputs, rows))
@@ -91,36 +91,37 @@ class DetectionNoise:
     def real(self, outputs: Sequence[Array]) -> list[Array]:
         return [port.real(each) for port, each in zip(self._ports, outputs)]
 
-    def _drifts(self, at: int, real: Sequence[Array]) -> tuple[Array, Array]:
-        """The candidates that are live on either side, and for each the squared drift of its scores and of its box."""
-        theirs, (boxes, scores) = self._expected[at], self._head.candidates(real)
-        live = np.flatnonzero(~(np.maximum(theirs.best, scores.max(1)) <= _LIVE))
-        of_scores = np.abs(scores[live] - theirs.scores[live]).max(1, initial=0)
-        misfits = 1 - overlaps(theirs.boxes[live], boxes[live])
-        of_boxes = theirs.best[live] * misfits * (theirs.boxes[live] != boxes[live]).any(1)
-        return live, np.square([of_scores, of_boxes])
+    def _drifts(self, at: int, rows: Array, boxes: Array, scores: Array) -> Array:
+        """For each of these candidates, the squared drift of its scores and of its box."""
+        theirs = self._expected[at]
+        of_scores = np.abs(scores - theirs.scores[rows]).max(1, initial=0)
+        misfits = 1 - overlaps(theirs.boxes[rows], boxes)
+        return np.square([of_scores, theirs.best[rows] * misfits * (theirs.boxes[rows] != boxes).any(1)])
 
     def noise(self, at: int, outputs: Sequence[Array]) -> Array:
-        real = self.real(outputs)
-        of_extras = self._extras.row_noises(at, self._head.extras(real, self._expected[at].rows)).sum(0)
-        sums = np.array([*self._drifts(at, real)[1].sum(1), *of_extras])
+        table, theirs = self._head.table(self.real(outputs)), self._expected[at]
+        boxes, scores = self._head.decoded(table)
+        live = np.flatnonzero(~(np.maximum(theirs.best, scores.max(1)) <= _LIVE))
+        of_extras = self._extras.row_noises(at, table[theirs.rows, self._head.width :]).sum(0)
+        sums = np.array([*self._drifts(at, live, boxes[live], scores[live]).sum(1), *of_extras])
         return np.asarray(np.nan_to_num(np.where(sums == 0, 0, sums / self._signals), nan=1e9, posinf=1e9))
 
     def weights(self, at: int, outputs: Sequence[Array], of_parts: Array) -> dict[int, Array]:
         """As `Measure.weights`. Candidates do not act on each other, so a nudge to a whole column shows each one's."""
-        real, factors = [each.astype(np.float32) for each in self.real(outputs)], of_parts / self._signals
-        found, is_live = [np.zeros_like(each) for each in real], self._expected[at].best > _LIVE
-        (boxes, scores, _), weights = self._head.tables(real), self._head.tables(found)
-        likely = np.flatnonzero(scores[is_live].max(0, initial=0) > _LIVE)
-        for table, table_weights, columns in ((boxes, weights[0], range(4)), (scores, weights[1], likely)):
-            for column in columns:
-                before = table[:, column].copy()
-                nudge = _NUDGE * (np.abs(before[is_live]).max(initial=0) or 1)
-                table[is_live, column] += nudge
-                live, drifts = self._drifts(at, real)
-                table[:, column], table_weights[live, column] = before, factors[:2] @ drifts / nudge**2
-        weights[2][self._expected[at].rows] = self._extras.weights(at, factors[2:])
-        return {output: np.nan_to_num(found[output]) for output in self._head.outputs}
+        head, real, factors = self._head, self.real(outputs), of_parts / self._signals
+        live, whole = np.flatnonzero(self._expected[at].best > _LIVE), head.table(real)
+        table, weights = whole[live].astype(np.float32), np.zeros(whole.shape, np.float32)
+        for column in range(head.width) if live.size else ():
+            before = table[:, column].copy()
+            nudge = _NUDGE * (np.abs(before).max() or 1)
+            table[:, column] += nudge
+            boxes, scores = head.decoded(table, live)
+            # A score that stays far too low to be read may drift.
+            scores = np.where(scores.max(0) > _LIVE, scores, self._expected[at].scores[live])
+            weights[live, column] = factors[:2] @ self._drifts(at, live, boxes, scores) / nudge**2
+            table[:, column] = before
+        weights[self._expected[at].rows, head.width :] = self._extras.weights(at, factors[2:])
+        return head.spread(np.nan_to_num(weights), real)
 
     def figures(self, noise: Array) -> list[PartAccuracy]:
         output = self._ports[self._head.outputs[0]].name

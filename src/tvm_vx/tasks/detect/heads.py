@@ -3,13 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.formats import Array
-from tvm_vx.ir.ops import overlaps
+from tvm_vx.tasks.detect.candidates import Candidates, Found, Rows, are_scores
+from tvm_vx.tasks.detect.raw_heads import raw_head
 
 KINDS = ("yolov5", "yolov8", "yolox", "ssd")
 _ALIASES = {
@@ -20,26 +20,11 @@ _ALIASES = {
 CHOICES = ("auto", "none", *KINDS, *_ALIASES)
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
 _ANCHORS = 3
-_SAME_OBJECT = 0.45
-_MOST_CANDIDATES, _MOST_DETECTIONS, _MOST_CLASSES = 3_000, 300, 2_000
+_MOST_CLASSES = 2_000
+# Most candidates score next to nothing for a class, while a key point lies anywhere.
+_USUAL_SCORE = 0.1
 # A coordinate below this is a share of the image, or an offset from a cell, and no number of pixels.
 _SMALL = 4.0
-
-
-class Found(NamedTuple):
-    boxes: Array
-    """Left, top, right and bottom, in the input's pixels."""
-    classes: Array
-    scores: Array
-    rows: Array
-    """Which of the output's candidates or rows each is."""
-
-    def picked(self, which: Array | list[int]) -> "Found":
-        return Found(*(each[which] for each in self))
-
-
-def _are_scores(values: Array) -> bool:
-    return bool(values.size and values.min() >= 0 and values.max() <= 1.01)
 
 
 def _cells(size: tuple[int, int], count: int) -> Array | None:
@@ -56,61 +41,27 @@ def fits_a_grid(shape: Sequence[int], size: tuple[int, int]) -> bool:
     return len(shape) == 3 and any(_cells(size, count) is not None for count in counts)
 
 
-def suppressed(boxes: Array, scores: Array, least: float, overlap: float = _SAME_OBJECT) -> Found:
-    """Each candidate with its best class, unless a better one of that class overlaps it."""
-    best = scores.max(1)
-    likely = np.argsort(-best, kind="stable")[: min((best >= least).sum(), _MOST_CANDIDATES)]
-    found = Found(boxes[likely], scores[likely].argmax(1), best[likely], likely)
-    left, kept = np.arange(len(likely)), list[int]()
-    while left.size and len(kept) < _MOST_DETECTIONS:
-        kept.append(first := left[0])
-        is_apart = overlaps(found.boxes[first], found.boxes[left[1:]]) < overlap
-        left = left[1:][is_apart | (found.classes[left[1:]] != found.classes[first])]
-    return found.picked(kept)
-
-
-class Candidates:
-    """Outputs from before suppression."""
-
-    kind: str
-
-    @property
-    def outputs(self) -> Sequence[int]:
-        raise NotImplementedError
-
-    def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
-        """Boxes, and a score for each class."""
-        raise NotImplementedError
-
-    def tables(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
-        """Views of the outputs, with a row for each candidate: its box, its scores, and whatever else it has."""
-        boxes, scores = self.candidates(outputs)
-        return boxes, scores, np.zeros((len(boxes), 0))
-
-    def extras(self, outputs: Sequence[Array], rows: Array) -> Array:
-        """The key points or mask coefficients of these candidates."""
-        return self.tables(outputs)[2][rows]
-
-    def detections(self, outputs: Sequence[Array], least: float, overlap: float = _SAME_OBJECT) -> Found:
-        return suppressed(*self.candidates(outputs), least, overlap)
-
-
 @dataclass(frozen=True)
 class BoxesAndScores(Candidates):
     """The two tensors that go into a model's own suppression."""
 
     pair: Sequence[int]
     classes_first: bool
+    width: int
     kind: str = "rows"
 
     @property
     def outputs(self) -> Sequence[int]:
         return self.pair
 
-    def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
+    def table(self, outputs: Sequence[Array]) -> Array:
         boxes, scores = (outputs[at] for at in self.outputs)
         count = boxes.size // 4
-        return boxes.reshape(-1, 4), scores.reshape(-1, count).T if self.classes_first else scores.reshape(count, -1)
+        by_row = scores.reshape(-1, count).T if self.classes_first else scores.reshape(count, -1)
+        return np.hstack([boxes.reshape(-1, 4), by_row])
+
+    def decoded(self, table: Array, rows: Rows = slice(None)) -> tuple[Array, Array]:
+        return table[:, :4], table[:, 4:]
 
 
 def boxes_and_scores(samples: Sequence[Sequence[Array]], among: Sequence[int]) -> BoxesAndScores | None:
@@ -118,8 +69,8 @@ def boxes_and_scores(samples: Sequence[Sequence[Array]], among: Sequence[int]) -
     for boxes, scores in itertools.permutations(among, 2):
         count, long = first[boxes].size // 4, [extent for extent in first[scores].shape if extent > 1]
         fits = first[boxes].shape[-2:] == (count, 4) and count in long and len(long) <= 2
-        if fits and all(_are_scores(sample[scores]) for sample in samples):
-            return BoxesAndScores((boxes, scores), long[0] != count)
+        if fits and all(are_scores(sample[scores]) for sample in samples):
+            return BoxesAndScores((boxes, scores), long[0] != count, 4 + first[scores].size // count)
     return None
 
 
@@ -141,41 +92,68 @@ class Head(Candidates):
     def outputs(self) -> list[int]:
         return [self.output]
 
-    def _rows(self, outputs: Sequence[Array]) -> Array:
+    def table(self, outputs: Sequence[Array]) -> Array:
         table = outputs[self.output].reshape(outputs[self.output].shape[-2:])
         return table.T if self.by_column else table
 
-    def tables(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(np.split(self._rows(outputs), [4, self.width], 1))
-
-    def candidates(self, outputs: Sequence[Array]) -> tuple[Array, Array]:
-        rows = self._rows(outputs)[:, : self.width]
-        middles, sizes = rows[:, :2] * self.unit, rows[:, 2:4] * self.unit
+    def decoded(self, table: Array, rows: Rows = slice(None)) -> tuple[Array, Array]:
+        middles, sizes = table[:, :2] * self.unit, table[:, 2:4] * self.unit
         if self.cells is not None:
-            middles, sizes = (middles + self.cells[:, :2]) * self.cells[:, 2:], np.exp(sizes) * self.cells[:, 2:]
-        scores = rows[:, 4:] if self.kind == "yolov8" else rows[:, 4:5] * rows[:, 5:]
+            cells = self.cells[rows]
+            middles, sizes = (middles + cells[:, :2]) * cells[:, 2:], np.exp(sizes) * cells[:, 2:]
+        scores = table[:, 4 : self.width] if self.kind == "yolov8" else table[:, 4:5] * table[:, 5 : self.width]
         return np.hstack([middles - sizes / 2, middles + sizes / 2]), scores
 
+    def key_points(self, outputs: Sequence[Array], rows: Array) -> Array:
+        points = self.extras(outputs, rows)
+        return np.asarray(points.reshape(len(rows), points.shape[1] // 3, 3) * (*self.unit, 1))
 
-def _head(kind: str, at: int, values: Array, size: tuple[int, int]) -> Head | None:
+
+def _scored_width(rows: Array, kind: str, coefficients: int) -> int:
+    """Of the columns that hold the box and the scores."""
+
+    def is_a_class(column: Array) -> bool:
+        return are_scores(column) and not (may_have_points and np.median(column) > _USUAL_SCORE)
+
+    # Where boxes go from 0 to 1, so do key points.
+    may_have_points = kind == "yolov8" and np.abs(rows[..., :4]).max() < _SMALL and not coefficients
+    classes = [is_a_class(rows[..., column]) for column in range(4, rows.shape[2] - coefficients)]
+    width = 4 + int(np.argmin([*classes, False]))
+    has_points = width > 4 and (rows.shape[2] - width) % 3 == 0
+    return width if has_points or not may_have_points else _scored_width(rows, "", coefficients)
+
+
+def _head(kind: str, at: int, values: Array, size: tuple[int, int], coefficients: int) -> Head | None:
     """`values` has a leading axis of samples. With "auto", the size of the grids has to fit too."""
     if values.ndim not in (3, 4) or values[0].size != np.prod(values.shape[-2:]) or min(values.shape[-2:]) < 5:
         return None
     tables = values.reshape(-1, *values.shape[-2:])
     for by_column, rows in ((False, tables), (True, tables.swapaxes(1, 2))):
         count, cells = rows.shape[1], _cells(size, rows.shape[1])
-        width = 4 + int(np.argmin([*(_are_scores(rows[..., column]) for column in range(4, rows.shape[2])), False]))
         is_raw = cells is not None and rows[..., :4].min() < 0 and np.abs(rows[..., :2]).mean() < _SMALL / 2
         guess = "yolov5" if count % _ANCHORS == 0 and _cells(size, count // _ANCHORS) is not None else None
         guess = guess if cells is None else "yolov8" if by_column else "yolox"
-        named = guess if kind == "auto" else kind
-        if named is None or width < (5 if named == "yolov8" else 6) or (kind == "auto" and width < rows.shape[2]):
+        if (named := guess if kind == "auto" else kind) is None:
+            continue
+        width = _scored_width(rows, named, coefficients)
+        left = rows.shape[2] - width
+        is_explained = left == coefficients or (named == "yolov8" and left % 3 == 0 and not coefficients) or not left
+        if width < (5 if named == "yolov8" else 6) or (kind == "auto" and not is_explained):
             continue
         if kind != "auto" and guess is None and count < rows.shape[2]:
             continue
         if named == "yolox" and is_raw:
             return Head(named, at, by_column, width, cells)
         return Head(named, at, by_column, width, unit=size if np.abs(rows[..., :4]).max() < _SMALL else (1, 1))
+    return None
+
+
+def prototypes_in(shapes: Sequence[Sequence[int]], size: tuple[int, int]) -> tuple[int, int] | None:
+    """The output that holds a segmenter's prototypes, at a quarter of the input's size, and their number."""
+    plane = size[1] // 4, size[0] // 4
+    for at, shape in enumerate(shapes):
+        if len(shape) == 4 and plane in (tuple(shape[2:]), tuple(shape[1:3])):
+            return at, shape[1] if tuple(shape[2:]) == plane else shape[3]
     return None
 
 
@@ -232,11 +210,11 @@ def listing(
     if (
         start + 4 < len(whole)
         and not whole[start + 4]
-        and _are_scores(table[:, start]) > _are_scores(table[:, start + 4])
+        and are_scores(table[:, start]) > are_scores(table[:, start + 4])
     ):
         start += 1  # The score comes before the box.
     others = [at for at in range(len(whole)) if not start <= at < start + 4]
-    score = next((at for at in others if not whole[at] and _are_scores(table[:, at])), None)
+    score = next((at for at in others if not whole[at] and are_scores(table[:, at])), None)
     is_ssd = [first[at].shape[2:] for at in axes].count(()) == 2 and len(row_axes) == 4 == len(axes) + 1
     unit = size if np.median(np.abs(table[:, start : start + 4])) < _SMALL else (1, 1)
     classes = [at for at in others if whole[at] and table[:, at].max(initial=0) < _MOST_CLASSES]
@@ -244,7 +222,7 @@ def listing(
     return Listing(kind, plain.outputs, plain.row_axes, slice(start, start + 4), score, classes, unit, indices)
 
 
-Detector = Head | Listing
+Detector = Candidates | Listing
 
 
 def check_kind(kind: str) -> str:
@@ -260,9 +238,13 @@ def recognise(kind: str, samples: Sequence[Sequence[Array]], size: tuple[int, in
     shapes = [each.shape for each in samples[0]]
     if kind == "yolov8" and [shape[2:] for shape in shapes] == [(6,)] and _cells(size, shapes[0][1]) is None:
         return listing(samples, {0: 1}, size)
+    prototypes, coefficients = prototypes_in(shapes, size) or (None, 0)
     for at in range(len(shapes)) if kind != "ssd" else ():
-        if found := _head(kind, at, np.stack([sample[at] for sample in samples]), size):
+        values = np.stack([sample[at] for sample in samples])
+        if found := _head(kind, at, values, size, coefficients) or _head(kind, at, values, size, 0):
             return found
+    if kind != "ssd" and (raw := raw_head(kind, samples, size, prototypes, coefficients)):
+        return raw
     if kind != "auto":
         wanted = "boxes, classes and scores after suppression" if kind == "ssd" else "a box and scores for each cell"
         raise InputError(

@@ -1,0 +1,93 @@
+"""Finding a model's task: the one that was asked for, or one that its graph and its results make plain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tvm_vx.errors import InputError
+from tvm_vx.formats import Array
+from tvm_vx.ir import ops
+from tvm_vx.ir.graph import Node
+from tvm_vx.tasks import best_class
+from tvm_vx.tasks.detect.candidates import Candidates
+from tvm_vx.tasks.detect.heads import prototypes_in
+from tvm_vx.tasks.detect.objects import Detect, Pose, Segment
+from tvm_vx.tasks.mask import is_plainly_a_mask, mask_in
+from tvm_vx.tasks.task import Task
+
+OF_OBJECTS = ("detect", "segment", "pose")
+Outputs = Sequence[Sequence[Array]]
+"""The source's real outputs for some samples."""
+_NEEDS = {
+    "detect": "a YOLO's head, decoded or raw, or the detections of an SSD",
+    "segment": "a YOLO's head with mask coefficients, and their prototypes",
+    "pose": "a YOLO's head with three values for each key point",
+    "mask": "an image of classes, scores or logits",
+    **dict.fromkeys(best_class.NAMES, "a score or a logit for each class"),
+}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the options say."""
+
+    task: str = "auto"
+    detections: str = "auto"
+    """The kind of detector, or "none"."""
+    size: tuple[int, int] | None = None
+    """The width and height of the model's image, if it takes one."""
+
+
+def unsuited(name: str, samples: Outputs) -> InputError:
+    shapes = [list(each.shape) for each in samples[0]]
+    return InputError(
+        f"--task {name} needs {_NEEDS[name]}, and the model's outputs are {shapes}. Give another task, or "
+        "--task values to judge every value."
+    )
+
+
+def of_head(head: Candidates, wanted: Wanted, samples: Outputs) -> Detect:
+    size, extras = wanted.size or (1, 1), head.extras(samples[0], np.arange(0)).shape[1]
+    prototypes, coefficients = prototypes_in([each.shape for each in samples[0]], size) or (0, 0)
+    if extras and extras == coefficients and wanted.task in ("auto", "segment"):
+        return Segment(head, prototypes, size)
+    if extras and extras % 3 == 0 and head.kind == "yolov8" and wanted.task in ("auto", "pose"):
+        return Pose(head)
+    if wanted.task in ("segment", "pose"):
+        raise unsuited(wanted.task, samples)
+    return Detect(head)
+
+
+def _last_operator(output: Node) -> Node:
+    while output.is_a(ops.Convert, ops.Coding, ops.Rearrangement, ops.Resize2d):
+        output = output.args[0]
+    return output
+
+
+def _plain_task(outputs: Sequence[Node], samples: Outputs) -> Task | None:
+    """For a model that takes an image."""
+    if len(outputs) > 1 or not (last := _last_operator(outputs[0])).is_a(ops.Sigmoid, ops.Softmax):
+        return None
+    values = np.stack([sample[0] for sample in samples])
+    if last.is_a(ops.Softmax) and last.size == last.shape[last.as_(ops.Softmax).axis]:
+        return best_class.best_class_in("classify", 0, values)
+    return mask if (mask := mask_in(0, values)) and is_plainly_a_mask(mask, values) else None
+
+
+def of_values(wanted: Wanted, outputs: Sequence[Node], samples: Outputs) -> Task | None:
+    """Any task but those of objects. None stands for judging every value."""
+    if wanted.task == "auto":
+        return _plain_task(outputs, samples) if wanted.size else None
+    if wanted.task not in ("mask", *best_class.NAMES):
+        return None
+    for at in range(len(samples[0])):
+        if len({sample[at].shape for sample in samples}) == 1:
+            values = np.stack([sample[at] for sample in samples])
+            if (
+                found := mask_in(at, values)
+                if wanted.task == "mask"
+                else best_class.best_class_in(wanted.task, at, values)
+            ):
+                return found
+    raise unsuited(wanted.task, samples)
