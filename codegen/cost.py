@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from tvm_vx.codegen.npu.graph import NpuGraph
+from tvm_vx.codegen.npu.graph import NpuGraph, Tensor
 from tvm_vx.codegen.npu.graph_builder import OPS, Refusal
 from tvm_vx.codegen.npu.lower_region import lower_piece, lower_region
 from tvm_vx.codegen.partition.regions import Partitioned
@@ -14,6 +15,7 @@ from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target import Chip
 from tvm_vx.target.cost.estimate import Estimate
 from tvm_vx.target.cost.prices import board_of
+from tvm_vx.target.cost.residence import leaves_at_a_branch
 from tvm_vx.target.cost.schedule import Block
 from tvm_vx.target.cost.work import Work
 
@@ -53,11 +55,26 @@ def graph_run_cycles(chip: Chip) -> float:
     return board_of(chip.name).cautious_cycles({"graph_run": 1})
 
 
-def piece_cycles(piece: Graph, chip: Chip) -> Cycles:
+class Branches(NamedTuple):
+    """Which ends of a piece are no plain links in a chain of layers."""
+
+    before: bool = False
+    after: bool = False
+
+
+def _in_ddr(piece: NpuGraph, branches: Branches, chip: Chip) -> list[Tensor]:
+    made = {tensor for call in piece.operations for tensor in call.outputs}
+    read = {tensor for call in piece.operations for tensor in call.inputs if tensor.data is None}
+    ends = [*(read - made if branches.before else ()), *(made - read if branches.after else ())]
+    return [tensor for tensor in ends if leaves_at_a_branch(tensor, board_of(chip.name).sram_bytes)]
+
+
+def piece_cycles(piece: Graph, chip: Chip, branches: Branches) -> Cycles:
     """What a piece adds to the region that it is in. If the NPU refuses it, it cuts that region in two."""
     try:
-        work = Estimate(chip, {"piece": lower_piece(decomposed(piece, keep=OPS), chip)}, {"piece": 1}).work
-        work = work | {"graph_run": 0}
+        lowered = lower_piece(decomposed(piece, keep=OPS), chip)
+        lowered.inputs = _in_ddr(lowered, branches, chip)
+        work = Estimate(chip, {"piece": lowered}, {"piece": 1}).work | {"graph_run": 0}
     except Refusal:
         work = cpu_work([node for node in piece.nodes if node.args]) | {"graph_run": 1}
     board = board_of(chip.name)

@@ -21,6 +21,7 @@ from tvm_vx.relay_passes.folds.fold_depthwise import FoldDepthwise
 from tvm_vx.relay_passes.folds.fold_focus import FoldFocus
 from tvm_vx.relay_passes.folds.fold_gates import FoldGates
 from tvm_vx.relay_passes.folds.fold_shuffles import FoldShuffles
+from tvm_vx.relay_passes.folds.fold_sums import FoldSums
 from tvm_vx.relay_passes.folds.merge_convolutions import MergeConvolutions
 from tvm_vx.relay_passes.folds.move_pointwise import MovePointwise
 from tvm_vx.relay_passes.forms.convolve_elementwise import ConvolveElementwise
@@ -58,6 +59,7 @@ __all__ = [
     "FoldFocus",
     "FoldGates",
     "FoldShuffles",
+    "FoldSums",
     "FuseActivations",
     "GroupChannels",
     "KeepCodes",

@@ -210,6 +210,14 @@ class Lowering:
         self._claimed.add(base)
         return taken
 
+    def in_its_own_right(self, image: Tensor) -> Tensor:
+        """The driver tiles no layer that reads a reshape. A concat of one part copies nothing, and is no reshape."""
+        base = self.base(image)
+        if (base, image.shape) not in self.shared and base is not image and not self.claim(image):
+            self.shared[base, image.shape] = self.emit("Concat", [image], image.like(image.shape), axis=1, count=1)
+            self._claimed.add(self.shared[base, image.shape])
+        return self.shared.get((base, image.shape), image)
+
     def is_only_reader(self, node: Node) -> bool:
         """Whether nothing else reads the result of the call that makes `node`'s first operand."""
         source = node.args[0]

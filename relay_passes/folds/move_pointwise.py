@@ -2,15 +2,20 @@
 
 conv1x1(resize(x))      becomes      resize(conv1x1(x))
 mean(conv1x1(x))        becomes      conv1x1(mean(x))
+mean(resize(x))         becomes      mean(x)
 mean(a + b)             becomes      mean(a) + mean(b)
 """
 
+import functools
+from collections.abc import Sequence
 from functools import partial
+
+import numpy as np
 
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.channel_sets import is_float_layer, is_pointwise
 from tvm_vx.ir.builders.builder import Builder
-from tvm_vx.ir.choices import GIVEN, Choices, Form
+from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
 
@@ -36,22 +41,41 @@ def _layer_first(graph: Graph, layer: Node, old: Node, choices: Choices) -> Node
     return choices.either("pointwise", layer, "first", partial(_before, layer, steps), [x]) if steps else None
 
 
-def _of_means(mean: Node) -> Node:
-    build, (made,) = Builder(mean.origin), mean.args
-    operands = [arg if arg.is_const else build.op(mean.operator, arg) for arg in made.args]
-    return build.op(made.operator, *operands)
+def _keeps_the_mean(node: Node) -> bool:
+    """Whether it repeats or spreads every pixel alike."""
+    if node.is_a(ops.Take) and _resizes(node):
+        counts = np.bincount(node.args[1].value.ravel(), minlength=node.args[0].shape[node.as_(ops.Take).axis])
+        return len(set(counts.tolist())) == 1
+    is_centred = _resizes(node) and node.as_(ops.Resize2d).coordinates == "half_pixel"
+    return is_centred and not np.mod(node.shape[2:], node.args[0].shape[2:]).any()
+
+
+def _smallest_source(x: Node) -> list[Node]:
+    """The linear steps back from `x` to the smallest image that has its mean."""
+    steps = [x]
+    while _keeps_the_mean(last := steps[-1]) or (is_pointwise(last) and is_float_layer(last)):
+        steps.append(last.args[0])
+    return steps[: 1 + min(range(len(steps)), key=lambda at: steps[at].size)]
+
+
+def _of_means(mean: Node, terms: Sequence[Sequence[Node]]) -> Node:
+    build, means = Builder(mean.origin), []
+    for *steps, source in terms:
+        means.append(build.op(mean.operator, source))
+        for layer in filter(is_pointwise, reversed(steps)):
+            means[-1] = build.op(layer.operator, means[-1], *layer.args[1:])
+    return functools.reduce(build.add, means)
 
 
 def _mean_first(graph: Graph, mean: Node, old: Node, choices: Choices) -> Node | None:
-    (made,), is_shared = mean.args, not graph.used_once(old.args[0])
-    is_a_sum = (
-        made.is_a(ops.Add) and not made.format and all(x.shape == made.shape and not x.is_const for x in made.args)
-    )
-    if not (is_a_sum or (is_pointwise(made) and is_float_layer(made))):
+    (made,) = mean.args
+    is_a_sum = made.is_a(ops.Add) and not made.format and graph.used_once(old.args[0])
+    is_a_sum = is_a_sum and all(x.shape == made.shape and not x.is_const for x in made.args)
+    terms = [_smallest_source(x) for x in (made.args if is_a_sum else [made])]
+    if len(terms) == len(terms[0]) == 1:
         return None
-    still_needed = [made] * is_shared
-    forms: dict[str, Form] = {GIVEN: lambda: [mean, *still_needed], "last": lambda: [_of_means(mean), *still_needed]}
-    return choices.cheapest("pointwise", mean, forms, [x for x in made.args if not x.is_const])[0]
+    operands = list(dict.fromkeys(x for steps in terms for x in (steps[0], steps[-1])))
+    return choices.either("pointwise", mean, "last", partial(_of_means, mean, terms), operands)
 
 
 def move_pointwise(graph: Graph, choices: Choices) -> Graph:

@@ -3,10 +3,11 @@
     next(silu(depthwise(silu(conv(x)))))      becomes      next'(concat(the same for each group of channels))
 
 This is for activations such as Swish and ReLU6, across which `Balance` cannot move a scale. Each group's channels
-come to lie side by side, and the layers around take up the new order in their weights.
+come to lie side by side, and the layers around take up the new order in their weights. Where reading the input
+again for each group is dear, the first layer stays whole.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -80,11 +81,15 @@ def _reordered(graph: Graph, orders: Sequence[tuple[ChannelSet, Array]]) -> Grap
     return graph.rewrite(rule)
 
 
-def group_channels(graph: Graph, groups: Mapping[str, Sequence[int]]) -> Graph:
-    """`groups` gives the group of each channel, for chains by their names."""
+def group_channels(graph: Graph, groups: Mapping[str, Sequence[int]], whole_layers: Collection[str] = ()) -> Graph:
+    """`groups` gives the group of each channel, for chains by their names. The first layers of some stay whole."""
     orders = [(each.around, np.argsort(groups[n], kind="stable")) for n, each in chains(graph).items() if n in groups]
     graph = _reordered(graph, orders)
-    ends = {each.nodes[-1]: (len(each.nodes), groups[name]) for name, each in chains(graph).items() if name in groups}
+    ends = {
+        each.nodes[-1]: (len(each.nodes) - (name in whole_layers), groups[name])
+        for name, each in chains(graph).items()
+        if name in groups
+    }
 
     def rule(node: Node, old: Node) -> Node | None:
         if old not in ends:
@@ -94,6 +99,8 @@ def group_channels(graph: Graph, groups: Mapping[str, Sequence[int]]) -> Graph:
             links.insert(0, links[0].args[0])
         for label in np.unique(labels):
             x, channels = links[0].args[0], np.flatnonzero(np.sort(labels) == label)
+            if not links[0].is_a(ops.Weighted) or is_depthwise(links[0]):
+                x = Builder(x.origin).role(f"group {label}").slice(x, 1, channels[0], channels[-1] + 1)
             for link in links:
                 link = replace(link, origin=replace(link.origin, role=f"{link.origin.role} group {label}".strip()))
                 x = _picked(link, x, channels) if link.is_a(ops.Weighted) else Builder(link.origin).like(link, x)
@@ -103,5 +110,7 @@ def group_channels(graph: Graph, groups: Mapping[str, Sequence[int]]) -> Graph:
     return graph.rewrite(rule)
 
 
-def GroupChannels(groups: Mapping[str, Sequence[int]]) -> GraphPass:
-    return GraphPass("GroupChannels", lambda graph: group_channels(graph, groups) if groups else graph, opt_level=1)
+def GroupChannels(groups: Mapping[str, Sequence[int]], whole_layers: Collection[str] = ()) -> GraphPass:
+    return GraphPass(
+        "GroupChannels", lambda graph: group_channels(graph, groups, whole_layers) if groups else graph, opt_level=1
+    )

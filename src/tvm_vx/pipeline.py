@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from tvm_vx import relay_passes as passes
+from tvm_vx.codegen.cost import Branches
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.ir import ops
 from tvm_vx.ir.choices import Choices, Decision, Price
@@ -35,7 +36,7 @@ def _stays_whole(calibrated: bool, node: Node) -> bool:
 
 
 def _channel_passes(plan: Arrangement) -> list[GraphPass]:
-    return [passes.Balance(plan.factors), passes.GroupChannels(plan.groups)]
+    return [passes.Balance(plan.factors), passes.GroupChannels(plan.groups, plan.whole_layers)]
 
 
 def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool = True) -> list[GraphPass]:
@@ -57,6 +58,7 @@ def _folding_passes(choices: Choices) -> list[GraphPass]:
         passes.FoldGates(choices),
         passes.MovePointwise(choices),
         passes.FoldDepthwise(choices),
+        passes.FoldSums(choices),
         passes.MergeConvolutions(choices),
     ]
 
@@ -165,17 +167,17 @@ class Pipeline:
         in_place = self._run(quantized, [passes.WriteInPlace(Choices(price=self._form_prices))], run_pass)
         return self._with_layer_forms(in_place, self._form_prices)
 
-    def _prices(self, finish: Callable[[Graph], Graph]) -> Price | None:
-        return FormPrices(self.chip, finish) if self.chip and self.opt_level > 1 else None
+    def _prices(self, finish: Callable[[Graph], Graph], branches: Branches) -> Price | None:
+        return FormPrices(self.chip, finish, branches) if self.chip and self.opt_level > 1 else None
 
     @cached_property
     def _form_prices(self) -> Price | None:
-        return self._prices(partial(self._with_layer_forms, price=None))
+        return self._prices(partial(self._with_layer_forms, price=None), Branches())
 
     @cached_property
     def fold_prices(self) -> Price | None:
         """For layers that have no formats yet, in uint8."""
-        return self._prices(self._in_uint8)
+        return self._prices(self._in_uint8, Branches(before=True, after=True))
 
     def prepare(self, graph: Graph, structure: Structure, calibrated: bool, choices: Choices) -> Graph:
         """Rewrites that keep the real-valued result."""

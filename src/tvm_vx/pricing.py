@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
-from tvm_vx.codegen.cost import piece_cycles
+from tvm_vx.codegen.cost import Branches, piece_cycles
 from tvm_vx.ir.builders.builder import Builder, parameter
 from tvm_vx.ir.choices import Cycles, describe
 from tvm_vx.ir.graph import Graph, Node, substitute
@@ -16,8 +16,8 @@ def _kind(piece: Graph) -> Hashable:
 
 
 class FormPrices:
-    def __init__(self, chip: Chip, finish: Callable[[Graph], Graph]) -> None:
-        self._chip, self._finish = chip, finish
+    def __init__(self, chip: Chip, finish: Callable[[Graph], Graph], branches: Branches) -> None:
+        self._chip, self._finish, self._branches = chip, finish, branches
         self._known: dict[Hashable, Cycles] = {}
 
     def __call__(self, results: Sequence[Node], operands: Sequence[Node]) -> Cycles:
@@ -25,5 +25,5 @@ class FormPrices:
         standing_in = {x: Builder(given.origin).rounded(given, x.format) for x, given in inputs.items()}
         piece = Graph(tuple(inputs.values()), substitute(results, standing_in))
         if (key := _kind(piece)) not in self._known:
-            self._known[key] = piece_cycles(self._finish(piece), self._chip)
+            self._known[key] = piece_cycles(self._finish(piece), self._chip, self._branches)
         return self._known[key]

@@ -10,14 +10,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tvm_vx.target.cost.graph import MOVES, Graph, Tensor, buffers, is_view
+from tvm_vx.target.cost.graph import CONVOLUTIONS, MOVES, Graph, Tensor, buffers, is_view
 
 # The driver often fails to find room for a chain's tiles, and then leaves the whole chain in DDR.
 _TILES_FOR_EACH_SRAM, _SHARE_LEFT_BY_TILING = 1.0, 0.4
-# What a piece's operands and results meet outside it is unknown. A large one goes to DDR about half of the time,
-# and always if a call in the piece ends a chain, which makes the call on its other side pay too.
+# What a piece meets outside it is unknown, so each end has the share of DDR that is usual for its size. A large image
+# mostly stays between a convolution and its table, and goes to DDR before the next convolution. A call that ends a
+# chain makes the one on its other side pay too.
 _LARGE, _MIDDLING = 1 / 2, 1 / 6
-_SHARE_OF_A_LARGE, _SHARE_OF_A_MIDDLING, _SHARE_AT_A_CHAINS_END = 0.5, 0.15, 1.5
+_AFTER_A_CONVOLUTION, _BEFORE_A_CONVOLUTION, _AT_A_CHAINS_END, _OF_A_MIDDLING = 0.4, 0.9, 1.3, 0.2
+
+
+def leaves_at_a_branch(tensor: Tensor, sram_bytes: int) -> bool:
+    """Whether it goes to DDR if it has several readers or writers."""
+    return tensor.byte_size > _MIDDLING * sram_bytes
 
 
 def _places(graph: Graph) -> dict[Tensor, Tensor]:
@@ -56,13 +62,16 @@ class Residence:
         made = {self._places[tensor] for call in working for tensor in call.outputs}
         read = {self._places.get(tensor) for call in working for tensor in call.inputs}
         for place, uses in self._uses.items():
-            if place in made and place in read:
+            if place in self._shares or (place in made and place in read):
                 continue
-            if place.byte_size > _LARGE * self._sram:
-                is_a_link = len(uses) == 1 and self._can_be_tiled(uses[0])
-                self._shares[place] = _SHARE_OF_A_LARGE if is_a_link else 1 + (_SHARE_AT_A_CHAINS_END - 1) / len(uses)
+            if place.byte_size <= _LARGE * self._sram:
+                self._shares[place] = _OF_A_MIDDLING * (place.byte_size > _MIDDLING * self._sram)
+            elif len(uses) > 1 or not self._can_be_tiled(uses[0]):
+                self._shares[place] = 1 + (_AT_A_CHAINS_END - 1) / len(uses)
+            elif (self._calls[uses[0]].call in CONVOLUTIONS) == (place in made):
+                self._shares[place] = _AFTER_A_CONVOLUTION
             else:
-                self._shares[place] = _SHARE_OF_A_MIDDLING * (place.byte_size > _MIDDLING * self._sram)
+                self._shares[place] = _BEFORE_A_CONVOLUTION
 
     def _tile_chains(self) -> None:
         chains: dict[int, list[Tensor]] = {}

@@ -1,7 +1,9 @@
 """Break-even points at which a lowering or a pass changes its form, before there is a graph to price."""
 
 from tvm_vx.target.chips import Chip
+from tvm_vx.target.cost.prices import board_of
 
+_USABLE_SRAM = 0.9
 # Break-even points, each in the unit that its name gives.
 _ELEMENTS_SOONER_ON_THE_SHADER = 2_048
 _ELEMENTS_FOR_ONE_TP_CORE = 1_024
@@ -29,6 +31,11 @@ def offloading_pays(operations: int, exchanged_elements: int) -> bool:
 
 
 # The forms of an operator
+
+
+def may_be_tiled(chip: Chip, result_bytes: int) -> bool:
+    """Whether a layer's result is too large for the SRAM, so that the driver would run it in tiles."""
+    return result_bytes > board_of(chip.name).sram_bytes * _USABLE_SRAM
 
 
 def sooner_on_the_shader(chip: Chip, elements: int) -> bool:

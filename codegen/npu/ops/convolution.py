@@ -27,6 +27,7 @@ from tvm_vx.ir.graph import Node
 from tvm_vx.quantization.rounding.weights import is_integer, weight_format
 from tvm_vx.relay_passes.forms.lower_deconv import has_native_form
 from tvm_vx.target import Chip
+from tvm_vx.target.cost import rules
 from tvm_vx.target.cost.prices import board_of
 
 _LONGEST_NN_AXIS = 8191
@@ -190,6 +191,8 @@ def convolution(lowering: Lowering, node: Node) -> Tensor:
     is_column = source.shape[3] == weights.shape[3] == node.shape[3] == 1 < node.shape[2]
     layer = _on_its_side(node) if is_column and lowering.chip.has_fault("column-convolution") else node
     form = replace(form, x=lowering.reshape(form.x, layer.args[0].shape))
+    if rules.may_be_tiled(lowering.chip, node.size * np.dtype(form.result.dtype).itemsize) and node.shape[0] == 1:
+        form = replace(form, x=lowering.in_its_own_right(form.x))
     return _finished(lowering, node, _convolved(lowering, layer, form, layer.shape), form.gain)
 
 

@@ -30,6 +30,7 @@ from tvm_vx.codegen.npu.graph_builder import (
 from tvm_vx.formats import FP16, FP32, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
+from tvm_vx.target.cost import rules
 
 _Calls = dict[type[ops.Operator], str]
 _UNARY: _Calls = {
@@ -90,7 +91,9 @@ def aligned(lowering: Lowering, tensors: Sequence[Tensor], shape: Shape) -> tupl
         owners = [axis for axis, extent in enumerate(shape) for _ in within_limit(extent, limit)]
         shapes = [[n if tensor.shape[axis] > 1 else 1 for n, axis in zip(whole, owners)] for tensor in tensors]
         tensors, shape = [*map(lowering.reshape, tensors, shapes)], whole
-    if len(shape) == MAX_RANK and all(tensor.shape == shape for tensor in tensors):
+    is_gated = all(tensor.shape in (shape, (*shape[:2], 1, 1)) for tensor in tensors) and shape[:1] == (1,)
+    is_large = not rules.sooner_on_the_shader(lowering.chip, math.prod(shape))
+    if len(shape) == MAX_RANK and (all(tensor.shape == shape for tensor in tensors) or (is_gated and is_large)):
         return list(tensors), shape  # Left as images, the driver can keep them in its SRAM between layers.
     shape = shape or (1,)
     pattern = [tuple(tensor.shape[axis] == 1 for tensor in tensors) for axis in range(len(shape))]

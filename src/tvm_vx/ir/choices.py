@@ -9,12 +9,14 @@ from tvm_vx.ir.graph import Node
 
 Decision = tuple[str, str]
 """What is decided, and the description of the layers it is decided for."""
-FOLDS = ("activation", "depthwise", "focus", "gate", "pointwise", "shuffle", "siblings")
+FOLDS = ("activation", "depthwise", "focus", "gate", "pointwise", "shuffle", "siblings", "sum")
 """Those that fold several operators into others, and so change what is rounded."""
 STRUCTURAL = ("cells", "directions", *FOLDS)
 """The choices that are made before calibration, and so shape the graph that a plan names."""
 GIVEN = "given"
 _CLEAR_GAIN = 0.02
+# These make tensors or weights share a scale, which may cost accuracy.
+_GAINS = dict.fromkeys(("depthwise", "siblings", "sum"), 0.12)
 
 
 def describe(node: Node) -> str:
@@ -49,10 +51,10 @@ Form = Callable[[], Sequence[Node]]
 """Makes the results of one way to compute them."""
 
 
-def _cheapest(costs: Mapping[str, Cycles]) -> str:
+def _cheapest(costs: Mapping[str, Cycles], gain: float) -> str:
     """The first, unless another is clearly faster at cautious prices, and no slower at likely ones."""
     (first, given), *others = costs.items()
-    faster = [name for name, cost in others if cost.cautious < (1 - _CLEAR_GAIN) * given.cautious]
+    faster = [name for name, cost in others if cost.cautious < (1 - gain) * given.cautious]
     faster = [name for name in faster if costs[name].likely <= given.likely]
     return min(faster, key=lambda name: sum(costs[name]), default=first)
 
@@ -89,7 +91,10 @@ class Choices:
         usual = self._taken.get((knob, node.origin.source)) if knob in STRUCTURAL else None
         usual = self._wanted(knob, node, options) or (usual if usual in options else None)
         if usual is None and self.price and len(options) > 1:
-            usual = _cheapest({name: self.price(made(name), operands) for name in options})
+            usual = _cheapest(
+                {name: self.price(made(name), operands) for name in options},
+                _GAINS.get(knob, _CLEAR_GAIN),
+            )
         return made(self.pick(knob, node, options, usual or options[0]))
 
     def either(self, knob: str, node: Node, name: str, other: Callable[[], Node], operands: Sequence[Node]) -> Node:

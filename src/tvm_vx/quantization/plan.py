@@ -75,6 +75,8 @@ class Arrangement:
     factors: dict[str, tuple[float, ...]] = field(default_factory=dict)
     groups: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Both have an entry for each output channel of a layer."""
+    whole_layers: tuple[str, ...] = ()
+    """Those that are not split themselves: their groups begin after them."""
 
 
 @dataclass(frozen=True)

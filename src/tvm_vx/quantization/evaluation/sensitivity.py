@@ -24,7 +24,7 @@ from tvm_vx.quantization.interpreter.storage import Constant, Step, Storage, exe
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
 
-_WORK, _FEWEST_PASSES, _MOST_PASSES = 4e9, 4, 48
+_WORK, _FEWEST_PASSES, _MOST_PASSES = 4e9, 12, 48
 _WORK_BACK_THROUGH_A_NODE = 500_000
 _USUAL_TARGET_DB = 30.0
 # With fewer channels than this, columns are told apart too, so that chance averages out.

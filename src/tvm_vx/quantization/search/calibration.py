@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tvm_vx.frontend.model import Model
+from tvm_vx.ir.choices import Price
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.evaluation.observed_outputs import ObservedOutputs
@@ -42,12 +43,12 @@ class Calibrated:
 
 
 def _arrangement(
-    prepared: Graph, model: Model, first: Sequence[Given], variations: Variations, kernels: Kernels
+    prepared: Graph, model: Model, first: Sequence[Given], variations: Variations, kernels: Kernels, price: Price | None
 ) -> Arrangement:
     def interpreter() -> Interpreter:
         return Interpreter(prepared, kernels, read_only=True, reuse_buffers=True)
 
-    return plan_channels(prepared, interpreter, partial(watch, first, model, variations))
+    return plan_channels(prepared, interpreter, partial(watch, first, model, variations), price)
 
 
 def calibrate(
@@ -56,7 +57,7 @@ def calibrate(
     samples, kernels = data.samples(model), Kernels()
     first, photos = first_few(samples, prepared), data.preprocessing if data.count else None
     variations = Variations(model, prepared, [each.sample for each in first], photos, data.count)
-    arrangement = _arrangement(prepared, model, first, variations, kernels)
+    arrangement = _arrangement(prepared, model, first, variations, kernels, pipeline.fold_prices)
     graph = pipeline.arrange(prepared, arrangement)
 
     outputs = ObservedOutputs(graph, model.outputs, readings(model.graph, model.feeds.values()))

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tvm_vx.codegen.cost import graph_run_cycles, piece_cycles
+from tvm_vx.codegen.cost import Branches, graph_run_cycles, piece_cycles
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.activations import clip_limits
 from tvm_vx.ir.builders.builder import Builder, parameter
@@ -32,6 +32,7 @@ class _Piece:
     tensors: tuple[str, ...]
     """The names of its nodes and operands that a plan gives formats."""
     layer: str
+    branches: Branches
 
 
 def _joins_its_operand(node: Node, graph: Graph) -> bool:
@@ -67,6 +68,14 @@ def _kind(nodes: tuple[Node, ...]) -> Hashable:
     return tuple(map(described, nodes))
 
 
+def _branches(graph: Graph, operands: Sequence[Node], result: Node) -> Branches:
+    def is_at_one(node: Node) -> bool:
+        joins = any(each.is_a(ops.Concat, ops.Add) for each in graph.users[node]) or node.is_a(ops.Concat, ops.Input)
+        return joins or graph.is_output(node) or not graph.used_once(node)
+
+    return Branches(any(map(is_at_one, operands)), is_at_one(result))
+
+
 class PlanCosts:
     def __init__(self, space: Space, pipeline: Pipeline, known: dict[Hashable, float]) -> None:
         """`known` keeps prices for other spaces of the same graph."""
@@ -90,8 +99,12 @@ class PlanCosts:
         for key, nodes in examples.items():
             operands = tuple(dict.fromkeys(x for node in nodes for x in node.args if not x.is_const and x not in nodes))
             tensors = tuple(groups.names[node] for node in (*operands, *nodes) if groups.at(node))
-            kind = kinds.setdefault(_kind(nodes), len(kinds))
-            pieces.append(_Piece(nodes, operands, counts[key], kind, tensors, groups.names[nodes[_layer_at(nodes)]]))
+            kind = kinds.setdefault(
+                (_kind(nodes), branches := _branches(groups.graph, operands, nodes[-1])), len(kinds)
+            )
+            pieces.append(
+                _Piece(nodes, operands, counts[key], kind, tensors, groups.names[nodes[_layer_at(nodes)]], branches)
+            )
         return pieces
 
     def _alone(self, piece: _Piece, decisions: Decisions, choice: Choice | None) -> tuple[Graph, Plan]:
@@ -121,7 +134,7 @@ class PlanCosts:
         key = piece.layer if piece.layer in space.per_channel else piece.kind, precisions, sharing, choice
         if key not in self._known:
             graph = self._pipeline.finished(*self._alone(piece, decisions, choice), fallback="fp16")
-            self._known[key] = piece_cycles(graph, space.chip).cautious
+            self._known[key] = piece_cycles(graph, space.chip, piece.branches).cautious
         return self._known[key]
 
     def _new_cycles(self, piece: _Piece, decisions: Decisions) -> float:

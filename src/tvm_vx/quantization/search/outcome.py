@@ -55,7 +55,8 @@ def missed(accuracy: AccuracyResult, goal: Goal, reaches_its_task: bool) -> str 
     """A sentence, if the goal is not reached."""
     for score in accuracy.scores:
         if not score.passed:
-            return f"The results have {score.metric} {score.score:.3f} against the source's, and the floor is {score.floor}."
+            found = f"{score.metric} {score.score:.3f}"
+            return f"The results have {found} against the source's, and the floor is {score.floor}."
     if accuracy.sqnr_db >= goal.min_sqnr or reaches_its_task:
         return None
     return (

@@ -14,7 +14,9 @@ import numpy as np
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.channel_sets import ChannelSet, is_depthwise
+from tvm_vx.ir.builders.builder import Builder
 from tvm_vx.ir.builders.weights import along_inputs, along_outputs
+from tvm_vx.ir.choices import Price
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.quantization.interpreter import Interpreter, Watchers
 from tvm_vx.quantization.plan import Arrangement
@@ -30,6 +32,7 @@ _LARGEST_FACTOR = 16.0
 _POWERS = list(itertools.product((0, 1 / 3, 2 / 3, 1), (0, 1 / 3), (0, -1 / 3)))
 _WORTH_BALANCING, _WORTH_A_MULTIPLICATION = 0.8, 0.4
 _MOST_GROUPS = 5
+_CYCLES_FOR_A_WIDE_SUM = 0.4
 # A group has to take away this share of its chain's noise, and this much of the signal that the readers make.
 _WORTH_A_GROUP, _AUDIBLE = 0.3, 10**-2.7
 
@@ -151,10 +154,10 @@ class _NoiseModel:
                 seen.low / factors, seen.high / factors, seen.mean / factors, seen.variance / factors**2
             )
 
-    def _sources(self, chain: Chain) -> list[tuple[Array, Array]]:
+    def _sources(self, chain: Chain, is_whole: bool) -> list[tuple[Array, Array]]:
         """For each format that groups would part, each channel's span and how much its noise is heard."""
         hearing, sources = self._hearing(chain.around.readers), []
-        for node in reversed(chain.nodes):
+        for node in reversed(chain.nodes[is_whole:]):
             if self._is_stored(node) and node is not chain.nodes[-1]:
                 sources.append((np.subtract(*self._ends(node)[::-1]), hearing))
             if node.is_a(ops.Weighted):
@@ -168,9 +171,14 @@ class _NoiseModel:
                 )
         return sources
 
-    def groups(self, chain: Chain) -> Array:
-        """Halves the group whose halving takes most noise away, for as long as that is much."""
-        spans, heard = map(np.array, zip(*self._sources(chain)))
+    def groups(self, chain: Chain, is_whole: bool) -> Array:
+        """Halves the group whose halving takes most noise away, for as long as that is much.
+
+        With `is_whole`, the chain's first layer is not parted.
+        """
+        if not (sources := self._sources(chain, is_whole)):
+            return np.zeros(chain.nodes[0].shape[1], int)
+        spans, heard = map(np.array, zip(*sources))
         low, high = self._ends(chain.nodes[-1])
         shared = float(_noise(high.max() - low.min()) * self._hearing(chain.around.readers).sum())
         labels = np.zeros(spans.shape[1], int)
@@ -198,7 +206,19 @@ class _NoiseModel:
         return labels
 
 
-def plan_channels(graph: Graph, interpreter: Callable[[], Interpreter], watch: Watch) -> Arrangement:
+def _is_dear_to_split(layer: Node, count: int, price: Price) -> bool:
+    """Whether its groups cost more than sums in 16 bits, which would do as well."""
+    build, (x, *filters) = Builder(layer.origin), layer.args
+    ends = np.linspace(0, layer.shape[1], count + 1).round().astype(int).tolist()
+    parts = [
+        build.op(layer.operator, x, *(build.slice(f, 0, *span) for f in filters)) for span in itertools.pairwise(ends)
+    ]
+    return price(parts, [x]).cautious - price([layer], [x]).cautious > _CYCLES_FOR_A_WIDE_SUM * layer.size
+
+
+def plan_channels(
+    graph: Graph, interpreter: Callable[[], Interpreter], watch: Watch, price: Price | None
+) -> Arrangement:
     sets = scalable_sets(graph)
     long = {name: each for name, each in chains(graph).items() if rules.groups_can_pay(each.nodes[0].size)}
     every = [*sets.values(), *(each.around for each in long.values())]
@@ -210,8 +230,14 @@ def plan_channels(graph: Graph, interpreter: Callable[[], Interpreter], watch: W
     for name, each in sets.items():
         factors[name] = [float(f"{value:.3g}") for value in model.factors(each)]
         model.divide(each, np.array(factors[name]))
-    groups = {name: model.groups(each).tolist() for name, each in long.items()}
+    groups, whole_layers = {}, []
+    for name, chain in long.items():
+        groups[name] = model.groups(chain, is_whole=False).tolist()
+        if price and any(groups[name]) and _is_dear_to_split(chain.nodes[0], max(groups[name]) + 1, price):
+            groups[name] = model.groups(chain, is_whole=True).tolist()
+            whole_layers += [name] * any(groups[name])
     return Arrangement(
         {name: tuple(values) for name, values in factors.items() if len(set(values)) > 1},
         {name: tuple(labels) for name, labels in groups.items() if any(labels)},
+        tuple(whole_layers),
     )

@@ -1,6 +1,7 @@
 """What calibration remembers of one tensor's values, and the range that follows from it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,7 @@ _MOST_TAILS = 16.0
 _USUAL_TAIL, _SAMPLES_FOR_A_TAIL = 0.1, 4
 # A sample that was set aside and goes this far past the others' peak is no longer ignored.
 _SURPRISE = 1.5
+Reader = Callable[[Array], Array]
 
 
 @dataclass
@@ -109,7 +111,7 @@ class Distribution:
         """For an input whose values can reach these and go no further."""
         self._lower, self._upper = (_End(end, max(end, 0)) for end in (-float(ends.min()), float(ends.max())))
 
-    def _cut(self, method: str, low: float, high: float) -> tuple[float, float]:
+    def _cut(self, method: str, low: float, high: float, reader: Reader) -> tuple[float, float]:
         filled = np.flatnonzero(self.counts)
         if method == "minmax" or not filled.size:
             return low, high
@@ -120,8 +122,11 @@ class Distribution:
             first, last = centres[np.minimum(np.searchsorted(shares, [1 - _KEPT_SHARE, _KEPT_SHARE]), len(centres) - 1)]
             return max(min(first - self.reach / _BINS, 0), low), min(max(last + self.reach / _BINS, 0), high)
         shrink = np.linspace(1, 0.3, 29)[:, None]
-        below, above = (np.maximum(each, 0) ** 2 @ counts for each in (low * shrink - centres, centres - high * shrink))
-        rounded = counts[np.abs(centres) > self.reach / _BINS].sum()
+        read, nudge = reader(centres), (high - low) / 255 or 1
+        cuts = np.maximum(centres, low * shrink), np.minimum(centres, high * shrink)
+        below, above = ((reader(cut) - read) ** 2 @ counts for cut in cuts)
+        slopes = (reader(centres + nudge / 2) - reader(centres - nudge / 2)) / nudge
+        rounded = (counts * slopes**2)[np.abs(centres) > self.reach / _BINS].sum()
         rounding = (high * shrink.T - low * shrink) ** 2 / _ROUNDING * rounded
         row, column = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
         return low * float(shrink[row, 0]), high * float(shrink[column, 0])
@@ -131,11 +136,16 @@ class Distribution:
         low, high = (max(factor * end.typical, end.peak) for end in (self._lower, self._upper))
         return -low, high
 
-    def range(self, method: str, wanted: tuple[float, float], roomy: bool = False) -> tuple[float, float]:
-        """The range for uint8, where values outside `wanted` are as good as its ends. `roomy` adds headroom."""
+    def range(
+        self, method: str, wanted: tuple[float, float], roomy: bool = False, reader: Reader = np.asarray
+    ) -> tuple[float, float]:
+        """The range for uint8, where values outside `wanted` are as good as its ends. `roomy` adds headroom.
+
+        Errors count as they come out of `reader`, the activation that alone reads the tensor.
+        """
         limits = min(wanted[0], 0), max(wanted[1], 0)
         seen = np.clip([min(self.low, 0), max(self.high, 0)], *limits).tolist()
-        low, high = self._cut(method, *seen)
+        low, high = self._cut(method, seen[0], seen[1], reader)
         if roomy and (width := seen[1] - seen[0]):
             under, over = (end.headroom(width, self._size) for end in (self._lower, self._upper))
             low, high = low - under, high + over

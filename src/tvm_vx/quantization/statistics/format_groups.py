@@ -13,7 +13,7 @@ from tvm_vx.ir.builders.activations import clip_limits
 from tvm_vx.ir.builders.cells import CELL_ROLE
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.quantization.plan import TensorPlan, names
-from tvm_vx.quantization.statistics.distribution import Distribution
+from tvm_vx.quantization.statistics.distribution import Distribution, Reader
 
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
@@ -21,6 +21,7 @@ _EVERYTHING = (-math.inf, math.inf)
 SATURATION: dict[type[ops.Operator], Range] = {ops.Sigmoid: (-6.25, 6.25), ops.Tanh: (-3.15, 3.15)}
 # Below these, the result is within 0.003 of zero.
 _FADED: dict[type[ops.Operator], float] = {ops.Silu: -8.0, ops.Mish: -8.0, ops.Gelu: -3.1}
+_CURVES = (ops.Elu, ops.Gelu, ops.HardSwish, ops.LeakyRelu, ops.Mish, ops.Silu)
 _BOUNDED: dict[type[ops.Operator], Range] = {
     ops.Sigmoid: (0.0, 1.0),
     ops.HardSigmoid: (0.0, 1.0),
@@ -158,6 +159,16 @@ class FormatGroups:
             for group in ends:
                 group.exact, group.offset = in_fp32, False
 
+    def _reader(self, node: Node) -> Reader:
+        """The activation that alone reads a tensor, whole or in slices."""
+        users = [
+            x for user in self.graph.users[node] for x in (self.graph.users[user] if user.is_a(ops.Slice) else [user])
+        ]
+        operators = {user.operator for user in users}
+        if len(operators) > 1 or not users or not users[0].is_a(*_CURVES) or self.graph.is_output(node):
+            return np.asarray
+        return lambda values: users[0].operator.evaluate([values])
+
     def _single(self, name: str, seen: Distribution, method: str, saturated: Range, wanted: Range) -> FormatGroup:
         nodes = self._by_name[name]
         if not seen.is_finite or HEADROOM * _peak((seen.low, seen.high)) > _LARGEST_END:
@@ -168,7 +179,9 @@ class FormatGroups:
         bounds = _BOUNDED.get(type(source.operator)) or clip_limits(source) or _EVERYTHING
         limits = max(saturated[0], bounds[0]), min(saturated[1], bounds[1])
         # Cutting an input off is an error when the model runs.
-        narrow = seen.range("minmax" if nodes[0].is_a(ops.Input) else method, limits, self._roomy)
+        narrow = seen.range(
+            "minmax" if nodes[0].is_a(ops.Input) else method, limits, self._roomy, self._reader(nodes[0])
+        )
         roomy = seen.times(HEADROOM)
         low, high = np.clip(np.clip(roomy, min(bounds[0], 0), max(bounds[1], 0)), min(wanted[0], 0), max(wanted[1], 0))
         full = (float(low), float(high))

@@ -106,7 +106,7 @@ def _layers(file: schema.File) -> dict[str, LayerPlan]:
 def _arrangement(file: schema.File) -> Arrangement:
     digits = _entries(file, "channel_groups", schema.Digits)
     groups = {name: tuple(map(int, each)) for name, each in digits.items()}
-    return Arrangement(_entries(file, "channel_factors", tuple[schema.Positive, ...]), groups)
+    return Arrangement(_entries(file, "channel_factors", tuple[schema.Positive, ...]), groups, file.whole_layers)
 
 
 def _provenance(file: schema.File) -> Provenance | None:
@@ -202,6 +202,9 @@ def _check_names(plan: Plan, graph: Graph) -> None:
 def _check_channels(plan: Arrangement, prepared: Graph) -> None:
     scalable = {name: each.tensors[0] for name, each in scalable_sets(prepared).items()} if plan.factors else {}
     divisible = {name: each.nodes[0] for name, each in chains(prepared).items()} if plan.groups else {}
+    for name in plan.whole_layers:
+        if name not in plan.groups or (name in divisible and len(chains(prepared)[name].nodes) == 1):
+            raise InputError(f"whole_layers names '{name}', after which there are no groups. Save the plan again")
     for section, given, known in (("factors", plan.factors, scalable), ("groups", plan.groups, divisible)):
         for name, values in given.items():
             if name not in known or len(values) != known[name].shape[1]:

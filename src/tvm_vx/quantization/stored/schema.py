@@ -56,6 +56,7 @@ class File(_Table):
     format_version: int
     task: str | None = None
     detector: str | None = None
+    whole_layers: tuple[str, ...] = ()
     model: Model | None = None
     preprocessing: Photos | None = None
     graph: Graph | None = None

@@ -79,7 +79,12 @@ def plan_text(plan: Plan) -> str:
         "channel_groups": {name: "".join(map(str, labels)) for name, labels in arrangement.groups.items()},
         "rounding": {name: _base64(layer.rounding_offsets) for name, layer in layers if layer.rounding_offsets},
     }
-    settings = {"format_version": FORMAT_VERSION, "task": plan.task, "detector": plan.detector}
+    settings = {
+        "format_version": FORMAT_VERSION,
+        "task": plan.task,
+        "detector": plan.detector,
+        "whole_layers": list(arrangement.whole_layers),
+    }
     parts = [_HEADER, f"# {SEAL}\n", tomlkit.dumps({key: value for key, value in settings.items() if value})]
     for title, entries in sections.items():
         if entries or title in ("tensors", "layers", "per_channel"):
