@@ -50,6 +50,12 @@ def _plane_bytes(node: Node) -> int:
     return math.prod(node.shape[2:]) * np.dtype(node.format.dtype if node.format else node.dtype).itemsize
 
 
+def _is_a_wide_sum(node: Node) -> bool:
+    """With its rescaling it counts as one layer. The driver takes the two through SRAM by rows."""
+    formats = node.format, *(arg.format for arg in node.args[:1])
+    return node.is_a(ops.Conv2d) and [each and np.dtype(each.dtype).itemsize for each in formats] == [2, 1]
+
+
 @dataclass(frozen=True)
 class _Stretch:
     """All that only `result` needs, back to the full layers that make its channels."""
@@ -115,12 +121,14 @@ def _stretches(graph: Graph) -> Iterator[_Stretch]:
     for node, owner in owners.items():
         members.setdefault(owner, set()).add(node)
     for result, inside in members.items():
-        if sum(not node.is_a(ops.Movement) for node in inside) > 1 and result.origin.step is None:
+        layers = [node for node in inside if not (node.is_a(ops.Movement) or _is_a_wide_sum(node))]
+        if len(layers) > 1 and result.origin.step is None:
             yield _Stretch(result, inside)
 
 
 def tile_channels(graph: Graph, chip: Chip, choices: Choices) -> Graph:
-    replacements, sram_bytes = {}, board_of(chip.name).sram_bytes
+    replacements: dict[Node, Node] = {}
+    sram_bytes = board_of(chip.name).sram_bytes
     for stretch in _stretches(graph):
         if 2 * max(_plane_bytes(node) * node.shape[1] for node in stretch.inside) <= sram_bytes:
             continue

@@ -17,7 +17,7 @@ import numpy as np
 from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.builder import Builder, const
-from tvm_vx.ir.builders.channel_gains import ChannelCodes, accurate_runs, with_gains
+from tvm_vx.ir.builders.channel_gains import ChannelCodes, accurate_runs, with_gains, with_wide_weights
 from tvm_vx.ir.builders.weights import along_outputs
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.relax.passes import GraphPass
@@ -82,6 +82,9 @@ def _rescaled_on_the_engine(layer: Node, codes: ChannelCodes, chip: Chip) -> Nod
     widest = rules.channels_rescaled_together(chip, channels, height * width, is_depthwise and max(conv.strides) == 1)
     if not widest or batch > 1 or not (is_depthwise or conv.groups == 1):
         return None
+    widens = conv.groups == 1 == max(conv.strides) and rules.wide_weights_pay(layer.args[0].size, layer.size)
+    if widens and (wide := with_wide_weights(layer)):
+        return wide
     runs = accurate_runs(codes, x, result, widest)
     return with_gains(layer, codes, runs) if rules.runs_beat_the_shader(len(runs), layer.size) else None
 

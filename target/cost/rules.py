@@ -16,6 +16,7 @@ _CPU_OPERATIONS_PER_GRAPH_RUN = 50_000
 _SLICES_PER_GATHER = 16
 _OUTPUTS_RESCALED_ON_THE_CHIP = 90_000
 _OUTPUTS_WORTH_A_RUN = 16_384
+_OUTPUTS_WORTH_WIDE_WEIGHTS = 128 * 1024
 _CHANNELS_RESCALED_TOGETHER = 96
 _CHANNELS_RESCALED_CHEAPLY = 8
 _PIXELS_WORTH_A_LAYER = 16_384
@@ -93,6 +94,11 @@ def channels_rescaled_together(chip: Chip, channels: int, pixels: int, separable
         return 0
     alone = separable and pixels >= _PIXELS_WORTH_A_LAYER and channels > _CHANNELS_RESCALED_CHEAPLY
     return 1 if alone else _CHANNELS_RESCALED_TOGETHER
+
+
+def wide_weights_pay(inputs: int, outputs: int) -> bool:
+    """Whether a layer's input in 16 bits, written once and read once, is clearly less to move than its sums."""
+    return 3 * inputs <= outputs > _OUTPUTS_WORTH_WIDE_WEIGHTS
 
 
 def runs_beat_the_shader(runs: int, outputs: int) -> bool:

@@ -3,6 +3,9 @@
     conv(x, w[a scale for each channel])      becomes      depthwise_1x1(conv(x, w[one scale])[int16], scales[int16])
 
 The codes stay as they are. One int16 grid serves all the sums, so it suits only channels of like scale.
+Where the input is the smaller image, it takes the 16 bits, and so do the weights:
+
+    conv(x, w[a scale for each channel])      becomes      conv(depthwise_1x1(x)[int16], w[int16])
 """
 
 from dataclasses import dataclass, replace
@@ -15,6 +18,7 @@ from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.graph import Node
 
 _SUMS = Format.of("int16", 2.0**-15)
+_CODE = Format.of("int16", 2.0**-8)
 # The engine's multiplier is not exact, so the largest sum stays a little under the top code.
 _TOP_CODE = 32_700
 # At worst. On real inputs this changes about as many results as sums in fp16 do.
@@ -112,3 +116,27 @@ def with_gains(layer: Node, codes: ChannelCodes, runs: list[slice]) -> Node:
     return build.concat(
         [_run(layer, x if is_plain else build.slice(x, 1, run.start, run.stop), codes[run]) for run in runs], 1
     )
+
+
+def _in_int16(layer: Node, x: Node) -> Node:
+    """Each step of `x` becomes one step of `_CODE`."""
+    assert x.format is not None
+    channels, weight = x.shape[1], Format.of("uint8", _CODE.scale / x.format.scale)
+    ones = const(np.full((channels, 1, 1, 1), weight.scale), weight)
+    return Builder(layer.origin).op(ops.Conv2d(groups=channels), x, ones, const(np.zeros(channels))).with_format(_CODE)
+
+
+def with_wide_weights(layer: Node) -> Node | None:
+    """None where one int16 scale is too coarse for the weights."""
+    x, weights, bias = layer.args
+    assert x.format is not None
+    assert layer.format is not None
+    wide = weights.value.astype(np.float64) * (x.format.scale / _CODE.scale)
+    largest_bias = np.abs(bias.value).max() / _CODE.scale * 2.0**-16  # It then has 31 bits.
+    stored = Format.int16(0, 1.001 * max(np.abs(wide).max(), largest_bias))
+    errors = (stored.round(wide) - wide).reshape(len(wide), -1)
+    peak = max(map(abs, x.format.limits)) * _CODE.scale / x.format.scale
+    # With every input at an end of its range. The weights' errors are independent of the inputs.
+    if np.linalg.norm(errors, axis=1).max() * peak > _LARGEST_ERROR_IN_STEPS * layer.format.scale:
+        return None
+    return layer.with_args(_in_int16(layer, x), const(wide).with_format(stored), bias)
