@@ -1,7 +1,7 @@
 """One model through onnxruntime, the twin's kernels and the simulator, with no C++ compile in between."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from tvm_vx.codegen.npu.worker import open_graph
 from tvm_vx.export.manifests import fallbacks_of, manifest_of, region_of
 from tvm_vx.export.nbg_versions import in_version
 from tvm_vx.formats import Array, decibels
+from tvm_vx.ir.choices import Decision
 from tvm_vx.ir.graph import Graph
 from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
@@ -126,15 +127,20 @@ class Trial:
             self.planned = self._planned()
             self.quantized = stages.quantize(self.planned)
             self.lowered = stages.lower(self.quantized)
-            if fixed := {key: self.choices[key[0]] for key in self.lowered.choices if key[0] in self.choices}:
+            if fixed := self._forced(self.lowered.choices):
                 self.lowered = stages.lower(self.quantized, fixed)
         self.fallbacks = fallbacks_of(self.lowered)
         self.blocks: list[Block] = []
         """What the driver scheduled, once the simulator has run."""
 
+    def _forced(self, decisions: Iterable[Decision]) -> dict[Decision, str]:
+        return {key: self.choices[key[0]] for key in decisions if key[0] in self.choices}
+
     def _planned(self) -> stages.Planned:
         if self.planned_by is None:
-            return stages.plan(stages.prepare(self.imported))
+            prepared = stages.prepare(self.imported)
+            fixed = self._forced(prepared.choices)
+            return stages.plan(stages.prepare(self.imported, fixed) if fixed else prepared)
         planned = stages.plan(stages.prepare(replace(self.imported, saved=SavedPlan(Plan(), {}))))
         return stages.with_plan(planned, self.planned_by(planned.graph))
 

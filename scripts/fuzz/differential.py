@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from scripts.common.trial import stop_drivers
+from scripts.fuzz.blocks import Network
 from scripts.fuzz.modes import MODES
 from scripts.fuzz.outcomes import Outcome, Verdict
 from scripts.fuzz.recipe import Recipe, shrink
@@ -36,9 +37,10 @@ def recipes(seeds: Sequence[int], chip_names: Sequence[str], large_every: int = 
     ]
 
 
-def with_uses(drawn: Sequence[Recipe]) -> list[Recipe]:
-    """Two in five of the small graphs become such as users have, and are judged as they would."""
-    return [Use.drawn(each.seed, each.chip) if each.seed % 5 > 2 and not each.large else each for each in drawn]
+def varied(drawn: Sequence[Recipe], with_uses: bool = True) -> list[Recipe]:
+    """One in five of the small graphs becomes an image network. Two become such as users have, and are judged so."""
+    kinds = {2: Network.drawn, **({3: Use.drawn, 4: Use.drawn} if with_uses else {})}
+    return [kinds[x.seed % 5](x.seed, x.chip) if x.seed % 5 in kinds and not x.large else x for x in drawn]
 
 
 def _tried(recipe: Recipe, arguments: argparse.Namespace) -> Finding:
@@ -102,7 +104,7 @@ def main() -> int:
     arguments = _arguments()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.graphs)
     drawn = recipes(seeds, arguments.chips, arguments.large)
-    chosen = [each for each in (drawn if arguments.exported else with_uses(drawn)) if each.mode in arguments.modes]
+    chosen = [each for each in varied(drawn, not arguments.exported) if each.mode in arguments.modes]
     verdicts = _verdicts(chosen, arguments)
     counts = Counter(each.outcome for each in verdicts)
     print(

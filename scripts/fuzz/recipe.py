@@ -1,7 +1,7 @@
 """A random graph with its inputs and its settings, all from one seed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from scripts.common.onnx_graphs import Net
 from scripts.fuzz.modes import MODES
-from scripts.fuzz.steps import STEPS, Maker, Value
-from tvm_vx.formats import Array
+from scripts.fuzz.steps import STEPS, Made, Maker, Value
+from tvm_vx.formats import Array, Shape
 
 # The driver merges axes, and changes its kernels where one passes 8,191, 65,535 or as many bytes.
 _LARGE_SHAPES = (
@@ -59,19 +59,31 @@ class Recipe:
         unit = scale if random.random() < 0.7 else 1.0
         return Recipe(seed, steps, large, chip, mode, int(random.choice([0, 1, 2, 2])), scale, unit)
 
+    @property
+    def forms(self) -> Mapping[str, str]:
+        """The option to force for some choices."""
+        return {}
+
+    def _input_shape(self, random: np.random.Generator) -> Shape:
+        shape = (int(random.choice([1, 1, 2])), *random.integers(1, 8, random.choice([1, 2, 3, 3, 3])).tolist())
+        return _LARGE_SHAPES[random.integers(len(_LARGE_SHAPES))] if self.large else shape
+
+    def _step(self, maker: Maker, kind: str, x: str, shape: Shape) -> Made:
+        made: Made = getattr(maker, kind)(x, shape)
+        return made
+
     def net(self) -> tuple[Net, list[str]]:
         net, random = Net(), np.random.default_rng([self.seed, 1])
-        shape = (int(random.choice([1, 1, 2])), *random.integers(1, 8, random.choice([1, 2, 3, 3, 3])).tolist())
-        shape = _LARGE_SHAPES[random.integers(len(_LARGE_SHAPES))] if self.large else shape
+        shape = self._input_shape(random)
         values: list[Value] = [(net.input(*shape), shape) for _ in range(random.integers(1, 3))]
         extra, largest = [], _LARGEST_OF_LARGE if self.large else _LARGEST
         for kind, seed in self.steps:
             random = np.random.default_rng(seed)
             x = values[-1] if random.random() < 0.7 else values[random.integers(len(values))]
             nodes, constants = len(net.nodes), len(net.constants)
-            made = getattr(self.maker(net, values, random, self.unit), kind)(*x)
+            made = self._step(self.maker(net, values, random, self.unit), kind, *x)
             fits = made and min(made[1]) > 0 and math.prod(made[1]) <= largest
-            if fits and _products(net, nodes, constants, (x[1], tuple(made[1]))) <= _MOST_PRODUCTS:
+            if made and fits and _products(net, nodes, constants, (x[1], tuple(made[1]))) <= _MOST_PRODUCTS:
                 values.append((made[0], tuple(made[1])))
                 extra += [made[0]] * (random.random() < 0.15)
             else:

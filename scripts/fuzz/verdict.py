@@ -100,6 +100,7 @@ def compiled(recipe: Recipe, folder: Path) -> Trial:
         samples,
         recipe.chip,
         {**mode.options, "opt_level": recipe.opt_level, "calibration": samples if mode.calibrated else None},
+        recipe.forms,
         planned_by=(lambda graph: random_plan(graph, each, recipe.seed)) if mode.random_plan else None,
     )
 
