@@ -36,9 +36,10 @@ class _Line(NamedTuple):
 
     @staticmethod
     def of(node: Node) -> "_Line":
+        if node.format or not node.is_a(ops.Linear, ops.Negative):
+            return _Line(node)
         line = node.operator
-        is_plain = isinstance(line, ops.Linear) and not node.format
-        return _Line(node.args[0], node.as_(ops.Linear).gain, node.as_(ops.Linear).offset) if is_plain else _Line(node)
+        return _Line.of(node.args[0]).then(*((line.gain, line.offset) if isinstance(line, ops.Linear) else (-1.0,)))
 
     def then(self, gain: float, offset: float = 0.0) -> "_Line":
         return _Line(self.x, gain * self.gain, gain * self.offset + offset)

@@ -26,7 +26,7 @@ FORMS = {
 """For each choice, the options to force."""
 _MODES = ("calibrated", "demanding", "uint8", "uint8", "uint8", "int16", "mixed")
 # Tiles need an image that fills half of the SRAM.
-_LARGE_SHAPE, _LARGE_IMAGE = (1, 2, 48, 48), 140_000
+_LARGE_SHAPE, _LARGE_IMAGE = (1, 2, 48, 48), 150_000
 _LARGE_EVERY = 12
 
 
@@ -86,10 +86,6 @@ class BlockMaker(Maker):
         channels = shape[1]
         made = self._conv(self._conv(x, channels, channels, 3, channels), channels, channels)
         return self.net.Add(made, x) if self._int(0, 1) else made, shape
-
-    def clamped(self, x: str, shape: Shape) -> Made:
-        limits = self.random.uniform(0.3, 2, (1, 4, 1, 1)).astype(np.float32) * np.float32(self.unit)
-        return self._conv(self.net.Min(self.net.Relu(self._conv(x, shape[1], 4)), limits), 4, 3), (1, 3, *shape[2:])
 
     def cross_stage(self, x: str, shape: Shape) -> Made:
         """As in YOLOv8."""

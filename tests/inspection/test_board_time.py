@@ -162,6 +162,14 @@ def test_advice_names_the_saving_that_following_it_gives(net, no_sdk):
     assert advice["saving_ms"] == pytest.approx(before.latency_ms["likely"] - after.latency_ms["likely"], rel=0.1)
 
 
+@pytest.mark.parametrize("is_last", [False, True])
+def test_only_an_input_with_its_channels_last_is_advised_to_change(net, no_sdk, is_last):
+    x = net.Transpose(net.input(1, 256, 256, 3), perm=[0, 3, 1, 2]) if is_last else net.input(1, 3, 256, 256)
+    model = saved(net, net.Conv(x, net.weights(2, 3, 2, 2), strides=[1 if is_last else 2] * 2))
+    report = tvm_vx.inspect(tvm_vx.compile(model, "imx8mp", calibration=net.samples(1), precision="uint8"))
+    assert any("channels first" in each["text"] for each in report.advice) == is_last
+
+
 def test_a_boards_time_stands_beside_the_estimate_and_refits_it(vxc, digits_package, monkeypatch, tmp_path):
     assert vxc("run", digits_package, "--save-timing", "t.json")[0] == 2
     # The twin stands in for a board that takes 5 ms.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from tvm.rpc.server import Server
 from tvm.rpc.tracker import Tracker
+from tvm.s_tir import meta_schedule as ms
 
 import tvm_vx
 import tvm_vx.runtime.rpc
@@ -19,16 +20,18 @@ from tvm_vx.codegen.cpu import schedules
 from tvm_vx.codegen.cpu.build import build_functions
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
+from tvm_vx.ir.choices import OpenChoice
 from tvm_vx.ir.relax.reader import read_function
 from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.cpu_code import CpuCode
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.target import Host
-from tvm_vx.tuning import npu
+from tvm_vx.tuning import meta, npu
 from tvm_vx.tuning.candidates import tuned
+from tvm_vx.tuning.cost_model import Change, ChangeModel
 from tvm_vx.tuning.keys import graph_key, model_key, plan_key
 from tvm_vx.tuning.meters import Cost
-from tvm_vx.tuning.records import FAILED, Record, Records
+from tvm_vx.tuning.records import FAILED, Record, Records, choosing
 from tvm_vx.tuning.tasks import key_of, tasks_of, tuned_schedules, winners
 from tvm_vx.verification.sources.runtimes import source_runtime
 
@@ -288,3 +291,19 @@ def test_a_gain_that_a_price_list_calls_a_loss_is_not_safe():
     usual = Cost(2.0, 9.0, listed=[1.0, 1.0])
     assert Cost(1.9, 8.0, listed=[0.9, 1.0]).is_safely_below(usual)
     assert not Cost(1.9, 8.0, listed=[0.9, 1.1]).is_safely_below(usual)
+
+
+def test_the_cost_model_goes_by_prices_and_learns_from_trials():
+    def candidate(key):
+        return meta.candidate(meta.keyed(choosing("model", {}, {}), key))
+
+    context = meta.choosing_context(choosing("model", {}, {}).mod, "model")
+    offer = OpenChoice(["given", "near", "far"], "given", None, 100, {"given": 10, "near": 11, "far": 20})
+    model, candidates = ChangeModel(), [candidate("near"), candidate("far")]
+    for option in ("near", "far"):
+        model.expect(option, Change.of("tiles", offer, option))
+    near, far = model.predict(context, candidates)
+    results = [ms.runner.RunnerResult([seconds], None) for seconds in (2.0, 3.0, 1.0)]
+    model.update(context, [candidate("usual"), *candidates], results)
+    assert near > far
+    assert (model.predict(context, candidates) / (near, far)).tolist() == pytest.approx([2 / 3, 4 / 3])

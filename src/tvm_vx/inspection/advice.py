@@ -41,6 +41,12 @@ def _as_nearest(work: Work, call: Call) -> Work:
     return work | {"shader_start": 2 * runs, "shader_element": runs * (halfway + result.size)}
 
 
+def _puts_channels_first(call: Call, owner: graphs.Tensor | None, inputs: set[graphs.Tensor]) -> bool:
+    """A strided layer transposes its input too, into blocks, whatever the input's layout."""
+    first = next((extent for extent in call.outputs[0].shape if extent > 1), 1)
+    return owner is not None and owner in inputs and owner.shape[-1] == call.inputs[0].shape[-1] == first
+
+
 def _changes(estimate: Estimate, manifest: Manifest) -> Iterator[_Change]:
     calls, ops = estimate.calls, {layer.name: layer.op.upper() for layer in manifest.layers}
     owners = {tensor: owner for graph in estimate.graphs.values() for tensor, owner in graphs.buffers(graph).items()}
@@ -75,8 +81,8 @@ def _changes(estimate: Estimate, manifest: Manifest) -> Iterator[_Change]:
     if not manifest.program.functions:  # Otherwise a graph's ports need not be the model's.
         last = [call for call in named("Softmax") if call.outputs[0] in outputs]
         yield _Change("Final softmaxes", "The top class needs none. Leaving them out", last, {})
-        turned = [call for call in named("Transpose") if owners.get(call.inputs[0]) in inputs]
-        yield _Change("Transposes of the input", "An input that is already transposed", turned, {})
+        turned = [call for call in named("Transpose") if _puts_channels_first(call, owners.get(call.inputs[0]), inputs)]
+        yield _Change("Transposes of the input", "An input with its channels first", turned, {})
 
 
 def _entry(

@@ -38,6 +38,8 @@ class OpenChoice:
     example: Node
     weight: int = 0
     """A rough share of the model's cost, so that the heaviest layers are tuned first."""
+    cycles: Mapping[str, float] = field(default_factory=dict)
+    """Of each option, where cost has chosen."""
 
 
 class Cycles(NamedTuple):
@@ -45,13 +47,14 @@ class Cycles(NamedTuple):
     cautious: float
 
 
+Costs = Mapping[str, Cycles]
 Price = Callable[[Sequence[Node], Sequence[Node]], Cycles]
 """Of computing some results from some operands."""
 Form = Callable[[], Sequence[Node]]
 """Makes the results of one way to compute them."""
 
 
-def _cheapest(costs: Mapping[str, Cycles], gain: float) -> str:
+def _cheapest(costs: Costs, gain: float) -> str:
     """The first, unless another is clearly faster at cautious prices, and no slower at likely ones."""
     (first, given), *others = costs.items()
     faster = [name for name, cost in others if cost.cautious < (1 - gain) * given.cautious]
@@ -75,11 +78,12 @@ class Choices:
         wanted = named or self.fixed.get((knob, _singled_out(node))) or self.fixed.get((knob, describe(node)))
         return wanted if wanted in options else None
 
-    def pick(self, knob: str, node: Node, options: Sequence[str], default: str) -> str:
+    def pick(self, knob: str, node: Node, options: Sequence[str], default: str, costs: Costs | None = None) -> str:
         chosen = self._wanted(knob, node, options) or default
         offer = self.offers.setdefault((knob, describe(node)), OpenChoice(options, chosen, node))
         if offer.chosen != chosen:
             offer = self.offers.setdefault((knob, _singled_out(node)), OpenChoice(options, chosen, node))
+        offer.cycles = offer.cycles or {option: cost.likely for option, cost in (costs or {}).items()}
         offer.weight += node.products // 256 + node.size + sum(arg.size for arg in node.args)
         self._taken[knob, node.origin.source] = chosen
         return chosen
@@ -90,12 +94,11 @@ class Choices:
         # A plan names a layer by its source, so all of one source choose alike.
         usual = self._taken.get((knob, node.origin.source)) if knob in STRUCTURAL else None
         usual = self._wanted(knob, node, options) or (usual if usual in options else None)
+        costs = None
         if usual is None and self.price and len(options) > 1:
-            usual = _cheapest(
-                {name: self.price(made(name), operands) for name in options},
-                _GAINS.get(knob, _CLEAR_GAIN),
-            )
-        return made(self.pick(knob, node, options, usual or options[0]))
+            costs = {name: self.price(made(name), operands) for name in options}
+            usual = _cheapest(costs, _GAINS.get(knob, _CLEAR_GAIN))
+        return made(self.pick(knob, node, options, usual or options[0], costs))
 
     def either(self, knob: str, node: Node, name: str, other: Callable[[], Node], operands: Sequence[Node]) -> Node:
         """`node` as it is given, or in one other form."""

@@ -14,7 +14,7 @@ from tvm_vx.stages import Fixed, Imported, Planned, Prepared
 from tvm_vx.tuning.keys import graph_key, model_key, plan_key
 from tvm_vx.tuning.records import Record, Records
 
-OF_A_LAYER = ("deconv", "fc_kernel", "stride")
+OF_A_LAYER = ("clamp", "deconv", "fc_kernel", "stride")
 """The choices that depend on little but their layer, and so serve other models."""
 _OTHER_FORM = "The tuned precisions were made for another form of this model, and are left out. Tune again."
 

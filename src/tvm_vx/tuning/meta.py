@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
@@ -11,6 +12,7 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm_vx.progress import progress
 
 _SEED = 1
+_KEY = "vx.candidate"
 
 
 def context(module: Any, target: Any, name: str, space: Any, strategy: Any) -> Any:
@@ -21,9 +23,28 @@ def context(module: Any, target: Any, name: str, space: Any, strategy: Any) -> A
     return made
 
 
+def choosing_context(workload: Any, name: str, strategy: Any = None) -> Any:
+    """For a task whose schedules only sample choices."""
+    space = ms.space_generator.ScheduleFn(lambda made: made, [], [], {})
+    return context(workload, tvm.target.Target("llvm"), name, space, strategy)
+
+
 def annotations(module: Any) -> dict[str, Any]:
     """Those of the root block, where a trace leaves its decisions for the builder."""
     return dict(module["main"].body.block.annotations.items())
+
+
+def keyed(schedule: Any, key: str) -> Any:
+    schedule.annotate(schedule.get_sblock("root"), _KEY, key)
+    return schedule
+
+
+def key_of(module: Any) -> str:
+    return str(annotations(module)[_KEY])
+
+
+def candidate(schedule: Any) -> Any:
+    return ms.MeasureCandidate(schedule, ms.arg_info.ArgInfo.from_entry_func(schedule.mod))
 
 
 def finished(seconds: float | None, error: str | None = None) -> Any:
@@ -56,7 +77,7 @@ class Session:
         def generate() -> list[Any] | None:
             found = propose(min(batch, self.left)) if self.left > 0 else []
             self.left -= len(found)
-            return [ms.MeasureCandidate(each, ms.arg_info.ArgInfo.from_entry_func(each.mod)) for each in found] or None
+            return [candidate(each) for each in found] or None
 
         return _Strategy(self._kept(generate))
 

@@ -3,19 +3,18 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import tvm
 from tvm.s_tir import meta_schedule as ms
 
 from tvm_vx import stages
 from tvm_vx.errors import InputError, SdkError, VxError
 from tvm_vx.export.packaging import package_of
 from tvm_vx.formats import sqnr_db
-from tvm_vx.ir.choices import STRUCTURAL, Decision, OpenChoice
+from tvm_vx.ir.choices import FOLDS, STRUCTURAL, Decision, OpenChoice
 from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.rpc import LostError
@@ -23,6 +22,7 @@ from tvm_vx.runtime.runner import Runner
 from tvm_vx.stages import Imported, Lowered, Planned, Prepared, Quantized
 from tvm_vx.tuning import meta
 from tvm_vx.tuning.candidates import OF_A_LAYER, Candidate, current, known_layers
+from tvm_vx.tuning.cost_model import Change, ChangeModel
 from tvm_vx.tuning.keys import graph_key, model_key
 from tvm_vx.tuning.meters import Cost, Meter
 from tvm_vx.tuning.records import FAILED, Record, Records, choosing
@@ -32,9 +32,10 @@ log = logging.getLogger(__name__)
 _AGREEMENT_DB, _AGREEMENT_SLACK_DB = 25.0, 6.0
 _OTHER_GOALS: tuple[dict[str, Any], ...] = ({"is_thorough": True}, {"precision": "uint8"}, {"precision": "int16"})
 _CHECKED_WINNERS = 3
+# Each holds all that calibration observed.
+_KEPT_FORMS = 4
 # Another plan sits closer to the accuracy target, and has to pay for that.
 _WORTH_NEW_NUMBERS = 0.03
-_CANDIDATE = "vx.candidate"
 
 
 def _key(candidate: Candidate) -> str:
@@ -60,10 +61,14 @@ class NpuTuner:
         self._offers: dict[Decision, OpenChoice] = {}
         self._improvements: list[tuple[Candidate, Cost]] = []
         self._usual = {decision: offer.chosen for decision, offer in self._offers_of(Candidate()).items()}
-        self._exhausted, self._winner = False, Candidate()
+        self._exhausted, self._winner, self._model = False, Candidate(), ChangeModel()
+        self._workload, self._name = choosing(self._subject, {}, {}).mod, imported.model.path.name
+        self._context = meta.choosing_context(self._workload, self._name)
 
     def _stages(self, candidate: Candidate) -> tuple[Prepared, Planned]:
         if (key := json.dumps(sorted(candidate.structure.items()))) not in self._forms:
+            if len(self._forms) > _KEPT_FORMS:
+                del self._forms[[*self._forms][1]]  # The first is the usual one.
             prepared = stages.prepare(self._imported, candidate.structure)
             self._forms[key] = prepared, stages.plan(prepared)
         return self._forms[key]
@@ -101,18 +106,30 @@ class NpuTuner:
         ours, usual = form.outcome, self._usual_form.outcome
         return not (ours and usual and ours.shortfall and ours.accuracy.sqnr_db < usual.accuracy.sqnr_db)
 
-    def _changes(self, structural: bool) -> Iterator[Candidate]:
-        """One change at a time to the best so far, the heaviest layers first."""
-        changes = [
-            (offer.weight / (1 + rank), decision, option)
+    def _schedule(self, candidate: Candidate) -> Any:
+        return meta.keyed(choosing(self._subject, candidate.named(), self._options(candidate)), _key(candidate))
+
+    def _changed(self, decision: Decision, option: str) -> Candidate:
+        choices = {**self._best.choices, decision: option}
+        return replace(self._best, choices={key: to for key, to in choices.items() if to != self._usual.get(key)})
+
+    def _changes(self, is_open: Callable[[str], bool]) -> Iterator[Candidate]:
+        """One change at a time to the best so far, in the cost model's order."""
+        changes = {
+            (decision, option): Change.of(decision[0], offer, option)
             for decision, offer in self._offers_of(self._best).items()
-            if (decision[0] in STRUCTURAL) == structural
-            for rank, option in enumerate(each for each in offer.options if each != offer.chosen)
-        ]
-        for _, decision, option in sorted(changes, key=lambda change: -change[0]):
-            choices = {**self._best.choices, decision: option}
-            kept = {key: value for key, value in choices.items() if value != self._usual.get(key)}
-            if self._is_accurate(self._form(candidate := replace(self._best, choices=kept))):
+            for option in offer.options
+            if is_open(decision[0]) and option != offer.chosen
+        }
+        waiting = {}
+        for change, expected in changes.items():
+            self._model.expect(_key(alone := self._changed(*change)), expected)
+            waiting[change] = meta.candidate(self._schedule(alone))
+        while waiting:
+            change = [*waiting][int(self._model.predict(self._context, [*waiting.values()]).argmax())]
+            del waiting[change]
+            self._model.expect(_key(candidate := self._changed(*change)), changes[change])
+            if self._is_accurate(self._form(candidate)):
                 yield candidate
 
     def _candidates(self) -> Iterator[Candidate | None]:
@@ -122,7 +139,7 @@ class NpuTuner:
         known, offers = known_layers(self._records, self._imported, self._subject), self._offers
         yield Candidate({key: value for key, value in known.items() if key in offers and value in offers[key].options})
         if self._imported.options.quantization is None:  # A saved plan fixes the graph.
-            yield from self._changes(structural=True)
+            yield from self._changes(lambda knob: knob in STRUCTURAL and knob not in FOLDS)
         yield None
         form = self._form(self._best)
         for change in _OTHER_GOALS if form.planner and self._imported.goal.precision == "auto" else ():
@@ -136,12 +153,18 @@ class NpuTuner:
         # Until no single change gains: choices act on each other, and a batch keeps only its best.
         while True:
             before = len(self._improvements)
-            yield from self._changes(structural=False)
+            yield from self._changes(lambda knob: knob not in STRUCTURAL)
             yield None
             if len(self._improvements) == before:
-                return
+                break
+        # Last, because each is calibrated anew. Another plan names the tensors of the graph as it is.
+        if self._imported.options.quantization is None and self._best.plan is None:
+            yield from self._changes(lambda knob: knob in FOLDS)
 
     def _judge(self, candidate: Candidate, cost: Cost) -> None:
+        # Here, so that a resumed search learns what the first one did, and goes the same way.
+        result = ms.runner.RunnerResult([cost.ms / 1000], None)
+        self._model.update(self._context, [meta.candidate(self._schedule(candidate))], [result])
         if self._improvements:
             best, old = self._improvements[-1]
             new_numbers = candidate.plan is not best.plan or candidate.structure != best.structure
@@ -190,16 +213,12 @@ class NpuTuner:
         built: dict[str, tuple[Candidate, Lowered]] = {}
 
         def propose(count: int) -> list[Any]:
-            schedules = []
-            for candidate in self._next(candidates, min(count, self._meter.batch())):
-                proposed[_key(candidate)] = candidate
-                made = choosing(self._subject, candidate.named(), self._options(candidate))
-                made.annotate(made.get_sblock("root"), _CANDIDATE, _key(candidate))
-                schedules.append(made)
-            return schedules
+            batch = self._next(candidates, min(count, self._meter.batch()))
+            proposed.update({_key(candidate): candidate for candidate in batch})
+            return [self._schedule(candidate) for candidate in batch]
 
         def build(module: Any) -> Any:
-            candidate = proposed[str(meta.annotations(module)[_CANDIDATE])]
+            candidate = proposed[meta.key_of(module)]
             try:
                 built[path := str(Path(tempfile.mkdtemp(dir=scratch)) / "model")] = candidate, self._trial(candidate)
             except InputError as error:
@@ -219,11 +238,7 @@ class NpuTuner:
 
         if budget > 0:
             with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
-                space = ms.space_generator.ScheduleFn(lambda made: made, [], [], {})
-                workload, strategy = choosing(self._subject, {}, {}).mod, session.strategy(propose, budget)
-                task = meta.context(
-                    workload, tvm.target.Target("llvm"), self._imported.model.path.name, space, strategy
-                )
+                task = meta.choosing_context(self._workload, self._name, session.strategy(propose, budget))
                 session.tune([(task, 1)], build, run, lambda *_: None)
         if len(self._seen) < len(self._costs):
             self._next(candidates, 0)

@@ -19,6 +19,7 @@ def small_is_large(monkeypatch):
     """The simulator would take seconds on tensors as large as those that the rules are for."""
     monkeypatch.setattr(rules, "_OUTPUTS_RESCALED_ON_THE_CHIP", 0)
     monkeypatch.setattr(rules, "_OUTPUTS_WORTH_A_RUN", 1)
+    monkeypatch.setattr(rules, "_OUTPUTS_WORTH_WIDE_WEIGHTS", 1)
 
 
 def image(net, *shape):
@@ -80,6 +81,15 @@ def test_a_large_depthwise_layer_is_one_layer_for_each_channel(net, target):
     y = convolved(net, image(net, 9, 128, 128), ALIKE + ALIKE[:3], (1, 2, 1), group=9, pads=[1, 0, 0, 0])
     made = within_a_step(net, y, target)
     assert target != "imx8mp" or (made["Conv2d"], made["Multiply"]) == (9, 0)
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("target", CHIPS)
+@pytest.mark.parametrize(("scales", "is_wide"), [(ALIKE, True), ([*ALIKE[:5], 30.0], False)])
+def test_a_widening_layer_takes_its_scales_into_int16_weights(net, small_is_large, scales, is_wide, target):
+    y = convolved(net, image(net, 2, 10, 12), scales, (2, 3, 3), pads=[1] * 4)
+    made = within_a_step(net, y, target)
+    assert target != "imx8mp" or (made["Conv2d"] == 2) == is_wide
 
 
 def test_the_direct_mapping_keeps_the_shader(net, small_is_large):

@@ -5,7 +5,6 @@ yolox     an offset and a log size, a score for any object, and one for each cla
 yolov5    the same for each of three anchors, all before their sigmoid
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,13 +100,16 @@ class RawHead(Candidates):
 
 
 def _levels(shapes: Sequence[Sequence[int]], size: tuple[int, int], skipped: int | None) -> list[_Level]:
-    parts, grids = defaultdict(list), {stride: (-(-size[1] // stride), -(-size[0] // stride)) for stride in _STRIDES}
-    for at, shape in enumerate(shapes):
-        for stride, grid in grids.items() if len(shape) in (4, 5) and shape[0] == 1 and at != skipped else ():
-            if grid in (tuple(shape[-2:]), tuple(shape[-3:-1])):
-                parts[stride].append(_Part(at, tuple(shape[-2:]) == grid))
-                break
-    return [_Level(stride, grids[stride], parts[stride]) for stride in sorted(parts)]
+    """All images have one layout: the one that fits the most. On its own, 80 x 80 x 80 fits both."""
+    images = {at: shape for at, shape in enumerate(shapes) if len(shape) in (4, 5) and shape[0] == 1 and at != skipped}
+
+    def level(stride: int, is_first: bool) -> _Level:
+        grid, axes = (-(-size[1] // stride), -(-size[0] // stride)), slice(-2, None) if is_first else slice(-3, -1)
+        return _Level(stride, grid, [_Part(at, is_first) for at, shape in images.items() if tuple(shape[axes]) == grid])
+
+    layouts = [[level(stride, is_first) for stride in _STRIDES] for is_first in (True, False)]
+    fitting = max(layouts, key=lambda levels: sum(len(each.parts) for each in levels))
+    return [each for each in fitting if each.parts]
 
 
 def _are_sparse(scores: Array) -> Array:
