@@ -56,7 +56,8 @@ def _engine(call: Call, chip: Chip, producers: dict[Tensor, Call]) -> str | None
     """None for a call that costs nothing of its own."""
     x, mover = call.inputs[0], "NN" if chip.stream_processor else "TP"
     after_convolution = x in producers and producers[x].call in CONVOLUTIONS
-    if is_view(call) or (call.call == "Relu" and after_convolution):
+    is_newer = board_of(chip.name).fast_depthwise  # From the VIP9000 on.
+    if is_view(call) or (after_convolution and (call.call == "Relu" or (is_newer and call.call == "LeakyRelu"))):
         return None
     if call.call in CONVOLUTIONS:
         return "NN" if x.dtype in chip.convolutions else "SH"
@@ -70,7 +71,7 @@ def _engine(call: Call, chip: Chip, producers: dict[Tensor, Call]) -> str | None
         return "SH"
     if call.call == "Pool2d":
         overlaps = call.parameters["type"] == "MAX" and max(call.parameters["kernel"]) > 2
-        return mover if overlaps else "NN" if x.dtype == "uint8" else "SH"
+        return mover if overlaps and not is_newer else "NN" if x.dtype == "uint8" else "SH"
     if call.call == "Add" and all(each.dtype == "uint8" and each.shape == x.shape for each in call.inputs):
         return "NN" if len(x.shape) == 4 and call.outputs[0].dtype == "uint8" else "SH"
     return mover if call.call in (*MOVES, *_TABLES) else "SH"
@@ -80,7 +81,8 @@ def _reads(call: Call) -> float:
     """How often a convolution reads its input from DDR."""
     x, weights = call.inputs[:2]
     if math.prod(weights.shape[2:]) > 1:
-        return _READS_BY_A_WINDOW
+        # A row longer than a burst is read in tiles, each with its margins.
+        return _READS_BY_A_WINDOW * (max(weights.shape[3] / 3, 1) if x.shape[3] > _DDR_BURST else 1)
     return _READS_OF_ODD_PLANES if x.byte_size // x.shape[1] % _DDR_BURST else 1
 
 

@@ -97,7 +97,7 @@ def test_only_tensors_that_outgrow_the_chip_cross_to_ddr():
         return work_of(chain(side, layers=4))["ddr_byte"] - work_of(chain(side))["ddr_byte"]
 
     assert of_one_more_layer(32) == 256
-    assert of_one_more_layer(256) > 16 * 256 * 256
+    assert of_one_more_layer(256) > 16 * 256 * 256 / 2  # The driver tiles some chains.
 
 
 def test_memory_is_reused_between_layers():

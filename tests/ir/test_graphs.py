@@ -143,7 +143,8 @@ def test_the_driver_does_not_merge_transposes():
     lowering.graph.outputs.append(lowering.copy(turned))
     driver = shared_driver(chip.simulator_id)
     driver.compile(open_graph(driver, lowering.graph, "region"))
-    assert [block.engine for block in driver_compiler.parse(driver.last_log, lowering.graph)].count("TP") == 2
+    blocks = driver_compiler.parse(driver.last_log, lowering.graph, chip.simulator_id)
+    assert [block.engine for block in blocks].count("TP") == 2
 
 
 @pytest.mark.sim

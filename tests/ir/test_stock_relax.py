@@ -30,7 +30,7 @@ from tvm_vx.ir.graph import Graph, items
 from tvm_vx.ir.relax.passes import module_of
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.plan import Structure
-from tvm_vx.relay_passes import RecogniseAttention, UnrollRNN
+from tvm_vx.relay_passes import RecogniseAttention, RecogniseTables, UnrollRNN
 from tvm_vx.target import Host
 
 # These compute nothing by themselves, so whole models check them.
@@ -63,6 +63,8 @@ def rare_forms():
         net.DequantizeLinear(net.input(2, 4, dtype="int8"), scales, np.int8([0, 3, -5, 9])),
         net.DequantizeLinear(net.input(2, 4, dtype="uint8"), np.float32(0.1), np.uint8(7)),
         net.Gelu(x, approximate="tanh"),
+        net.Mish(x),
+        net.Elu(x, alpha=0.7),
         net.MatMul(net.Softmax(net.MatMul(x, net.input(2, 4, 6, 3))), net.input(2, 4, 3, 7)),
         net.NonMaxSuppression(net.input(1, 9, 4), net.input(1, 2, 9), [3], np.float32([0.3]), np.float32([0])),
         net.RMSNormalization(x, net.weights(5, 6), axis=2),
@@ -117,6 +119,7 @@ def specimens():
                 imported,
                 whole,
                 attending,
+                RecogniseTables().on_graph(whole),
                 *([prepared(imported, Structure(keeps_composites=True, fuses_cells=True))] if recurs else []),
             ):
                 for node, operands in with_operands(graph, sample):

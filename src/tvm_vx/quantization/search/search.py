@@ -14,7 +14,7 @@ from tvm_vx.quantization.search.space import NARROW, WIDE, Decisions, Space
 from tvm_vx.quantization.search.trials import Trials
 
 # Narrower weights are tried if the narrowest would save this share of the model's estimated time.
-_WORTH_NARROWING = 0.1
+_WORTH_NARROWING = 0.05
 # Any time is well spent to get this far from a wrong result, if 16 bits leave it near the floor.
 _ABOVE_THE_FLOOR_DB, _NEAR_THE_FLOOR_DB = 24.0, FLOOR_DB + 2
 _SPACING_AT_ANY_COST = 0.1

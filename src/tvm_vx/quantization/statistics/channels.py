@@ -32,6 +32,9 @@ _LARGEST_FACTOR = 16.0
 _POWERS = list(itertools.product((0, 1 / 3, 2 / 3, 1), (0, 1 / 3), (0, -1 / 3)))
 _WORTH_BALANCING, _WORTH_A_MULTIPLICATION = 0.8, 0.4
 _MOST_GROUPS = 5
+# One scale for a whole layer's weights may multiply the noise by this, before the layer counts as needing 16 bits.
+_NOISE_FOR_A_WHOLE_LAYER = 30
+_CYCLES_WORTH_16_BITS = 100_000
 _CYCLES_FOR_A_WIDE_SUM = 0.4
 # A group has to take away this share of its chain's noise, and this much of the signal that the readers make.
 _WORTH_A_GROUP, _AUDIBLE = 0.3, 10**-2.7
@@ -171,6 +174,19 @@ class _NoiseModel:
                 )
         return sources
 
+    def _shared_noise(self, chain: Chain) -> float:
+        """Of the chain's result, which has one format for all groups."""
+        low, high = self._ends(chain.nodes[-1])
+        return float(_noise(high.max() - low.min()) * self._hearing(chain.around.readers).sum())
+
+    def can_share_weights(self, chain: Chain, labels: Array) -> bool:
+        """Whether one scale for the first layer's weights keeps most of what these groups gain."""
+        sources, groups = self._sources(chain, is_whole=False), [labels == each for each in np.unique(labels)]
+        parted = [sum(_noise(span[each].max()) * heard[each].sum() for each in groups) for span, heard in sources]
+        span, heard = sources[-1]
+        added = _noise(span.max()) * heard.sum() - parted[-1]
+        return bool(added <= _NOISE_FOR_A_WHOLE_LAYER * (self._shared_noise(chain) + sum(parted)))
+
     def groups(self, chain: Chain, is_whole: bool) -> Array:
         """Halves the group whose halving takes most noise away, for as long as that is much.
 
@@ -179,9 +195,7 @@ class _NoiseModel:
         if not (sources := self._sources(chain, is_whole)):
             return np.zeros(chain.nodes[0].shape[1], int)
         spans, heard = map(np.array, zip(*sources))
-        low, high = self._ends(chain.nodes[-1])
-        shared = float(_noise(high.max() - low.min()) * self._hearing(chain.around.readers).sum())
-        labels = np.zeros(spans.shape[1], int)
+        shared, labels = self._shared_noise(chain), np.zeros(spans.shape[1], int)
 
         def growing(members: Array) -> Array:
             """The noise of the first member alone, of the first two, and so on."""
@@ -206,14 +220,16 @@ class _NoiseModel:
         return labels
 
 
-def _is_dear_to_split(layer: Node, count: int, price: Price) -> bool:
-    """Whether its groups cost more than sums in 16 bits, which would do as well."""
+def _is_dear_to_split(layer: Node, count: int, price: Price, shares_weights: bool) -> bool:
+    """Whether its groups cost more than 16 bits, which would do as well: for its sums, or else for all of it."""
     build, (x, *filters) = Builder(layer.origin), layer.args
     ends = np.linspace(0, layer.shape[1], count + 1).round().astype(int).tolist()
     parts = [
         build.op(layer.operator, x, *(build.slice(f, 0, *span) for f in filters)) for span in itertools.pairwise(ends)
     ]
-    return price(parts, [x]).cautious - price([layer], [x]).cautious > _CYCLES_FOR_A_WIDE_SUM * layer.size
+    whole = price([layer], [x]).cautious
+    widening = _CYCLES_FOR_A_WIDE_SUM * layer.size if shares_weights else max(whole, _CYCLES_WORTH_16_BITS)
+    return price(parts, [x]).cautious - whole > widening
 
 
 def plan_channels(
@@ -232,8 +248,10 @@ def plan_channels(
         model.divide(each, np.array(factors[name]))
     groups, whole_layers = {}, []
     for name, chain in long.items():
-        groups[name] = model.groups(chain, is_whole=False).tolist()
-        if price and any(groups[name]) and _is_dear_to_split(chain.nodes[0], max(groups[name]) + 1, price):
+        groups[name] = (labels := model.groups(chain, is_whole=False)).tolist()
+        if not (price and labels.any()):
+            continue
+        if _is_dear_to_split(chain.nodes[0], int(labels.max()) + 1, price, model.can_share_weights(chain, labels)):
             groups[name] = model.groups(chain, is_whole=True).tolist()
             whole_layers += [name] * any(groups[name])
     return Arrangement(

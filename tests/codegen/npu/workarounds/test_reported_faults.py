@@ -22,8 +22,8 @@ def calls_of(net, output, chip, tmp_path, scale=1, precision="int16", floor=45):
 
 @pytest.mark.parametrize(("length", "between"), [(8000, []), (8200, ["Maximum"])])
 def test_a_long_convolution_is_kept_apart_from_its_sum(net, tmp_path, length, between):
-    x = net.input(1, 2, 1, length)
-    calls = calls_of(net, net.Add(net.Conv(x, net.weights(2, 2, 1, 3), pads=[0, 1, 0, 1]), x), "a733", tmp_path)
+    x, other = (net.input(1, 2, 1, length) for _ in range(2))
+    calls = calls_of(net, net.Add(net.Conv(x, net.weights(2, 2, 1, 3), pads=[0, 1, 0, 1]), other), "a733", tmp_path)
     assert [each.call for each in calls] == ["Conv2d", *between, "Add"]
 
 
