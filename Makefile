@@ -35,9 +35,11 @@ zoo: sdk
 exports: sdk
 	$(BIN)/python -m scripts.boards.export_corpus --write
 
+# RACE="--from FOLDER" says where yolov8n_320.onnx is.
 corpus: sdk
 	$(BIN)/python -m scripts.benchmarks.corpus_table
 	$(BIN)/python -m scripts.benchmarks.npu
+	$(BIN)/python -m scripts.benchmarks.vision $(RACE)
 	$(BIN)/python -m scripts.benchmarks.cpu
 
 fuzz: sdk

@@ -20,7 +20,7 @@ from tests.support import DIGITS, ROOT, stateful_net
 from tests.support.detector import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
-PAGES += ["deployment", "tuning"]
+PAGES += ["deployment", "tuning", "tasks"]
 RELEASED = json.loads((ROOT / "tests" / "fixtures" / "released-manual.json").read_text())
 """What the manual of version 0.1.0 shows. Never write it anew."""
 NUMBER = r"(?<![\w.])\d[\d,]*(?:\.\d+)?"
@@ -94,7 +94,7 @@ def test_the_commands_run(name, folder, vxc):
         pytest.importorskip("torch")
         exec(script, {})
     todays = sessions(page)
-    dropped = [each for each in map(shlex.split, RELEASED["commands"][page.name]) if each not in [x for x, _ in todays]]
+    dropped = [each for each in map(shlex.split, RELEASED["commands"].get(page.name, ())) if each not in [x for x, _ in todays]]
     assert todays
     for arguments, shown in [*todays, *((each, []) for each in dropped)]:
         code, printed, said = vxc(*arguments)

@@ -36,8 +36,16 @@ class Race:
     baseline: Figure
     ours: Figure
 
+    @property
+    def label(self) -> str:
+        return self.name + ("" if self.ours.counts else " !")
+
     def gain(self, prices: str) -> float:
         return self.baseline.ms(prices) / self.ours.ms(prices)
+
+
+def _mean(races: Sequence[Race], prices: str) -> float:
+    return statistics.geometric_mean(each.gain(prices) for each in races)
 
 
 def print_races(races: Sequence[Race], baseline: str) -> None:
@@ -50,9 +58,18 @@ def print_races(races: Sequence[Race], baseline: str) -> None:
             for prices in LISTS
             for cell in (" / ".join(f"{side.ms(prices):#.3g}" for side in pair), f"{each.gain(prices):.2f}")
         )
-        print_row(each.name + ("" if each.ours.counts else " !"), *cells, *(side.accuracy for side in pair))
-    means = [statistics.geometric_mean(each.gain(prices) for each in races) for prices in LISTS]
+        print_row(each.label, *cells, *(side.accuracy for side in pair))
+    means = [_mean(races, prices) for prices in LISTS]
     print_row("**geometric mean**", *(cell for mean in means for cell in (None, f"**{mean:.2f}**")), None, None)
+
+
+def print_gains(races: Sequence[Race]) -> None:
+    """With no times, so that the manual has one for each model: its estimate."""
+    print_header(["Model", *(f"Gain, {prices}" for prices in LISTS), "The vendor's accuracy", "Ours"])
+    for each in races:
+        gains = (f"{each.gain(prices):.2f}" for prices in LISTS)
+        print_row(each.label, *gains, each.baseline.accuracy, each.ours.accuracy)
+    print_row("**Geometric mean**", *(f"**{_mean(races, prices):.2f}**" for prices in LISTS), None, None)
 
 
 def chart(races: Sequence[Race]) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm_vx
-from scripts.benchmarks.race import VENDORS_CHIP, Figure, Race, chart, print_races
+from scripts.benchmarks.race import VENDORS_CHIP, Figure, Race, chart, print_gains, print_races
 from scripts.common import corpus
 from scripts.common.doc_sections import ROOT, section
 from scripts.common.reporting import corpus_parser
@@ -88,9 +88,10 @@ def main() -> None:
     racers = [each for each in _racers(arguments.more_models) if each.name in (arguments.models or [each.name])]
     with DriverCompiler(sdk.require(), find_chip(arguments.target).simulator_id) as driver:
         races = [_race(each, arguments, driver) for each in progress(racers, "Models")]
-    with section(ROOT / "README.md", "race", arguments.write):
-        print_races(races, "vendor's" if against_vendor else "-O0")
+    print_races(races, "vendor's" if against_vendor else "-O0")
     if arguments.write:
+        with section(ROOT / "README.md", "race", write=True):
+            print_gains(races)
         (ROOT / "docs" / "race.svg").write_text(chart(races))
 
 
