@@ -94,7 +94,8 @@ def test_the_commands_run(name, folder, vxc):
         pytest.importorskip("torch")
         exec(script, {})
     todays = sessions(page)
-    dropped = [each for each in map(shlex.split, RELEASED["commands"].get(page.name, ())) if each not in [x for x, _ in todays]]
+    released = map(shlex.split, RELEASED["commands"].get(page.name, ()))
+    dropped = [each for each in released if each not in [x for x, _ in todays]]
     assert todays
     for arguments, shown in [*todays, *((each, []) for each in dropped)]:
         code, printed, said = vxc(*arguments)

@@ -69,9 +69,13 @@ def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None) -> G
             forms["pool"] = lambda: [_pool(node)]
         if conv.groups == 1 and math.prod(conv.strides) <= 4 * math.prod(weights.shape[2:]):
             forms["space_to_depth"] = lambda: [_space_to_depth(node)]
+        if len(forms) == 1:
+            return None
+        if chip.native_strides:  # Its engine strides at no cost, which the estimate does not show.
+            return forms[(choices or Choices()).pick("stride", node, list(forms), "native")]()[0]
         shares_its_form = all(user.operator == conv for user in graph.users[old.args[0]])
         operand = View.of(x).source if shares_its_form else x
-        return (choices or Choices()).cheapest("stride", node, forms, [operand])[0] if len(forms) > 1 else None
+        return (choices or Choices()).cheapest("stride", node, forms, [operand])[0]
 
     return simplify(graph.rewrite(rule))
 

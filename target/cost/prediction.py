@@ -65,13 +65,15 @@ def _engine(call: Call, chip: Chip, producers: dict[Tensor, Call]) -> str | None
         return "NN"
     if call.call in _SHADER_ONLY:
         return "SH"
+    if call.call == "Pool2d" and call.parameters["type"] == "AVG" and "float16" in (x.dtype, call.outputs[0].dtype):
+        return "SH"
     if chip.stream_processor:
         return "NN" if x.dtype in chip.convolutions or not call.call.startswith(("Reduce", "Arg")) else "SH"
     if x.dtype == "float32":
         return "SH"
     if call.call == "Pool2d":
         overlaps = call.parameters["type"] == "MAX" and max(call.parameters["kernel"]) > 2
-        return mover if overlaps and not is_newer else "NN" if x.dtype == "uint8" else "SH"
+        return mover if overlaps and not is_newer else "NN" if x.dtype == call.outputs[0].dtype == "uint8" else "SH"
     if call.call == "Add" and all(each.dtype == "uint8" and each.shape == x.shape for each in call.inputs):
         return "NN" if len(x.shape) == 4 and call.outputs[0].dtype == "uint8" else "SH"
     return mover if call.call in (*MOVES, *_TABLES) else "SH"

@@ -40,6 +40,7 @@ def _rows(lowering: Lowering, x: Tensor, outer: int, extent: int) -> tuple[Tenso
     return lowering.reshape(x, (*before, extent, *(after if inner > 1 else ()))), len(before)
 
 
+_SIDE_OF_A_BLOCK = 8
 _LONGEST_FP16_SUM = 16
 # Rounding a larger logit to fp16 moves its probability by more than half a percent.
 _LARGEST_LOGIT_IN_FP16 = 16
@@ -77,8 +78,14 @@ def _in_halves(lowering: Lowering, kind: type[ops.Operator], rows: Tensor, along
 
 
 def _averaged_planes(lowering: Lowering, node: Node) -> Tensor:
-    """As a pool, whose ties round as they do in the source runtimes."""
+    """As a pool, whose ties round as they do in the source runtimes. A large plane is first pooled in blocks."""
     (x,), result = lowering.uniform([lowering.tensor(node.args[0])], npu_format(node), ("uint8", "float16"))
+    block = tuple(max(side for side in range(1, _SIDE_OF_A_BLOCK + 1) if extent % side == 0) for extent in x.shape[2:])
+    in_blocks = not rules.pools_cheaply(math.prod(x.shape[2:])) and min(block) > 1
+    if in_blocks and x.dtype == "uint8" and float_for([stored_format(x)]) == FP16:
+        means = tensor_in(FP16, (*x.shape[:2], *(extent // side for extent, side in zip(x.shape[2:], block))))
+        x = lowering.emit("Pool2d", [x], means, type="AVG", padding=(0, 0, 0, 0), kernel=block, strides=block)
+        result = FP16  # The driver has no pool from fp16 to uint8.
     window = {"padding": (0, 0, 0, 0), "kernel": x.shape[2:], "strides": (1, 1)}
     return lowering.finish(lowering.emit("Pool2d", [x], tensor_in(result, node.shape), type="AVG", **window), node)
 

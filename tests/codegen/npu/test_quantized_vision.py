@@ -115,4 +115,4 @@ def test_a_large_mean_does_not_become_a_layer_for_each_channel(net, side, target
     levels = np.int8([-120, -50, 0, 7, 60, 120])[:, None, None]
     trial = Trial(saved(net, y), {"x": net.samples(2)["x"] // 32 + levels}, target)
     np.testing.assert_allclose(trial.simulated(), trial.expected(), atol=1.01 * INPUT[0], rtol=0)
-    assert target == "a733" or len(trial.blocks) < 6
+    assert len(trial.blocks) < 6
