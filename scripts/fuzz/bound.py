@@ -28,8 +28,8 @@ _MOST_SLACK = 8
 # Flushing to zero is rounding only while it takes no more than this share of a tensor's peak.
 _HARMLESS_FLUSH = 2.0**-5
 # A uint8 operand of these may be cut off here, which moves the result by under half a step.
-_SATURATED = {ops.Sigmoid: 6.25, ops.Tanh: 3.15}
-_FADED = {ops.Silu: -8.0, ops.Gelu: -3.1}
+_SATURATED = {ops.Sigmoid: 6.25, ops.Tanh: 3.15, ops.Erf: 2.25}
+_FADED = {ops.Silu: -8.0, ops.Mish: -8.0, ops.Gelu: -3.1}
 _APPROXIMATED = (ops.Erf, ops.Exp, ops.Sigmoid, ops.Silu, ops.Sin, ops.Softmax, ops.Softplus, ops.Sqrt, ops.Tanh)
 # What the driver computes without tables, and without going through fp16.
 _ARITHMETIC = (ops.Add, ops.Linear, ops.Multiply, ops.Square, ops.Subtract, ops.Weighted)

@@ -117,10 +117,11 @@ def test_states_packed_in_one_tensor_get_their_own_ranges(net):
     assert worst_db(trial.expected(), trial.twin()) > 30
 
 
-def test_a_range_stops_where_the_following_sigmoid_saturates(net):
-    trial = calibrated(net, net.Sigmoid(net.MatMul(net.input(8, 16), net.weights(16, 8, scale=10), name="wide")))
+@pytest.mark.parametrize(("curve", "end"), [("Sigmoid", 6.25), ("Erf", 2.25)])
+def test_a_range_stops_where_the_following_curve_saturates(net, curve, end):
+    trial = calibrated(net, net.node(curve, net.MatMul(net.input(8, 16), net.weights(16, 8, scale=10), name="wide")))
     planned = trial.planned.plan.tensors["wide | dense"]
-    assert (planned.low, planned.high) == (-6.25, 6.25)
+    assert (planned.low, planned.high) == (-end, end)
 
 
 def test_a_concat_does_not_coarsen_a_tensor_that_others_read(net):

@@ -18,7 +18,11 @@ from tvm_vx.quantization.statistics.distribution import Distribution, Reader
 Range = tuple[float, float]
 _EVERYTHING = (-math.inf, math.inf)
 # Past these, the result is within half a uint8 step of its limit.
-SATURATION: dict[type[ops.Operator], Range] = {ops.Sigmoid: (-6.25, 6.25), ops.Tanh: (-3.15, 3.15)}
+SATURATION: dict[type[ops.Operator], Range] = {
+    ops.Sigmoid: (-6.25, 6.25),
+    ops.Tanh: (-3.15, 3.15),
+    ops.Erf: (-2.25, 2.25),
+}
 # Below these, the result is within 0.003 of zero.
 _FADED: dict[type[ops.Operator], float] = {ops.Silu: -8.0, ops.Mish: -8.0, ops.Gelu: -3.1}
 _CURVES = (ops.Elu, ops.Gelu, ops.HardSwish, ops.LeakyRelu, ops.Mish, ops.Silu)

@@ -7,13 +7,10 @@ against the source runtime. Nothing here has run on silicon.
 import argparse
 import logging
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tvm_vx
 from scripts.common.reporting import print_header, print_row, timed_compile
@@ -36,9 +33,8 @@ def compiled_by(checkout: Path, model: Path, target: str) -> Package:
 
 
 def milliseconds(package: Package, cycle_model: DriverCompiler) -> list[float]:
-    (graph,) = npu_graphs(package).values()
-    tally = tally_of(cycle_model.blocks(graph))
-    return [prices.milliseconds(tally) for prices in LISTS.values()]
+    tallies = [tally_of(cycle_model.blocks(graph)) for graph in npu_graphs(package).values()]
+    return [sum(map(prices.milliseconds, tallies)) for prices in LISTS.values()]
 
 
 def accuracy(package: Package, model: Path, samples: Array) -> str:
@@ -54,7 +50,7 @@ def accuracy(package: Package, model: Path, samples: Array) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", type=Path, help="each with one input, and compiling to one region")
+    parser.add_argument("models", nargs="+", type=Path, help="each with one input")
     parser.add_argument("--against", type=Path, required=True, help="the other checkout")
     parser.add_argument("--inputs", type=Path, required=True, help="a folder with NAME.npy for each model NAME")
     parser.add_argument("--target", default="imx8mp")
