@@ -29,8 +29,8 @@ def fold_sums(graph: Graph, choices: Choices) -> Graph:
         if not total.is_a(ops.Add) or total.format or total.shape[0] > 1 or not graph.used_once(old.args[0]):
             return None
         are_computed = all(x.shape == total.shape and x.args and not x.format for x in total.args)
-        # The terms will share a format, which a third reader of one of them may not want.
-        if not are_computed or len(set(total.args)) < 2 or any(len(graph.users[x]) > 2 for x in old.args[0].args):
+        # The terms will share a format, and one that has another reader is copied.
+        if not are_computed or len(set(total.args)) < 2 or not all(map(graph.used_once, old.args[0].args)):
             return None
         return choices.either("sum", node, "folded", partial(_of_both, node), total.args)
 
