@@ -116,7 +116,7 @@ def test_the_released_names_are_still_there(name):
 @pytest.mark.long
 def test_the_detector_example(folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    arguments = ["yolox_nano.onnx", "photos/calibration", "photos/test", "--fit", "letterbox"]
+    arguments = ["yolox_nano.onnx", "photos/calibration", "photos/test", "--std", "1", "--fit", "letterbox"]
     subprocess.run(
         ["sh", ROOT / "examples/detector.sh", *arguments], cwd=folder, env=os.environ | {"PATH": path}, check=True
     )

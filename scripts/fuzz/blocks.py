@@ -87,6 +87,14 @@ class BlockMaker(Maker):
         made = self._conv(self._conv(x, channels, channels, 3, channels), channels, channels)
         return self.net.Add(made, x) if self._int(0, 1) else made, shape
 
+    def clamped(self, x: str, shape: Shape) -> Made:
+        """A ReLU6 after equalizing. Its loudest channel is not cut, so it has one format on both sides."""
+        loudness = np.float32([3, 1, 1, 1])[:, None, None, None]
+        weights = np.abs(self.net.weights(1, shape[1], 1, 1)) * loudness
+        limits = np.float32([100, *self.random.uniform(0.2, 1, 3)]) * np.float32(self.unit)
+        x = self.net.Min(self.net.Relu(self.net.Conv(x, weights)), limits.reshape(1, 4, 1, 1))
+        return self._conv(x, 4, 3), (1, 3, *shape[2:])
+
     def cross_stage(self, x: str, shape: Shape) -> Made:
         """As in YOLOv8."""
         first, second = self.net.Split(self._activated(self._conv(x, shape[1], 4)), [2, 2], axis=1, outputs=2)

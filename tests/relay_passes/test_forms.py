@@ -29,7 +29,7 @@ FOLDS = {
     "sums": ("sum", "folded"),
 }
 FORMS = {
-    "bottleneck": ("clamp", "convolution"),
+    "clamped": ("clamp", "convolution"),
     "cross_stage": ("slices", "first"),
     "head": ("transposes", "first"),
 }
