@@ -97,8 +97,9 @@ class Graph final : public Region {
     Bind(*operation, {}, outputs);
   }
 
+  // The check comes second. After its graph, the driver left part of a large graph's output unwritten.
   bool Compile() override {
-    return compiled_ = compiled_ || (DriverHasItsFlags(*SharedContext()) && graph_->Compile());
+    return compiled_ = compiled_ || (graph_->Compile() && DriverHasItsFlags(*SharedContext()));
   }
 
   bool Run(const void* const* inputs, void* const* outputs) override {
