@@ -1,6 +1,7 @@
 """Masks, classes, raw heads, and objects with masks or key points."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -95,7 +96,7 @@ def test_a_segmenter_is_judged_by_its_masks(net, vxc, tmp_path):
     write_blob_photos(tmp_path / "photos", net.random)
     model = saved(net, segmenter(net))
     code, printed, _ = vxc("compile", model, *PIXELS)
-    assert (code, "IoU of" in printed) == (0, True)
+    assert (code, float(re.search(r"IoU of (\S+)", printed)[1]) >= 0.987) == (0, True)
     task = json.loads(vxc("verify", model, "module.tar", "-i", "photos", "--json")[1])["task"]
     assert (task["name"], task["metric"], task["floor"], task["score"] >= 0.97) == ("mask", "IoU", 0.97, True)
     other = Net()

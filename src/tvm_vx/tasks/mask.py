@@ -14,6 +14,12 @@ _SMALLEST_SIDE = 16
 _SURE, _SHARE_OF_SURE_PIXELS = 0.9, 0.8
 
 
+class _Overlap(Score):
+    """A few photos hold most of a mask's wrong pixels, so other photos can lose twice as much."""
+
+    room_db = 4.0
+
+
 @dataclass(frozen=True)
 class Mask(Task):
     output: int
@@ -39,7 +45,7 @@ class Mask(Task):
 
     def scores(self, pairs: Sequence[tuple[Array, Array]]) -> list[Score]:
         wrong, union = np.sum([self.counts(*pair) for pair in pairs], 0)
-        return [Score(METRIC, float(1 - wrong / max(union, 1)), FLOOR)]
+        return [_Overlap(METRIC, float(1 - wrong / max(union, 1)), FLOOR)]
 
 
 def mask_in(output: int, values: Array) -> Mask | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm_vx.formats import FLOOR_DB, Array
 
@@ -14,6 +14,8 @@ class Score:
     score: float
     """From 0 to 1."""
     floor: float
+    room_db: ClassVar[float] = 0.0
+    """What a search aims at, past its usual margin, for a score that other samples lower by much."""
 
     @property
     def passed(self) -> bool:

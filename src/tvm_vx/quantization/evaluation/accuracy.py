@@ -86,7 +86,7 @@ class Scale:
         for first in range(0, len(whole.noise) - _BLOCK + 1, _BLOCK) if strict else ():
             sets.append(_Set(whole.noise[first : first + _BLOCK], whole.measure))
         margins = [each.margin(target) for each in sets]
-        margins += [score.decibels - min(target, WELL_ABOVE_THE_FLOOR_DB) for score in errors.scores]
+        margins += [each.decibels - min(target, WELL_ABOVE_THE_FLOOR_DB + each.room_db) for each in errors.scores]
         margins += [score.decibels - min(target, FLOOR_DB) for score in errors.other_scores]
         return target + min(margins)
 
