@@ -45,8 +45,10 @@ def _accuracy(verification: dict[str, Any]) -> str:
     if not verification:
         return ""
     verdict = "" if verification["passed"] else "FAIL: "
-    if found := verification["detections"]:
-        return f"{verdict}{found['kept']} of {found['kept'] + found['lost']} kept, {found['invented']} invented"
+    if (task := verification["task"])["name"] != "values":
+        own = (verification["detections"] or verification["scores"][0])["source_score"]
+        beside = "" if own is None or task["score"] >= task["floor"] else f" (source: {own:.3f})"
+        return f"{verdict}{task['metric']} {task['score']:.3f}{beside}"
     parts = (part for output in verification["outputs"] for part in output["parts"])
     worst = min(parts, key=lambda part: part["sqnr_db"])
     own = "" if worst["source_db"] is None or worst["sqnr_db"] >= 20 else f" (source: {worst['source_db']:.1f})"
