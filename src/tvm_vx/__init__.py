@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from tvm_vx.integration.relax_api import partition_for_vx, relax_pipeline
     from tvm_vx.options import Options
     from tvm_vx.package.archive import Package
-    from tvm_vx.runtime.runner import Runner, run
+    from tvm_vx.package.cameras import Frame
+    from tvm_vx.package.decoders.results import Mask, Object
+    from tvm_vx.runtime.runner import Runner, find, run
     from tvm_vx.runtime.self_test import selftest
     from tvm_vx.tuning.session import tune
 
@@ -24,13 +26,18 @@ _HOMES = {
     "frontend": ("load",),
     "options": ("Options",),
     "package.archive": ("Package",),
-    "runtime.runner": ("Runner", "run"),
+    "package.cameras": ("Frame",),
+    "package.decoders.results": ("Mask", "Object"),
+    "runtime.runner": ("Runner", "find", "run"),
     "runtime.self_test": ("selftest",),
     "tuning.session": ("tune",),
 }
 __all__ = [
     "AccuracyError",
+    "Frame",
     "InputError",
+    "Mask",
+    "Object",
     "Options",
     "Package",
     "Runner",
@@ -38,6 +45,7 @@ __all__ = [
     "UnsupportedError",
     "VxError",
     "compile",
+    "find",
     "inspect",
     "load",
     "partition_for_vx",

@@ -1,5 +1,6 @@
 """The Python calls behind the commands of `vxc`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,14 +15,17 @@ from tvm_vx.errors import InputError
 from tvm_vx.export import dumps, outputs
 from tvm_vx.export.acceptance import getting_ready
 from tvm_vx.export.packaging import Findings, package_of
+from tvm_vx.export.task_steps import TaskFinder
 from tvm_vx.files import PathLike
 from tvm_vx.formats import FLOOR_DB, Array
+from tvm_vx.frontend.implied import what_was_taken
 from tvm_vx.frontend.model import Model
 from tvm_vx.inspection.report import Report, inspect_package
 from tvm_vx.ir.garbage import collecting_rarely, give_back_memory
-from tvm_vx.notes import explained
+from tvm_vx.notes import Notes, explained
 from tvm_vx.options import OptionKeywords, Options, Unstated
 from tvm_vx.package.archive import PLAN_FILE, Package
+from tvm_vx.package.decoders.task import StoredTask
 from tvm_vx.parallel import Job
 from tvm_vx.pipeline import PassTimer
 from tvm_vx.quantization.evaluation.evaluator import is_worth_a_fork
@@ -34,8 +38,11 @@ from tvm_vx.tuning.candidates import Tuned, tuned
 from tvm_vx.tuning.records import Records
 from tvm_vx.tuning.tasks import tuned_schedules
 from tvm_vx.verification.comparison import Settings, compare
+from tvm_vx.verification.labels.reading import label_files
 from tvm_vx.verification.layers.errors import accumulated_errors
 from tvm_vx.verification.result import Verification
+
+log = logging.getLogger(__name__)
 
 _FLOOR_DB = Unstated(FLOOR_DB)
 _SAMPLES_BY_LAYER = 3
@@ -50,11 +57,11 @@ def _accuracy_by_layer(planned: Planned, samples: Sequence[Sample]) -> dict[str,
 
 
 def _claimed(
-    imported: Imported, request: outputs.Request, others: Sequence[PathLike | None], force: bool
+    imported: Imported, given: Options, request: outputs.Request, others: Sequence[PathLike | None], force: bool
 ) -> Destinations:
     """Every file that will be written is checked before any time is spent."""
-    options = imported.options
-    destinations = Destinations([*imported.source.files, options.quantization, *files_in(options.calibration)], force)
+    read = [*imported.source.files, given.quantization, given.names, given.anchors, *files_in(given.calibration)]
+    destinations = Destinations(read, force)
     request.claim(destinations, imported.target.chip)
     for path in others:
         destinations.claim(path)
@@ -66,6 +73,15 @@ def _planned(records: Records, imported: Imported) -> tuple[Tuned, list[Sample]]
     found = tuned(records, imported)
     samples = found.planned.planner.samples[:_SAMPLES_BY_LAYER] if found.planned.planner else []
     return replace(found, planned=replace(found.planned, planner=None)), samples
+
+
+def _task(finder: TaskFinder, planned: Planned, given: Options, notes: Notes) -> StoredTask | None:
+    task, imported = finder.checked(finder.task(planned.plan.task)), planned.imported
+    if finder.doubt:
+        notes.add(finder.doubt)
+    if taken := what_was_taken(given, imported.options, imported.source, task.name if task else None):
+        log.info("Taken from the model's metadata: %s.", ", ".join(taken))
+    return task
 
 
 @np.errstate(all="ignore")
@@ -96,19 +112,23 @@ def compile(
     """
     request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name)
     request.check(parse_target(target), dump_code)
-    records, imported = Records(tuning_records), stages.import_model(model, target, Options(**options))
+    given = Options(**options)
+    records, imported = Records(tuning_records), stages.import_model(model, target, given)
     if pass_times is not None:
         imported = replace(imported, pipeline=replace(imported.pipeline, run_pass=PassTimer(pass_times)))
     dump_paths = {kind: dumps.beside(output, kind) for kind in dump_code if output is not None}
-    destinations = _claimed(imported, request, [save_quantization, *dump_paths.values()], force)
+    destinations = _claimed(imported, given, request, [save_quantization, *dump_paths.values()], force)
     if save_quantization is not None and not imported.is_planned:
         raise InputError(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
         )
 
+    finder = TaskFinder(imported)
     with getting_ready(imported.target.chip):
+        finder.task()  # Its refusals come before the time for calibration.
         best, samples = _planned(records, imported)
     notes, is_slow = explained(best.planned), is_worth_a_fork(best.planned.graph, len(samples))
+    task = _task(finder, best.planned, given, notes)
     with Job(partial(_accuracy_by_layer, best.planned, samples), bool(samples) and is_slow) as by_layer:
         taken = request.accepted(stages.quantize(best.planned), best.choices, notes)
         accuracy = by_layer.result()
@@ -118,7 +138,7 @@ def compile(
             f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
         )
 
-    findings = Findings(notes.all, accuracy, schedules, taken.schedules)
+    findings = Findings(notes.all, accuracy, schedules, taken.schedules, task)
     package = request.fulfil(package_of(taken.lowered, findings), taken, destinations)
     for kind, path in dump_paths.items():
         destinations.write({path: dumps.content(kind, package, taken.lowered, findings)})
@@ -153,7 +173,7 @@ def verify(
     A model with a task is judged by its score, and by `min_sqnr` too only if that is given. `draw` is a folder for the
     photos with boxes or masks on them, and `html` a page with the worst of them.
     """
-    destinations = Destinations([model, package, labels, *files_in(inputs)], force)
+    destinations = Destinations([model, package, *label_files(labels), *files_in(inputs)], force)
     destinations.claim(html)
     destinations.claim(driver_log)
     passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}

@@ -57,15 +57,21 @@ class Options:
     pad_value: int | None = None
     camera: str | None = None
     """The package takes this kind of frame in place of the model's image input."""
+    camera_size: Sequence[int] | None = None
+    """The frames' own width and height. Fitting them to the model is then part of the package."""
     detections: str = "auto"
     """The kind of detector, whose precision is then chosen by what it finds. "auto" needs photos to calibrate on."""
     task: str = "auto"
     """What the model is for. Its precision is then chosen by that task's score, unless `min_sqnr` is given."""
+    names: PathLike | Sequence[str] | None = None
+    """Of the classes, or a file with one to a line."""
+    anchors: PathLike | Sequence[float] | None = None
+    """Of a raw YOLOv5 or SSD head, or an .npy file of them."""
 
     @property
     def preprocessing(self) -> dict[str, Any]:
         """Those of its settings for photos that were given."""
-        names = ("mean", "std", "channel_order", "fit", "pad_value", "camera")
+        names = ("mean", "std", "channel_order", "fit", "pad_value", "camera", "camera_size")
         given = {name: getattr(self, name) for name in names}
         return {name: value for name, value in given.items() if value is not None}
 
@@ -108,5 +114,8 @@ class OptionKeywords(TypedDict, total=False):
     fit: str | None
     pad_value: int | None
     camera: str | None
+    camera_size: Sequence[int] | None
     detections: str
     task: str
+    names: PathLike | Sequence[str] | None
+    anchors: PathLike | Sequence[float] | None

@@ -13,12 +13,13 @@ from tvm_vx.codegen.cost import estimate_of
 from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.codegen.npu.lower_region import lower_region
 from tvm_vx.codegen.npu.workarounds.unknown_faults import Avoided
-from tvm_vx.codegen.partition import heads
+from tvm_vx.codegen.partition import frame_fit, heads
 from tvm_vx.codegen.partition.ports import peel_ports
 from tvm_vx.codegen.partition.regions import Partitioned, partition
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.frontend.camera import with_camera
+from tvm_vx.frontend.implied import with_files_read, with_metadata
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
@@ -26,7 +27,9 @@ from tvm_vx.ir.choices import FOLDS, Choices, Decision, OpenChoice
 from tvm_vx.ir.garbage import give_back_memory
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.options import Options
+from tvm_vx.package.decoders.task import StoredTask
 from tvm_vx.package.ports import Port
+from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.parallel import one_blas_thread
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.plan import Plan, Structure
@@ -37,7 +40,7 @@ from tvm_vx.quantization.search.outcome import Goal, Outcome
 from tvm_vx.quantization.search.planner import Planner
 from tvm_vx.quantization.search.without_data import plan_without_data
 from tvm_vx.quantization.stored.divisors import with_safe_divisors
-from tvm_vx.quantization.stored.provenance import check_model, provenance_of, with_preprocessing
+from tvm_vx.quantization.stored.provenance import check_model, provenance_of, with_recorded
 from tvm_vx.quantization.stored.reading import SavedPlan, read_plan
 from tvm_vx.target import Chip, Target, parse_target
 from tvm_vx.target.cost import rules
@@ -123,7 +126,10 @@ class Planned:
     @property
     def stored_plan(self) -> Plan:
         """With what it is for."""
-        return replace(self.plan, made_for=provenance_of(self.imported.source, self.imported.data.preprocessing))
+        imported = self.imported
+        return replace(
+            self.plan, made_for=provenance_of(imported.source, imported.data.preprocessing, imported.options)
+        )
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,8 @@ class Placement:
     """Whether what the NPU can run may go to the CPU to save time."""
     widens_ports: bool = False
     avoided: Avoided = field(default_factory=dict)
+    fits_on_the_npu: bool | None = None
+    """Of a camera's frames. By default the estimate decides."""
 
 
 @dataclass(frozen=True)
@@ -152,12 +160,13 @@ class Lowered:
     inputs: list[Port]
     outputs: list[Port]
     choices: Mapping[Decision, OpenChoice]
+    preprocessing: Preprocessing | None
 
-    def estimate(self, schedules: Mapping[str, list[Block]] | None = None) -> Estimate:
+    def estimate(self, schedules: Mapping[str, list[Block]] | None = None, task: StoredTask | None = None) -> Estimate:
         """`schedules` are the driver's, where it was asked."""
         imported = self.planned.imported
         assert imported.target.chip is not None
-        converted = converted_elements((*self.inputs, *self.outputs), imported.model.state)
+        converted = converted_elements(self.inputs, self.outputs, imported.model.state, self.preprocessing, task)
         return estimate_of(self.partitioned, imported.target.chip, self.npu_graphs, converted, schedules)
 
 
@@ -181,10 +190,12 @@ def import_model(
     pipeline = Pipeline(target.chip, options.opt_level, options.disabled_pass)
     saved = saved if options.quantization is None else read_plan(options.quantization)
     source = _loaded(model, options, saved)
+    options = with_files_read(options, source)
     if saved and saved.path and (made_for := saved.plan.made_for):
         with saved.named_in_errors():
             check_model(made_for, source)
-            options = with_preprocessing(options, made_for.preprocessing)
+            options = with_recorded(options, made_for)
+    options = with_metadata(options, source)
     data = CalibrationData(source, options)
     check_kind(options.detections)
     takes_frames = data.preprocessing and data.preprocessing.camera
@@ -288,20 +299,31 @@ def _head_on_the_cpu(imported: Imported, placement: Placement, choices: Choices,
     return endings[choices.pick("head", graph.outputs[0], list(endings), best)]
 
 
+def _preprocessing(imported: Imported, placement: Placement) -> Preprocessing | None:
+    """It then says where frames are fitted."""
+    if not ((photos := imported.data.preprocessing) and photos.camera_size and (chip := imported.target.chip)):
+        return photos
+    stated = placement.fits_on_the_npu
+    return replace(photos, fits_on_the_npu=frame_fit.is_sooner_on_the_npu(photos, chip) if stated is None else stated)
+
+
 def lower(
     quantized: Quantized, fixed: Fixed | None = None, placement: Placement | None = None, by_cost: bool = True
 ) -> Lowered:
     planned, placement = quantized.planned, placement or Placement()
     imported, model = planned.imported, planned.imported.model
-    graph, choices = imported.pipeline.lower(quantized.graph, fixed or {}, by_cost)
+    photos = _preprocessing(imported, placement)
+    graph = frame_fit.with_fit(quantized.graph, photos) if photos and photos.fits_on_the_npu else quantized.graph
+    graph, choices = imported.pipeline.lower(graph, fixed or {}, by_cost)
     if (chip := imported.target.chip) is None:
         whole = Partitioned(graph, {}, {}, graph)
-        return Lowered(planned, graph, whole, {}, list(model.inputs), list(model.outputs), choices.offers)
-    peeled, inputs, outputs = peel_ports(graph, model.inputs, model.outputs, placement.widens_ports)
+        return Lowered(planned, graph, whole, {}, list(model.inputs), list(model.outputs), choices.offers, photos)
+    ports = [replace(port, shape=node.shape) for port, node in zip(model.inputs, graph.inputs)]
+    peeled, inputs, outputs = peel_ports(graph, ports, model.outputs, placement.widens_ports)
     ending = partial(_head_on_the_cpu, imported, placement, choices)
     parts = partition(peeled, chip, ending=ending, choices=choices, avoided=placement.avoided)
     npu_graphs = {name: lower_region(region, chip, placement.avoided) for name, region in parts.regions.items()}
-    return Lowered(planned, graph, parts, npu_graphs, inputs, outputs, choices.offers)
+    return Lowered(planned, graph, parts, npu_graphs, inputs, outputs, choices.offers, photos)
 
 
 def by_default(imported: Imported) -> Lowered:

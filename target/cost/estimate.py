@@ -1,12 +1,19 @@
 """The one sum of what an inference costs. The passes, the precision search, the tuner and the reports all use it."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
+from tvm_vx.package.cameras import frame_shape
+from tvm_vx.package.decoders.boxes import Boxes
+from tvm_vx.package.decoders.task import StoredTask
+from tvm_vx.package.fitting import Span
 from tvm_vx.package.manifest import StoredEstimate
 from tvm_vx.package.ports import Port
+from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.target.chips import Chip
 from tvm_vx.target.cost.graph import Call, Graph
 from tvm_vx.target.cost.lists import LISTS, tally_of
@@ -16,11 +23,35 @@ from tvm_vx.target.cost.prices import Board, board_of, latency_range
 from tvm_vx.target.cost.schedule import Block
 from tvm_vx.target.cost.work import Work, npu_work, total
 
+# Mixing a sample from four takes as long as converting two values, and a vector copies or compares 16 bytes in one.
+_RESAMPLING, _VECTOR_BYTES = 2, 16
 
-def converted_elements(ports: Iterable[Port], state: Mapping[str, str]) -> int:
-    """State stays in the NPU's format from one inference to the next."""
+
+def frame_conversions(photos: Preprocessing, on_the_npu: bool) -> int:
+    """The host's work on a frame of the camera's size: fitting it, or else copying it."""
+    assert photos.camera is not None
+    if on_the_npu:
+        return math.prod(photos.frame_port.shape) // _VECTOR_BYTES
+    across, down = (each.stop - each.start for each in map(Span.covered, photos.camera_placement))
+    return _RESAMPLING * across * down * math.prod(frame_shape(photos.camera, 2, 2)) // 4
+
+
+def converted_elements(
+    inputs: Sequence[Port],
+    outputs: Sequence[Port],
+    state: Mapping[str, str],
+    photos: Preprocessing | None = None,
+    task: StoredTask | None = None,
+) -> int:
+    """State stays in the NPU's format from one inference to the next. A detector's codes are only compared."""
     kept = {*state, *state.values()}
-    return sum(math.prod(port.shape) for port in ports if port.stored and port.name not in kept)
+    given, made = ([port for port in ports if port.stored and port.name not in kept] for ports in (inputs, outputs))
+    count = sum(math.prod(port.shape) for port in given)
+    if task and isinstance(task.decoder, Boxes):
+        count += sum(math.prod(port.shape) * np.dtype(port.stored_dtype).itemsize for port in made) // _VECTOR_BYTES
+    else:
+        count += sum(math.prod(port.shape) for port in made)
+    return count + (frame_conversions(photos, photos.fits_on_the_npu) if photos and photos.camera_size else 0)
 
 
 @dataclass(frozen=True)

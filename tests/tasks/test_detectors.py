@@ -11,9 +11,10 @@ from scripts.common.onnx_graphs import Net
 from scripts.common.tflite_graphs import Flat
 from tests.support import saved, saved_flat
 from tests.support.detector import blob_detector, write_blob_photos
+from tvm_vx.package.decoders.boxes import Found
 from tvm_vx.tasks.detect.average_precision import average_precision
 from tvm_vx.tasks.detect.detections import DetectionCount
-from tvm_vx.tasks.detect.heads import Found, recognise
+from tvm_vx.tasks.detect.heads import recognise
 from tvm_vx.verification.sources.runtimes import source_runtime
 
 

@@ -1,4 +1,5 @@
 /* Precompiled graphs through OpenVX. */
+#define _POSIX_C_SOURCE 200809L
 #include <VX/vx.h>
 #include <VX/vx_api.h>
 #include <VX/vx_khr_import_kernel.h>
@@ -8,7 +9,14 @@
 
 #include "vx_board.h"
 
+/* Drivers that lack this do the same when a tensor is asked for its memory. */
+extern vx_status vxInvalidateHandleVSI(vx_reference tensor) __attribute__((weak));
+
+enum { PAGE_BYTES = 4096 };
+
 struct vx_board_graph {
+  vx_context context;
+  void** lent; /* For each slot, the host's memory that its tensor wraps, if any. */
   const vx_board_region* nbg;
   char* content; /* The driver keeps it, and may write to it. */
   vx_kernel kernel;
@@ -37,12 +45,16 @@ static vx_enum type_of(vx_model_type type, const vx_board_region* nbg) {
   }
 }
 
-static vx_tensor create_tensor(vx_context context, const vx_board_region* nbg, int slot) {
+/* Around `memory`, if that is given. */
+static vx_tensor create_tensor(vx_context context, const vx_board_region* nbg, int slot, void* memory) {
   const vx_board_tensor* tensor = &nbg->tensors[slot];
   vx_tensor_create_params_t parameters;
-  __typeof__(*parameters.sizes) sizes[VX_BOARD_RANK]; /* Their width depends on how the driver was built. */
+  __typeof__(*parameters.sizes) sizes[VX_BOARD_RANK], strides[VX_BOARD_RANK]; /* Their width depends on how the driver was built. */
   memset(&parameters, 0, sizeof parameters);
-  for (unsigned axis = 0; axis < tensor->rank; ++axis) sizes[axis] = tensor->sizes[axis];
+  for (unsigned axis = 0; axis < tensor->rank; ++axis) {
+    sizes[axis] = tensor->sizes[axis];
+    strides[axis] = axis ? strides[axis - 1] * sizes[axis - 1] : vx_size_of(tensor->encoding.type);
+  }
   parameters.num_of_dims = tensor->rank;
   parameters.sizes = sizes;
   parameters.data_format = type_of(tensor->encoding.type, nbg);
@@ -54,7 +66,12 @@ static vx_tensor create_tensor(vx_context context, const vx_board_region* nbg, i
     parameters.quant_format = VX_QUANT_DYNAMIC_FIXED_POINT;
     parameters.quant_data.dfp.fixed_point_pos = (vx_int8)tensor->fraction_bits;
   }
-  return vxCreateTensor2(context, &parameters, sizeof parameters);
+  if (!memory) return vxCreateTensor2(context, &parameters, sizeof parameters);
+  vx_tensor_addressing layout = vxCreateTensorAddressing(context, sizes, strides, (vx_uint8)tensor->rank);
+  if (!is_valid(layout)) return NULL;
+  vx_tensor made = vxCreateTensorFromHandle2(context, &parameters, sizeof parameters, layout, memory, VX_MEMORY_TYPE_HOST);
+  vxReleaseTensorAddressing(&layout);
+  return made;
 }
 
 static int bind(vx_board_graph* graph, int slot) {
@@ -68,14 +85,16 @@ int vx_board_load(const vx_driver* driver, const vx_board_region* nbg, vx_board_
   const size_t bytes = (size_t)(nbg->end - nbg->content);
   if (!graph) return vx_board_out_of_memory();
   graph->nbg = nbg;
-  if (!(graph->content = malloc(bytes))) return vx_board_out_of_memory();
+  graph->context = driver->context;
+  graph->lent = calloc((size_t)nbg->slots, sizeof *graph->lent);
+  if (!graph->lent || !(graph->content = malloc(bytes))) return vx_board_out_of_memory();
   memcpy(graph->content, nbg->content, bytes);
   graph->kernel = vxImportKernelFromURL(driver->context, VX_VIVANTE_IMPORT_KERNEL_FROM_POINTER, graph->content);
   if (!is_valid(graph->kernel)) return vx_board_rejected(nbg);
   graph->graph = vxCreateGraph(driver->context);
   graph->node = vxCreateGenericNode(graph->graph, graph->kernel);
   for (int slot = 0; slot < nbg->slots; ++slot) {
-    graph->tensors[slot] = create_tensor(driver->context, nbg, slot);
+    graph->tensors[slot] = create_tensor(driver->context, nbg, slot, NULL);
     if (!is_valid(graph->tensors[slot])) return vx_board_out_of_memory();
     if (bind(graph, slot)) return 1;
   }
@@ -89,7 +108,9 @@ void vx_board_unload(vx_board_graph* graph) {
   if (is_valid(graph->kernel)) vxReleaseKernel(&graph->kernel);
   for (int slot = 0; slot < graph->nbg->slots; ++slot) {
     if (is_valid(graph->tensors[slot])) vxReleaseTensor(&graph->tensors[slot]);
+    if (graph->lent) free(graph->lent[slot]);
   }
+  free(graph->lent);
   free(graph->content);
   free(graph);
 }
@@ -112,6 +133,31 @@ int vx_board_write(vx_board_graph* graph, int slot, const void* data) {
 int vx_board_read(vx_board_graph* graph, int slot, void* data) { return copy(graph, slot, data, VX_READ_ONLY); }
 
 int vx_board_run(vx_board_graph* graph) { return check(vxProcessGraph(graph->graph), "run the graph"); }
+
+/* vxMapTensorPatch() would give a copy. Whole pages share no line of the CPU's cache with anything else. */
+int vx_board_lend(vx_board_graph* graph, int slot, const void* content, void** buffer) {
+  const size_t bytes = graph->nbg->tensors[slot].bytes;
+  if (posix_memalign(buffer, PAGE_BYTES, (bytes / PAGE_BYTES + 1) * PAGE_BYTES)) return vx_board_out_of_memory();
+  memcpy(*buffer, content, bytes);
+  vx_tensor own = graph->tensors[slot], wrapping = create_tensor(graph->context, graph->nbg, slot, *buffer);
+  if (!is_valid(wrapping)) {
+    free(*buffer);
+    return vx_fail("OpenVX could not share a buffer with the NPU. Use vx_model_run, which copies.");
+  }
+  graph->lent[slot] = *buffer;
+  graph->tensors[slot] = wrapping;
+  const int failed = check(vxFlushHandle((vx_reference)wrapping), "flush a buffer") || bind(graph, slot);
+  vxReleaseTensor(&own);
+  return failed;
+}
+
+int vx_board_pass(vx_board_graph* graph, int slot) {
+  vx_tensor tensor = graph->tensors[slot];
+  void* memory;
+  if (slot < graph->nbg->inputs) return check(vxFlushHandle((vx_reference)tensor), "flush a buffer");
+  return check(vxInvalidateHandleVSI ? vxInvalidateHandleVSI((vx_reference)tensor) : vxSwapTensorHandle(tensor, NULL, &memory),
+               "refresh a buffer");
+}
 
 int vx_board_swap(vx_board_graph* graph, int first, int second) {
   vx_tensor held = graph->tensors[first];

@@ -1,12 +1,17 @@
-/* Runs the model on raw binary files, each of which holds one or more samples of a tensor, or runs its self-test. */
+/* Runs the model on raw binary files, each of which holds one or more samples of a tensor, or runs its self-test.
+   A model with a task also takes pictures. */
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 #include "self_test.h"
 #include "vx_model.h"
+#ifdef HAS_TASK
+#include "show_objects.h"
+#endif
 
 static const vx_model_tensor* tensor_at(int index) {
   const int inputs = vx_model_input_count();
@@ -20,6 +25,9 @@ static int fail(const char* what, const char* name) {
 
 static int usage(const char* program, int inputs, int count) {
   fprintf(stderr, "usage: %s --self-test\n", program);
+#ifdef HAS_TASK
+  fprintf(stderr, "       %s " PICTURE_USAGE "\n", program);
+#endif
   fprintf(stderr, "       %s INPUT... OUTPUT...   (- carries a state input, or drops an output)\n", program);
   for (int i = 0; i < count; ++i) {
     fprintf(stderr, "  %s %s: %zu bytes\n", i < inputs ? "input" : "output", tensor_at(i)->name, tensor_at(i)->bytes);
@@ -64,9 +72,28 @@ static int run_samples(vx_model* model, char** names, FILE** files, void** data,
   return wrong > 0;
 }
 
+/* Taken for tensors, the photos after the first would be outputs, and be lost. */
+static int names_pictures(int argc, char** argv) {
+  static const char* const suffixes[] = {".ppm", ".pgm", ".pnm", ".jpg", ".jpeg", ".png", ".bmp"};
+  const char* suffix = strrchr(argv[1], '.');
+  int found = strncmp(argv[1], "--", 2) == 0 && argc > 2;
+  for (size_t i = 0; suffix && i < sizeof suffixes / sizeof *suffixes; ++i) found |= strcasecmp(suffix, suffixes[i]) == 0;
+#ifdef HAS_TASK
+  found |= names_frames(argv[1]) && (names_frames(argv[argc - 1]) || (argc > 2 && strncmp(argv[2], "--", 2) == 0));
+#endif
+  return found;
+}
+
 int main(int argc, char** argv) {
   const int inputs = vx_model_input_count(), count = inputs + vx_model_output_count();
   if (argc == 2 && strcmp(argv[1], "--self-test") == 0) return self_test();
+  if (argc > 1 && names_pictures(argc, argv)) {
+#ifdef HAS_TASK
+    return show_objects(argc, argv);
+#else
+    return fail("this model has no task, so it takes only raw tensors. Compile it with --task and its photos' flags.", "");
+#endif
+  }
   if (argc != count + 1) return usage(argv[0], inputs, count);
   char** names = argv + 1;
   const char* twice = named_twice(names, inputs, count);

@@ -42,6 +42,12 @@ int vx_board_write(vx_board_graph* graph, int slot, const void* data);
 int vx_board_run(vx_board_graph* graph);
 int vx_board_read(vx_board_graph* graph, int slot, void* data);
 
+/* The slot gets a buffer that the host can use too, until the graph is unloaded. It starts as a copy of `content`. */
+int vx_board_lend(vx_board_graph* graph, int slot, const void* content, void** buffer);
+
+/* For a slot that is lent: lets the NPU see what the host wrote to an input, or the host what the NPU wrote. */
+int vx_board_pass(vx_board_graph* graph, int slot);
+
 /* The two slots, which hold like tensors, exchange their buffers. */
 int vx_board_swap(vx_board_graph* graph, int first, int second);
 

@@ -9,7 +9,7 @@
 /* Each model's library has this, and the linker keeps one. */
 __attribute__((weak, visibility("default"))) vx_process vx_process_2 = {.turn = PTHREAD_MUTEX_INITIALIZER};
 
-static __thread char last_error[600];
+static __thread char last_error[VX_ERROR_BYTES];
 
 const char* vx_model_error(void) { return last_error; }
 
@@ -21,15 +21,16 @@ int vx_fail(const char* format, ...) {
   return 1;
 }
 
-int vx_take_turn(void) {
+int vx_check_fork(void) {
   const long owner = __atomic_load_n(&vx_process_2.owner, __ATOMIC_RELAXED);
   if (owner && owner != (long)getpid()) {
     return vx_fail("This process was forked while its parent had a model, and cannot share the parent's driver. Fork "
                    "first, and create the model afterwards.");
   }
-  pthread_mutex_lock(&vx_process_2.turn);
   return 0;
 }
+
+int vx_take_turn(void) { return vx_check_fork() || pthread_mutex_lock(&vx_process_2.turn); }
 
 void vx_end_turn(void) { pthread_mutex_unlock(&vx_process_2.turn); }
 

@@ -27,8 +27,11 @@ typedef struct {
 } vx_process;
 extern vx_process vx_process_2;
 
-/* Every call of every model waits for its turn, since they share the driver. In a forked copy of a process that has
-   the driver open, this fails and returns 1. */
+enum { VX_ERROR_BYTES = 600 };
+
+/* Every run of every model waits for its turn, since they share the driver. In a forked copy of a process that has
+   the driver open, the first two fail and return 1. */
+int vx_check_fork(void);
 int vx_take_turn(void);
 void vx_end_turn(void);
 

@@ -3,21 +3,13 @@
 
 #include <stdlib.h>
 
-#include "vx_program.h"
+#include "vx_instance.h"
 
 const char vx_export = 0;
 
 static const vx_program* const program = &vx_the_program;
 #define EACH_STATE(state) \
   for (const vx_state* state = program->states; state < program->states + program->state_count; ++state)
-
-struct vx_model {
-  const vx_driver* driver;
-  vx_board_graph** graphs;
-  void** values;
-  void* plain;  /* Room for state whose two ends differ in format, as the caller would see it. */
-  int is_spoilt; /* Its state is unknown, until a reset succeeds. */
-};
 
 int vx_model_input_count(void) { return program->input_count; }
 int vx_model_output_count(void) { return program->output_count; }
@@ -44,6 +36,8 @@ static int check_whole(const vx_board_region* nbg) {
 static void reset(vx_model* model);
 
 static int start(vx_model* model) {
+  pthread_mutex_init(&model->own, NULL);
+  pthread_cond_init(&model->changed, NULL);
   size_t largest_state = 1;
   EACH_STATE(state) {
     const size_t bytes = program->outputs[state->output].tensor.bytes;
@@ -52,7 +46,9 @@ static int start(vx_model* model) {
   model->plain = malloc(largest_state);
   model->graphs = calloc((size_t)program->region_count + 1, sizeof *model->graphs);
   model->values = calloc((size_t)program->value_count, sizeof *model->values);
-  if (!model->plain || !model->graphs || !model->values) return vx_board_out_of_memory();
+  model->loans = calloc((size_t)program->value_count, sizeof *model->loans);
+  model->next = calloc((size_t)program->input_count + 1, sizeof *model->next);
+  if (!model->plain || !model->graphs || !model->values || !model->loans || !model->next) return vx_board_out_of_memory();
   for (int i = 0; i < program->value_count; ++i) {
     if (!(model->values[i] = calloc(program->value_bytes[i] + 1, 1))) return vx_board_out_of_memory();
   }
@@ -71,11 +67,18 @@ static int start(vx_model* model) {
 static void destroy(vx_model* model) {
   if (!model) return;
   for (int i = 0; model->graphs && i < program->region_count; ++i) vx_board_unload(model->graphs[i]);
-  for (int i = 0; model->values && i < program->value_count; ++i) free(model->values[i]);
+  for (int i = 0; model->values && model->loans && i < program->value_count; ++i) {
+    if (!model->loans[i].call) free(model->values[i]);
+  }
+  for (int i = 0; model->next && i < program->input_count; ++i) free(model->next[i].waiting);
   if (model->driver) vx_driver_close();
   free(model->graphs);
   free(model->values);
+  free(model->loans);
+  free(model->next);
   free(model->plain);
+  pthread_mutex_destroy(&model->own);
+  pthread_cond_destroy(&model->changed);
   free(model);
 }
 
@@ -91,10 +94,14 @@ vx_model* vx_model_create(void) {
 }
 
 void vx_model_destroy(vx_model* model) {
-  if (!model || vx_take_turn()) return;
+  if (!model || vx_check_fork()) return;
+  vx_end_worker(model);
+  vx_take_turn();
   destroy(model);
   vx_end_turn();
 }
+
+int vx_enter(vx_model* model) { return vx_check_fork() || pthread_mutex_lock(&model->own); }
 
 /* From the host's buffer to the graph's, if it lives there. */
 static int hand_over(vx_model* model, const vx_state* state) {
@@ -117,12 +124,15 @@ static void reset(vx_model* model) {
 }
 
 void vx_model_reset(vx_model* model) {
-  if (vx_take_turn()) return;
+  if (vx_enter(model)) return;
+  while (model->phase == VX_STARTED) pthread_cond_wait(&model->changed, &model->own);
+  vx_take_turn();
   reset(model);
   vx_end_turn();
+  vx_leave(model, 0);
 }
 
-static int is_state(int input) {
+int vx_is_state(int input) {
   int found = 0;
   EACH_STATE(state) found |= state->input == input;
   return found;
@@ -131,7 +141,12 @@ static int is_state(int input) {
 static int take_inputs(vx_model* model, const void* const* inputs, vx_fitness fitness) {
   for (int i = 0; i < program->input_count; ++i) {
     const vx_port* port = &program->inputs[i];
-    if (inputs[i] && !(fitness == VX_HOLDS_NAN && is_state(i))) {
+    if (!inputs[i] || (fitness == VX_HOLDS_NAN && vx_is_state(i))) continue;
+    model->next[i].is_waiting = 0;
+    model->next[i].was_given = 1;
+    if (i == program->picture && program->fit) {
+      if (program->fit(inputs[i], model->values[port->value])) return 1;
+    } else {
       vx_convert(inputs[i], port->outside, model->values[port->value], port->inside, port->count);
     }
   }
@@ -142,15 +157,24 @@ static int take_inputs(vx_model* model, const void* const* inputs, vx_fitness fi
   return 0;
 }
 
+/* An input to the graph, or an output from it. */
+static int pass_slot(vx_model* model, const vx_call* call, int slot) {
+  const int value = call->values[slot];
+  vx_board_graph* graph = model->graphs[call->region];
+  if (value < 0) return 0;
+  if (model->loans[value].call == call && model->loans[value].slot == slot) return vx_board_pass(graph, slot);
+  const int is_input = slot < program->regions[call->region].inputs;
+  return is_input ? vx_board_write(graph, slot, model->values[value]) : vx_board_read(graph, slot, model->values[value]);
+}
+
 static int call_region(vx_model* model, const vx_call* call) {
   const vx_board_region* region = &program->regions[call->region];
-  vx_board_graph* graph = model->graphs[call->region];
   for (int slot = 0; slot < region->inputs; ++slot) {
-    if (call->values[slot] >= 0 && vx_board_write(graph, slot, model->values[call->values[slot]])) return 1;
+    if (pass_slot(model, call, slot)) return 1;
   }
-  if (vx_board_run(graph)) return 1;
+  if (vx_board_run(model->graphs[call->region])) return 1;
   for (int slot = region->inputs; slot < region->slots; ++slot) {
-    if (call->values[slot] >= 0 && vx_board_read(graph, slot, model->values[call->values[slot]])) return 1;
+    if (pass_slot(model, call, slot)) return 1;
   }
   return 0;
 }
@@ -205,26 +229,44 @@ static int carry_state(vx_model* model) {
   return 0;
 }
 
+static int check_state(const vx_model* model) {
+  return model->is_spoilt && vx_fail("An earlier failure spoilt the model's state. Reset it first.");
+}
+
+static int ended(vx_model* model, int failed) {
+  model->is_spoilt = failed && program->state_count;
+  model->has_outputs = !failed;
+  return failed;
+}
+
+int vx_run_in_place(vx_model* model) {
+  if (check_state(model) || vx_take_turn()) return 1;
+  const int failed = ended(model, run_calls(model) || carry_state(model));
+  vx_end_turn();
+  return failed;
+}
+
 /* A NaN would spoil every later result, so then the state stays as it was. */
 static int run(vx_model* model, const void* const* inputs, void* const* outputs) {
   vx_fitness fitness = VX_FITS;
-  if (model->is_spoilt) return vx_fail("An earlier failure spoilt the model's state. Reset it first.");
+  if (check_state(model)) return 1;
   for (int i = 0; i < program->input_count; ++i) {
     const vx_port* port = &program->inputs[i];
-    if (!inputs[i] && !is_state(i)) return 1 + vx_fail("The input '%s' is missing.", port->tensor.name);
+    if (!inputs[i] && !vx_is_state(i)) return 1 + vx_fail("The input '%s' is missing.", port->tensor.name);
     fitness = vx_check_input(&port->tensor, inputs[i], port->limits, fitness);
   }
   const int failed = take_inputs(model, inputs, fitness) || run_calls(model) ||
                      give_outputs(model, outputs) || (fitness != VX_HOLDS_NAN && carry_state(model));
-  model->is_spoilt = failed && program->state_count;
-  return failed ? failed : fitness == VX_FITS ? 0 : VX_MODEL_BAD_INPUT;
+  model->placed.is_known = model->next_placed.is_known = 0;
+  return ended(model, failed) ? 1 : fitness == VX_FITS ? 0 : VX_MODEL_BAD_INPUT;
 }
 
 int vx_model_run(vx_model* model, const void* const* inputs, void* const* outputs) {
-  if (vx_take_turn()) return 1;
+  if (vx_enter(model)) return 1;
+  if (vx_check_idle(model) || vx_take_turn()) return vx_leave(model, 1);
   const int status = run(model, inputs, outputs);
   vx_end_turn();
-  return status;
+  return vx_leave(model, status);
 }
 
 int vx_model_region_output(vx_model* model, int region, int output, void* data) {

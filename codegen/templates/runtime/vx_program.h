@@ -37,7 +37,11 @@ typedef struct {
   const vx_call* calls;
   const vx_board_region* regions;
   const size_t* value_bytes;
+  int picture;                                 /* The input that takes pictures, or -1. */
+  int (*fit)(const void* frame, void* canvas); /* For one that takes a camera's frames, which the host fits. */
 } vx_program;
+
+int vx_fit_camera_frame(const void* frame, void* canvas);
 
 extern const vx_program vx_the_program;
 

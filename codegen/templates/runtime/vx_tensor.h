@@ -27,6 +27,16 @@ typedef struct {
   int shape[12];
 } vx_model_tensor;
 
+/* An input or output as the compiled code holds it, in its tensor's order: real = scale * (code - zero_point). */
+typedef struct {
+  void* data;
+  size_t bytes;
+  vx_model_type type;
+  float scale;
+  int zero_point;
+  int is_shared; /* Whether a graph uses this very memory. Otherwise the CPU does, or it is copied. */
+} vx_model_buffer;
+
 /* What a run returns for an input that holds a NaN, or that is far outside the range that the model was compiled for.
    The outputs are written, and are wrong. */
 enum { VX_MODEL_BAD_INPUT = 3 };

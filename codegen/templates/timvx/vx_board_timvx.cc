@@ -54,6 +54,14 @@ int vx_board_read(vx_board_graph* graph, int slot, void* data) {
   return 0;
 }
 
+// TIM-VX still copies between these and its own tensors.
+int vx_board_lend(vx_board_graph* graph, int slot, const void* content, void** buffer) {
+  *buffer = graph->slots[slot].data();
+  return vx_board_write(graph, slot, content);
+}
+
+int vx_board_pass(vx_board_graph*, int) { return 0; }
+
 int vx_board_run(vx_board_graph* graph) {
   const auto run = [&] {
     std::vector<void*> data;

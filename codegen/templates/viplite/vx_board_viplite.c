@@ -126,6 +126,17 @@ int vx_board_read(vx_board_graph* graph, int slot, void* data) {
   return 0;
 }
 
+int vx_board_lend(vx_board_graph* graph, int slot, const void* content, void** buffer) {
+  if (vx_board_write(graph, slot, content)) return 1;
+  return !(*buffer = vip_map_buffer(graph->buffers[slot])) && vx_fail("VIPLite could not map a buffer.");
+}
+
+int vx_board_pass(vx_board_graph* graph, int slot) {
+  const int is_input = slot < graph->nbg->inputs;
+  return check(vip_flush_buffer(graph->buffers[slot], is_input ? VIP_BUFFER_OPER_TYPE_FLUSH : VIP_BUFFER_OPER_TYPE_INVALIDATE),
+               "pass a buffer on");
+}
+
 int vx_board_run(vx_board_graph* graph) { return check(vip_run_network(graph->network), "run the graph"); }
 
 int vx_board_swap(vx_board_graph* graph, int first, int second) {

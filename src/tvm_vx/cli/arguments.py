@@ -6,9 +6,10 @@ import argparse
 from importlib import metadata
 from typing import Any
 
-from tvm_vx.cli.values import listed, numbers
+from tvm_vx.cli.values import frame_size, listed, numbers, numbers_or_file
 from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, TASKS, Options
 from tvm_vx.package.cameras import CAMERAS
+from tvm_vx.package.decoders.results import MIN_SCORE
 from tvm_vx.package.preprocessing import CHANNEL_ORDERS, FITS, PAD_VALUE
 
 _DEVICES = ("cpu", "sim", "npu")
@@ -19,8 +20,10 @@ vxc compile model.onnx --target imx8mp --calibration cal.npz -o model.tar
 vxc compile yolo.onnx --target imx8mp --calibration photos/ --std 255 --fit letterbox -o yolo.tar
 vxc compile vad.onnx --target a733 --input-shapes "input:[1,576] state:[2,1,128]" \\
     --freeze sr=16000 --state stateN=state --calibration cal.npz -o vad.tar""",
-    "run": "\nvxc run model.tar --device sim -i in.npz -o out.npz\nvxc run model.tar "
-    "--fill-mode random --print-time --repeat 100",
+    "run": """
+vxc run model.tar --device sim -i in.npz -o out.npz
+vxc run yolo.tar -i photos/ --json --draw drawn
+vxc run model.tar --fill-mode random --print-time --repeat 100""",
     "selftest": "\nvxc selftest model.tar\nvxc selftest model.tflite --device sim",
     "verify": "\nvxc verify model.onnx model.tar -i test.npz --device sim --per-layer",
     "inspect": "\nvxc inspect model.tar\nvxc inspect model.tar --sort time\nvxc inspect model.tar --html report.html",
@@ -45,7 +48,7 @@ def _positive(text: str) -> int:
 
 def _task_flags(command: argparse.ArgumentParser) -> None:
     tasks = f"{', '.join(TASKS[1:])}; by default, told from the graph where that is plain"
-    command.add_argument("--task", default="auto", metavar="KIND", help=f"judge by this task's score: {tasks}")
+    command.add_argument("--task", default="auto", metavar="KIND", help=f"what the model is for: {tasks}")
     kinds = "yolov5, yolov8, yolox, ssd or none; by default, told from the outputs' shape"
     command.add_argument("--detections", default="auto", metavar="KIND", help=f"judge by what is detected: {kinds}")
 
@@ -80,7 +83,10 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--fit", choices=FITS, help="how a photo gets the model's size (default: stretch)")
     add("--pad-value", type=int, metavar="N", help=f"letterbox fill (default: {PAD_VALUE})")
     add("--camera", choices=CAMERAS, help="the package takes these bytes, and the NPU preprocesses them")
+    add("--camera-size", type=frame_size, metavar="WxH", help="the frames' own size; the package then fits them")
     _task_flags(command)
+    add("--names", metavar="FILE", help="class names, one to a line (default: from the model's metadata)")
+    add("--anchors", type=numbers_or_file, metavar="W,H,...", help="of a raw YOLOv5 head, or an .npy of a raw SSD's")
     add(
         "--calibration-method",
         choices=CALIBRATION_METHODS,
@@ -194,7 +200,14 @@ def parser() -> argparse.ArgumentParser:
     add("--print-time", action="store_true", help="print timing statistics; on a board, beside the estimate")
     add("--save-timing", metavar="FILE", help="on a board, write the times and what is needed to refit the estimates")
     add("--repeat", type=_positive, default=1, metavar="N", help="timed runs, after a warm-up")
-    add("--print-top", type=_positive, metavar="N", help="print the N largest values of the first output")
+    add("--print-top", type=_positive, metavar="N", help="print the N best objects, or the N largest values")
+    add("--min-score", type=float, metavar="S", help=f"leave out objects that score less (default: {MIN_SCORE})")
+    add("--max-overlap", type=float, metavar="IOU", help="where a weaker box is dropped (default: the model's usual)")
+    add("--draw", metavar="FOLDER", help="write each photo with its objects")
+    add("--region", type=numbers, metavar="X0,Y0,X1,Y1", help="look only at this part of each photo")
+    add("--camera", choices=CAMERAS, help="-i is a file of raw frames of this kind (default: the package's)")
+    add("--camera-size", type=frame_size, metavar="WxH", help="their size (default: the package's)")
+    add("--stride", type=_positive, metavar="BYTES", help="from one of their rows to the next, if rows are padded")
 
     add = command(
         "selftest", "run a stored input, and report the chip, the driver, the result and the time"
@@ -206,7 +219,7 @@ def parser() -> argparse.ArgumentParser:
     verifying.add_argument("model", metavar="MODEL")
     _running_flags(verifying, inputs_required=True)
     add = verifying.add_argument
-    add("--labels", metavar="FILE", help="an .npy of class numbers, for top-1")
+    add("--labels", metavar="PATH", help="the true results: class numbers, COCO's JSON, YOLO's text files, and others")
     _task_flags(verifying)
     add("--draw", metavar="FOLDER", help="write each photo with the source's boxes or mask, and ours")
     add("--html", metavar="FILE", help="write a page with the verdict and the worst photos")

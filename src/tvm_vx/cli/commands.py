@@ -5,29 +5,26 @@ from __future__ import annotations
 import json
 import re
 import shlex
-import statistics
 import zipfile
 from argparse import Namespace
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import tvm_vx
 from tvm_vx import terminal
 from tvm_vx.cli import values
+from tvm_vx.cli.run_results import Results
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import AccuracyError, InputError, SdkError
-from tvm_vx.formats import Array
 from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
-from tvm_vx.package.ports import Port
 from tvm_vx.package.typed_json import as_json
 from tvm_vx.runtime import timing
 from tvm_vx.runtime.driver import sdk
+from tvm_vx.runtime.inputs.frames import Layout
 from tvm_vx.runtime.inputs.photos import files_in
 from tvm_vx.runtime.inputs.samples import Batch, Sample, npz_of, read_arrays
 from tvm_vx.runtime.runner import Runner
@@ -85,42 +82,31 @@ def compile_command(arguments: Namespace) -> None:
         print(summary)
 
 
-def _top(port: Port, values: Array, count: int) -> list[dict[str, float]]:
-    row = port.real(values).ravel().astype(np.float64)
-    return [{"index": int(at), "value": float(row[at])} for at in np.argsort(-row, kind="stable")[:count]]
-
-
-@dataclass
-class _Results:
-    outputs: Sample = field(default_factory=dict)
-    """Of the last sample alone, unless they are to be written."""
-    top: list[list[dict[str, float]]] = field(default_factory=list)
-    error: AccuracyError | None = None
-
-
-def _run(runner: Runner, batch: Batch, arguments: Namespace) -> _Results:
-    port, count, results = runner.package.outputs[0], arguments.print_top, _Results()
+def _run(runner: Runner, batch: Batch, arguments: Namespace, results: Results) -> tuple[Sample, AccuracyError | None]:
+    """The outputs are those of the last sample alone, unless they are to be written."""
+    outputs, failure = Sample(), None
     try:
         if arguments.outputs:
-            results.outputs = runner.run(batch, reset_state=arguments.reset_state)
+            outputs = runner.run(batch, reset_state=arguments.reset_state)
         else:
-            for outputs in runner.each(batch, arguments.reset_state):
-                results.outputs = outputs
-                results.top += [_top(port, outputs[port.name], count)] if count else []
+            for at, outputs in enumerate(runner.each(batch, arguments.reset_state)):
+                results.add(at, outputs)
     except AccuracyError as error:
-        results.outputs, results.error = error.outputs or results.outputs, error
-    if arguments.outputs and count:
-        firsts = results.outputs[port.name] if batch.stacked else [results.outputs[port.name]]
-        results.top = [_top(port, each, count) for each in firsts]
-    return results
+        outputs, failure = error.outputs or outputs, error
+    for at in range(batch.count) if arguments.outputs else ():
+        results.add(at, {name: each[at] for name, each in outputs.items()} if batch.stacked else outputs)
+    return outputs, failure
 
 
 def _batch(runner: Runner, arguments: Namespace) -> Batch:
-    inputs = arguments.inputs
+    inputs, layout = arguments.inputs, Layout(arguments.camera, arguments.camera_size, arguments.stride)
+    # Beside photos, the other inputs get zeros and a warning.
+    if (photos := runner.photos(inputs, layout)) is not None:
+        photos.region = arguments.region
+        return photos
+    if arguments.region or layout != Layout():
+        raise InputError("--region, --camera, --camera-size and --stride need photos or frames. Give them with -i.")
     if inputs is None or arguments.fill_mode:
-        # Beside photos, the other inputs get zeros and a warning.
-        if (photos := runner.photos(inputs)) is not None:
-            return photos
         given = read_arrays(inputs) if inputs else {}
         inputs = runner.filled(arguments.fill_mode or "random", given)
         runner.checks = inputs.keys() == given.keys()  # Made-up data has no right result.
@@ -135,13 +121,6 @@ def _holds_outputs_of(package: Package, path: Path) -> bool:
     return keys in (set(names), {f"output_{at}" for at in range(len(names))})
 
 
-def _shape(port: Port, values: Array, batch: Batch) -> list[int | None]:
-    """None stands for a length that differs from sample to sample."""
-    if not batch.stacked:
-        return list(values.shape)
-    return [batch.count, *(None if port.length and port.length[0] == at else n for at, n in enumerate(port.shape))]
-
-
 def run_command(arguments: Namespace) -> None:
     package, times_ms = _package(arguments), []
     destinations = Destinations([arguments.package, *files_in(arguments.inputs)], arguments.force)
@@ -153,7 +132,8 @@ def run_command(arguments: Namespace) -> None:
     is_timed = arguments.print_time or arguments.save_timing or arguments.json or arguments.repeat > 1
     with Runner(package, arguments.device, **_runner_options(arguments)) as runner:
         batch = _batch(runner, arguments)
-        first, results = next(iter(batch)), _run(runner, batch, arguments)
+        first, results = next(iter(batch)), Results(package, batch, arguments, destinations)
+        outputs, failure = _run(runner, batch, arguments, results)
         runner.checks = False
         for _ in range(arguments.repeat if is_timed else 0):
             runner.step(first)
@@ -161,46 +141,11 @@ def run_command(arguments: Namespace) -> None:
     if arguments.save_timing:
         destinations.write({arguments.save_timing: timing.timing_record(package, times_ms)})
     if arguments.outputs:
-        by_index = {f"output_{at}": results.outputs[port.name] for at, port in enumerate(package.outputs)}
-        destinations.write(
-            {arguments.outputs: npz_of(by_index if arguments.output_keys == "index" else results.outputs)}
-        )
-    _print_run(arguments, package, batch, results, times_ms)
-    if results.error:
-        raise results.error
-
-
-def _print_run(arguments: Namespace, package: Package, batch: Batch, results: _Results, times_ms: list[float]) -> None:
-    outputs, top = results.outputs, results.top if arguments.print_top else None
-    described = [
-        {"name": port.name, "shape": _shape(port, outputs[port.name], batch), "dtype": port.dtype}
-        for port in package.outputs
-    ]
-    if arguments.json:
-        print(
-            json.dumps(
-                {
-                    "device": arguments.device,
-                    "samples": batch.count,
-                    "outputs": described,
-                    "times_ms": times_ms,
-                    "estimated_ms": estimate["latency_ms"] if (estimate := package.manifest.estimate) else None,
-                    "top": top,
-                }
-            )
-        )
-        return
-    for each in described:
-        print(terminal.printable(f"{each['name']}: {each['dtype']} {each['shape']}"))
-    for number, row in enumerate(top or ()):
-        print(f"sample {number}: " + ", ".join(f"{each['index']} ({each['value']:.4g})" for each in row))
-    if times_ms:
-        figures = {"mean": statistics.mean, "median": statistics.median, "min": min, "max": max}
-        print("Time in ms: " + ", ".join(f"{name} {figure(times_ms):.4g}" for name, figure in figures.items()))  # type: ignore[operator]
-        if arguments.device == "sim":
-            print("That is the simulator's wall time, not an NPU's latency; `vxc inspect` estimates that.")
-        elif arguments.device == "npu":
-            print(timing.comparison(package, times_ms))
+        by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
+        destinations.write({arguments.outputs: npz_of(by_index if arguments.output_keys == "index" else outputs)})
+    results.show(outputs, times_ms)
+    if failure:
+        raise failure
 
 
 def selftest_command(arguments: Namespace) -> int:

@@ -77,3 +77,13 @@ def numbers(text: str) -> list[float]:
         return [float(each) for each in text.strip("[]() ").replace(",", " ").split()]
     except ValueError:
         raise argparse.ArgumentTypeError(f"'{text}' is not a number, or numbers such as 123.7,116.3,103.5") from None
+
+
+def numbers_or_file(text: str) -> list[float] | str:
+    return text if text.lower().endswith(".npy") else numbers(text)
+
+
+def frame_size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*[xX*,\u00d7]\s*([0-9]{1,9})\s*", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a width and a height, such as 1280x720")
+    return int(match[1]), int(match[2])

@@ -13,7 +13,7 @@ from tvm_vx.files import PathLike
 _ROOT = Path(__file__).parents[1]
 MODULES = (
     *("__init__", "__main__", "destinations", "errors", "files", "formats", "limits", "options", "terminal"),
-    *("cli/*", "package/*", "runtime/**/*"),
+    *("cli/*", "package/**/*", "runtime/**/*"),
 )
 _METADATA = """\
 Metadata-Version: 2.1

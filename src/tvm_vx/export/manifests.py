@@ -131,7 +131,13 @@ def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float
         regions=[region_of(name, graph, runs[name]) for name, graph in lowered.npu_graphs.items()],
         nbgs_suit_a_board=True,
         simulates_its_nbgs=bool(chip and chip.simulates_its_nbgs),
-        options=CompileOptions(options.precision, options.opt_level, tuple(options.disabled_pass)),
+        options=CompileOptions(
+            options.precision,
+            options.opt_level,
+            tuple(options.disabled_pass),
+            options.task,
+            imported.data.known.anchors,
+        ),
         frozen={name: FrozenInput(value.dtype.name, value.tolist()) for name, value in model.frozen.items()},
         signature=model.signature,
         cut_after=tuple(model.cut_after),
@@ -143,5 +149,5 @@ def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float
         calibration=_calibration(lowered.planned),
         input_ranges=_input_ranges(lowered.planned),
         input_limits=_input_limits(lowered),
-        preprocessing=imported.data.preprocessing,
+        preprocessing=lowered.preprocessing,
     )

@@ -109,7 +109,10 @@ class Request:
         def lower(avoided: Avoided) -> Lowered:
             # The VX delegate declines an operator that gives int16, and runs each conversion as a graph of its own.
             widens_ports = self.output_format == "tflite"
-            return stages.lower(quantized, fixed, Placement(self.output_format not in NPU_ONLY, widens_ports, avoided))
+            has_a_host = self.output_format not in NPU_ONLY
+            return stages.lower(
+                quantized, fixed, Placement(has_a_host, widens_ports, avoided, None if has_a_host else True)
+            )
 
         imported = quantized.planned.imported
         if (chip := imported.target.chip) is None:

@@ -21,6 +21,7 @@ from tvm_vx.export.range_graph import has_ranges, range_graph
 from tvm_vx.ir.graph import Graph
 from tvm_vx.options import Options
 from tvm_vx.package.archive import PLAN_FILE, RANGE_GRAPH, TWIN_GRAPH, Package
+from tvm_vx.package.decoders.task import StoredTask
 from tvm_vx.package.manifest import MAIN, Build
 from tvm_vx.package.program import Program
 from tvm_vx.quantization.stored.writing import plan_text
@@ -41,6 +42,7 @@ class Findings:
     accuracy_by_layer: Mapping[str, float] = field(default_factory=dict)
     kernel_schedules: Mapping[str, Schedule] = field(default_factory=dict)
     driver_schedules: Mapping[str, list[Block]] | None = None
+    task: StoredTask | None = None
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ def package_of(lowered: Lowered, findings: Findings | None = None) -> Package:
         manifest_of(lowered, program, findings.accuracy_by_layer),
         builds=[tools.build for tools in toolchains],
         notes=list(findings.notes),
-        estimate=lowered.estimate(findings.driver_schedules).stored() if chip else None,
+        task=findings.task,
+        estimate=lowered.estimate(findings.driver_schedules, findings.task).stored() if chip else None,
     )
     return Package(manifest, files)

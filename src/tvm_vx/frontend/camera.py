@@ -34,19 +34,22 @@ def _mixed(build: Builder, x: Node, matrix: Array, offsets: Array, result: Forma
     return build.op(ops.Conv2d(), x, weights, const(bias)).with_format(result)
 
 
-def _from_nv12(build: Builder, frame: Node, wants_gray: bool, pixels: Format) -> Node:
+def _yuv_planes(build: Builder, frame: Node, camera: str, size: tuple[int, int]) -> list[Node]:
+    """Y, and then U and V at the same size."""
+    (width, height), (across, down) = size, cameras.CHROMA_SPACING[camera]
+    axis, parts = (1, [height, height // 2]) if camera == "nv12" else (3, [1, 1])
+    luma, chroma = build.role("planes").split(frame, axis, parts)
+    luma, build = build.role("luma").reshape(luma, (1, 1, height, width)), build.role("chroma")
+    pairs = build.transpose(build.reshape(chroma, (1, height // down, width // across, 2)), (0, 3, 1, 2))
+    return [luma, build.take(build.take(pairs, np.arange(width) // across, 3), np.arange(height) // down, 2)]
+
+
+def _from_yuv(build: Builder, planes: list[Node], wants_gray: bool, pixels: Format) -> Node:
     """RGB or grey pixels as the codes of `pixels`, whose ends clip them."""
-    height, width = frame.shape[1] * 2 // 3, frame.shape[2]
-    luma, chroma = build.role("planes").split(frame, 1, [height, height // 2])
-    planes = [build.role("luma").reshape(luma, (1, 1, height, width))]
-    if not wants_gray:
-        build = build.role("chroma")
-        pairs = build.transpose(build.reshape(chroma, (1, height // 2, width // 2, 2)), (0, 3, 1, 2))
-        planes.append(build.take(build.take(pairs, np.arange(width) // 2, 3), np.arange(height) // 2, 2))
     count = 1 if wants_gray else 3
     matrix, build = cameras.FROM_YUV[:count, :count] * pixels.scale, build.role("from yuv")
     offsets = pixels.limits[0] - matrix @ cameras.YUV_OF_BLACK[:count]
-    return _mixed(build, build.concat(planes, 1), matrix, offsets, pixels)
+    return _mixed(build, build.concat(planes[:count], 1), matrix, offsets, pixels)
 
 
 def first_real(graph: Graph, given: Node) -> Node:
@@ -80,9 +83,10 @@ def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
         gain, offset = gain / coded.scale, offset / coded.scale + coded.zero_point  # The model reads the bare codes.
     wanted = first.format if is_integer(first.format) else None
     own = _as_codes(gain, offset, wanted)
-    x = build.op(ops.Dequantize(own if own and camera != "nv12" else _PIXELS), frame)
-    if camera == "nv12":
-        x, given = _from_nv12(build, x, order == "gray", own or _PIXELS), "gray" if order == "gray" else "rgb"
+    x = build.op(ops.Dequantize(own if own and camera not in cameras.CHROMA_SPACING else _PIXELS), frame)
+    if camera in cameras.CHROMA_SPACING:
+        planes = _yuv_planes(build, x, camera, preprocessing.size)
+        x, given = _from_yuv(build, planes, order == "gray", own or _PIXELS), "gray" if order == "gray" else "rgb"
     else:
         x, given = build.transpose(x, (0, 3, 1, 2)), camera
     matrix = cameras.colour_matrix(given, order)

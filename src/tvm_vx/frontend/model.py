@@ -12,6 +12,7 @@ from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
 from tvm_vx.frontend.cutting import cut_flags
+from tvm_vx.frontend.metadata import Metadata
 from tvm_vx.ir.builders.rounding import tidy_rounding
 from tvm_vx.ir.graph import Graph, Node, Origin
 from tvm_vx.ir.relax.opaque import relax_op
@@ -50,6 +51,7 @@ class Model:
     signature: str | None = None
     files: Sequence[Path] = ()
     """All that it was read from."""
+    metadata: Metadata = field(default_factory=Metadata)
 
     @staticmethod
     def of(

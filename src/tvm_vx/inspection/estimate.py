@@ -16,5 +16,7 @@ def package_estimate(
     runs = {region.name: region.runs for region in manifest.regions}
     on_cpu = [layer for layer in manifest.layers if "cpu" in layer.device]
     cpu_layers = {layer.name: {"cpu_element": float(layer.cpu_elements), "cpu_mac": layer.cpu_macs} for layer in on_cpu}
-    converted = converted_elements((*manifest.inputs, *manifest.outputs), manifest.state)
+    converted = converted_elements(
+        manifest.inputs, manifest.outputs, manifest.state, manifest.preprocessing, manifest.task
+    )
     return Estimate(find_chip(manifest.target), graphs, runs, cpu_layers, converted, schedules)

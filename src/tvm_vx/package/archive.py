@@ -69,6 +69,7 @@ class Package:
 
     @property
     def all_inputs(self) -> list[Port]:
+        """As the compiled code takes them."""
         return self.manifest.inputs
 
     @property
@@ -82,7 +83,15 @@ class Package:
     @property
     def inputs(self) -> list[Port]:
         """The source model's inputs, in its order."""
-        return [port for port in self.all_inputs if not port.internal]
+        photos = self.manifest.preprocessing
+        frames = {photos.port.name: photos.frame_port} if photos and photos.camera_size else {}
+        return [frames.get(port.name, port) for port in self.all_inputs if not port.internal]
+
+    def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
+        """With a camera's frame at the model's size."""
+        if not (photos := self.manifest.preprocessing) or not photos.camera_size:
+            return sample
+        return sample | {photos.port.name: photos.at_model_size(sample[photos.port.name])}
 
     @property
     def outputs(self) -> list[Port]:
@@ -93,6 +102,10 @@ class Package:
         """What `compile` was told about photos, or else the defaults for the image input."""
         free = [port for port in self.inputs if port.name not in self.manifest.feeds]
         return self.manifest.preprocessing or Preprocessing.of(free)
+
+    @property
+    def takes_pictures(self) -> bool:
+        return bool(self.manifest.preprocessing or self.manifest.task)
 
     @cached_property
     def input_limits(self) -> dict[str, tuple[float, float]]:

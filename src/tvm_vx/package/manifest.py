@@ -7,12 +7,13 @@ import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.formats import Array, Format
+from tvm_vx.package.decoders.task import StoredTask
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.package.program import Program
 from tvm_vx.package.state import feeds_of
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAIN = "main"
 
 
@@ -27,6 +28,8 @@ class CompileOptions:
     precision: str = "auto"
     opt_level: int = 2
     disabled_pass: tuple[str, ...] = ()
+    task: str = "auto"
+    anchors: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,8 @@ class Manifest:
     input_limits: dict[str, list[Any]] = field(default_factory=dict)
     """Infinity is text."""
     preprocessing: Optional[Preprocessing] = None
+    task: Optional[StoredTask] = None
+    """These two are the host's steps before the program and after it."""
     notes: list[str] = field(default_factory=list)
     estimate: Optional[StoredEstimate] = None
 

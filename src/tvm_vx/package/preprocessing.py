@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.formats import Array
-from tvm_vx.package import cameras
+from tvm_vx.package import cameras, fitting
+from tvm_vx.package.cameras import Frame
+from tvm_vx.package.fitting import Placement, Size
 from tvm_vx.package.ports import Port
 
 CHANNEL_ORDERS = ("rgb", "bgr", "gray")
@@ -58,6 +60,17 @@ def _per_channel(flag: str, given: Any, channels: int) -> tuple[float, ...] | No
     return tuple(np.broadcast_to(values, channels).astype(float).tolist())
 
 
+def _frame_size(camera: str | None, given: Sequence[int] | None) -> Size | None:
+    if given is None:
+        return None
+    if camera is None:
+        raise InputError(f"--camera-size needs --camera, to say what a frame holds: {', '.join(cameras.CAMERAS)}.")
+    if np.shape(given) != (2,) or np.asarray(given).dtype.kind not in "iu":
+        raise InputError(f"--camera-size is {given!r}. Give a width and a height, such as 1280x720.")
+    cameras.frame_shape(camera, given[1], given[0])
+    return int(given[0]), int(given[1])
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     port: Port
@@ -69,6 +82,10 @@ class Preprocessing:
     fit: str = "stretch"
     pad_value: int = PAD_VALUE
     camera: str | None = None
+    camera_size: Size | None = None
+    """The frames' own size, where it is not the model's."""
+    fits_on_the_npu: bool = False
+    """Whether the compiled code takes frames of that size. Otherwise the host fits them first."""
 
     @staticmethod
     def of(
@@ -79,6 +96,7 @@ class Preprocessing:
         fit: str = "stretch",
         pad_value: int = PAD_VALUE,
         camera: str | None = None,
+        camera_size: Sequence[int] | None = None,
     ) -> Preprocessing:
         if (port := image_input(ports)) is None or (layout := layout_of(port)) is None:
             listed = ", ".join(f"'{each.name}' is {list(each.shape)}" for each in ports) or "it has no inputs"
@@ -104,11 +122,13 @@ class Preprocessing:
         if pad_value not in range(256):
             raise InputError(f"--pad-value is {pad_value}. Give a whole number from 0 to 255.")
         terms = _per_channel("--mean", mean, channels), _per_channel("--std", std, channels)
-        return Preprocessing(port, layout, order, *terms, fit, int(pad_value), camera)
+        made = Preprocessing(port, layout, order, *terms, fit, int(pad_value), camera)
+        size = _frame_size(camera, camera_size)
+        return made if size == made.size else replace(made, camera_size=size)
 
     @property
-    def size(self) -> tuple[int, int]:
-        """Width and height."""
+    def size(self) -> Size:
+        """The model's."""
         return self.port.shape[self.layout.index("W")], self.port.shape[self.layout.index("H")]
 
     @property
@@ -145,32 +165,69 @@ class Preprocessing:
         black, white = self.port.real(np.array([0, 255]) - 128 * (self.port.dtype == "int8")).astype(np.float64)
         return ones * (white - black) / 255, ones * black
 
-    def placement(self, width: int, height: int) -> tuple[int, int, int, int]:
-        """Where a photo of this size lies in the input: its left, top, width and height there."""
-        if self.fit == "stretch":
-            return 0, 0, *self.size
-        ratio = (min if self.fit == "letterbox" else max)(self.size[0] / width, self.size[1] / height)
-        width, height = max(round(width * ratio), 1), max(round(height * ratio), 1)
-        return int((self.size[0] - width) / 2), int((self.size[1] - height) / 2), width, height
+    @property
+    def frame_port(self) -> Port:
+        """What a package with a camera takes."""
+        assert self.camera is not None
+        return Port(self.port.name, cameras.frame_shape(self.camera, *(self.camera_size or self.size)[::-1]), "uint8")
+
+    @property
+    def is_fitted_by_the_host(self) -> bool:
+        """Whether the package takes frames of another size than its compiled code does."""
+        return self.camera_size is not None and not self.fits_on_the_npu
+
+    @property
+    def canvas_size(self) -> Size:
+        """Of the image that the compiled code takes."""
+        return self.camera_size if self.camera_size and self.fits_on_the_npu else self.size
+
+    @property
+    def camera_placement(self) -> Placement:
+        """Of a frame of the camera's size, in the model's pixels."""
+        return fitting.placement(self.fit, self.camera_size or self.size, self.size)
+
+    def placement(self, picture: Size, region: Sequence[float] | None = None) -> Placement:
+        """Of a picture or a region of it, on the canvas."""
+        return fitting.placement(self.fit, picture, self.canvas_size, region)
+
+    def in_model_pixels(self, placed: Placement) -> Placement:
+        if not self.fits_on_the_npu:
+            return placed
+        return placed[0].through(self.camera_placement[0]), placed[1].through(self.camera_placement[1])
 
     def _in_layout(self, values: Array) -> Array:
         return (values.transpose(2, 0, 1) if self.layout == "NCHW" else values).reshape(self.port.shape)
 
-    def for_model(self, rgb: Array) -> Array:
+    def values_of(self, rgb: Array) -> Array:
+        """What the model takes for these pixels, with its channels last."""
         pixels, port = cameras.recoloured(rgb, "rgb", self.channel_order), self.port
         if self.takes_codes:
-            return self._in_layout((pixels.astype(np.int16) - 128 * (port.dtype == "int8")).astype(port.dtype))
-        real = self._in_layout((pixels - np.array(self.mean or 0, "f4")) / np.array(self.std or 1, "f4"))
+            return (pixels.astype(np.int16) - 128 * (port.dtype == "int8")).astype(port.dtype)
+        real = (pixels - np.array(self.mean or 0, "f4")) / np.array(self.std or 1, "f4")
         if port.format:
             return port.format.encode(real)
         return real.astype(port.dtype) if "float" in port.dtype else port.accept(np.rint(real))
 
+    def for_model(self, rgb: Array) -> Array:
+        return self._in_layout(self.values_of(rgb))
+
     def for_package(self, rgb: Array) -> Array:
         return cameras.to_frame(self.camera, rgb) if self.camera else self.for_model(rgb)
 
+    def for_frame(self, frame: Frame, placed: Placement) -> Array:
+        if self.camera:
+            return fitting.as_frame(frame, placed, self.pad_value, self.camera)
+        return self.for_model(fitting.as_pixels(frame, placed, self.pad_value))
+
+    def at_model_size(self, given: Array) -> Array:
+        """A frame of the camera's size is fitted, and anything else stays."""
+        if not (self.camera and self.camera_size and given.shape == self.frame_port.shape):
+            return given
+        return self.for_frame(Frame.of(self.camera, given), self.camera_placement)
+
     def for_source(self, given: Array) -> Array:
         """From what the package takes to what the source model does."""
-        return self.for_model(cameras.from_frame(self.camera, given)) if self.camera else given
+        return self.for_model(cameras.from_frame(self.camera, self.at_model_size(given))) if self.camera else given
 
     def pixels(self, model_input: Array) -> Array:
         """The RGB pixels that an input of the source model stands for."""
@@ -182,12 +239,18 @@ class Preprocessing:
     @property
     def settings(self) -> dict[str, Any]:
         """The keywords of `of`."""
-        return {key: value for key, value in asdict(self).items() if key not in ("port", "layout")}
+        return {key: value for key, value in asdict(self).items() if key not in ("port", "layout", "fits_on_the_npu")}
 
     def to_json(self) -> dict[str, Any]:
-        return {"input": self.port.to_json(), "layout": self.layout, **self.settings}
+        return {
+            "input": self.port.to_json(),
+            "layout": self.layout,
+            **self.settings,
+            "fits_on_the_npu": self.fits_on_the_npu,
+        }
 
     @staticmethod
     def from_json(entry: dict[str, Any]) -> Preprocessing:
-        settings = {key: value for key, value in entry.items() if key not in ("input", "layout")}
-        return Preprocessing.of([Port.from_json(entry["input"])], **settings)
+        settings = {key: value for key, value in entry.items() if key not in ("input", "layout", "fits_on_the_npu")}
+        made = Preprocessing.of([Port.from_json(entry["input"])], **settings)
+        return replace(made, fits_on_the_npu=bool(entry.get("fits_on_the_npu")))

@@ -89,6 +89,9 @@ class Provenance:
     inputs: dict[str, list[int]]
     state: dict[str, str]
     preprocessing: dict[str, Any]
+    names: tuple[str, ...] = ()
+    anchors: tuple[float, ...] = ()
+    """These two are the user's, and not the model's own."""
 
 
 @dataclass

@@ -6,10 +6,10 @@ import importlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,13 +19,20 @@ from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package import input_limits
 from tvm_vx.package.archive import RANGE_GRAPH, Package
+from tvm_vx.package.cameras import Frame
+from tvm_vx.package.decoders.results import MIN_SCORE, Object, Thresholds
 from tvm_vx.package.ports import Port
 from tvm_vx.package.state import State
 from tvm_vx.runtime import rpc
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.driver.regions import Regions
-from tvm_vx.runtime.inputs.photos import Photos, files_in, photo_paths
+from tvm_vx.runtime.finding import objects_at, task_of
+from tvm_vx.runtime.inputs.frames import Frames, Layout
+from tvm_vx.runtime.inputs.photos import Photos, files_in, fitted, photo_paths, picture_of
 from tvm_vx.runtime.inputs.samples import UNNAMED, Batch, Sample, batch_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 FILL_MODES = ("zeros", "ones", "random")
 
@@ -70,6 +77,8 @@ class Runner:
         ]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
         self._needed = self._exact.keys() - set(state.values())
+        photos = self.package.manifest.preprocessing
+        self._fits_frames = bool(photos and photos.is_fitted_by_the_host)
         self._checks_saturation = device != "npu" and RANGE_GRAPH in self.package.files and bool(find_spec("tvm"))
         self._saturation: Any = None
         self.seconds = 0.0
@@ -132,9 +141,12 @@ class Runner:
         photos = self.photos(inputs)
         return batch_of(inputs, *self._model) if photos is None else photos
 
-    def photos(self, inputs: Any) -> Batch | None:
-        """None if `inputs` are not photos."""
-        package, model = self.package, self._model
+    def photos(self, inputs: Any, layout: Layout | None = None) -> Photos | None:
+        """None if `inputs` are neither photos nor a file of frames."""
+        package, model, layout = self.package, self._model, layout or Layout()
+        if layout.holds_frames(inputs):
+            package.preprocessing.check_scaling()
+            return Frames(Path(inputs), layout, package.preprocessing, *model[:2])
         if (paths := photo_paths(inputs, *model)) is None:
             return None
         package.preprocessing.check_scaling()
@@ -174,6 +186,7 @@ class Runner:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
         with self._turn():
             state = self._state.values
+            sample = self.package.fitted(sample) if self._fits_frames else sample
             outputs = self._computed(sample)
             if self.checks and (complaint := self._complaint(sample)):
                 if input_limits.with_nan(sample, self.package.input_limits):
@@ -217,6 +230,31 @@ class Runner:
             if reset_state:
                 self.reset()
             return {name: np.array(array) for name, array in self.step(next(iter(batch))).items()}
+
+    def find(
+        self,
+        picture: PathLike | Frame | Array | Image,
+        *,
+        min_score: float = MIN_SCORE,
+        max_overlap: float | None = None,
+        region: Sequence[float] | None = None,
+    ) -> list[Object]:
+        """What the package's task finds in a picture, best first. An array holds RGB pixels of [height, width, 3].
+
+        `region` is the left, top, right and bottom of the part to look at, such as another model's box. Positions are
+        in the whole picture's pixels all the same.
+        """
+        task_of(self.package, "find")
+        photos, wanted = self.package.preprocessing, Thresholds(min_score, max_overlap)
+        if others := sorted(self._needed - {photos.port.name}):
+            raise InputError(
+                f"find gives the model only a picture, and it also takes '{others[0]}'. Use --freeze or --state."
+            )
+        image, placed = fitted(picture_of(picture), photos, region)
+        with self._turn():
+            return objects_at(
+                self.package, self.step({photos.port.name: image}), photos.in_model_pixels(placed), wanted
+            )
 
     def each(self, batch: Batch, reset_state: bool = False) -> Iterator[Sample]:
         """The outputs of every sample. If any is wrong, `AccuracyError` follows the last."""
@@ -269,3 +307,17 @@ def run(
     with Runner(package, device, threads=threads, driver_log=driver_log, force=force, **passed) as runner:
         runner.checks = inputs is not None
         return runner.run(runner.filled(fill_mode) if inputs is None else inputs, reset_state=reset_state)
+
+
+def find(
+    package: PathLike | Package,
+    picture: PathLike | Frame | Array | Image,
+    *,
+    device: str = "cpu",
+    min_score: float = MIN_SCORE,
+    max_overlap: float | None = None,
+    region: Sequence[float] | None = None,
+) -> list[Object]:
+    """`Runner.find`, for one picture."""
+    with Runner(package, device) as runner:
+        return runner.find(picture, min_score=min_score, max_overlap=max_overlap, region=region)

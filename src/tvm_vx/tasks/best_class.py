@@ -10,6 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.formats import Array
+from tvm_vx.package.decoders.classes import Classes, Scores, Text
+from tvm_vx.package.decoders.views import View
+from tvm_vx.tasks.detect.candidates import are_scores
 from tvm_vx.tasks.task import Score, Task
 
 NAMES = ("classify", "text", "tokens")
@@ -28,6 +31,16 @@ class BestClass(Task):
         rows = np.moveaxis(outputs[self.output], self.axis, -1)
         second, best = np.moveaxis(np.partition(rows, -2, -1)[..., -2:].astype(np.float64), -1, 0)
         return rows.argmax(-1).ravel(), np.nan_to_num(best - second, posinf=0).ravel()
+
+    def decoder(self, samples: Sequence[Sequence[Array]]) -> Classes | Text | None:
+        values = np.stack([sample[self.output] for sample in samples])
+        if (view := View.along(samples[0], self.output, self.axis)) is None:
+            return None
+        scores = Scores(view, has_logits=not are_scores(values))
+        if self.name == "text":
+            # Most steps hold no character.
+            return Text(scores, blank=int(np.bincount(values.argmax(self.axis + 1).ravel()).argmax()))
+        return Classes(scores) if self.name == "classify" and view.rows == 1 else None
 
     def scores(self, pairs: Sequence[tuple[tuple[Array, Array], tuple[Array, Array]]]) -> list[Score]:
         lost = sum(float(margins[theirs != ours].sum()) for (theirs, margins), (ours, _) in pairs)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.formats import Array
+from tvm_vx.package.decoders.classes import ClassMap, Scores
+from tvm_vx.package.decoders.views import View, numbered
+from tvm_vx.tasks.detect.candidates import are_scores
 from tvm_vx.tasks.task import Score, Task
 
 METRIC, FLOOR = "IoU", 0.97
@@ -37,6 +40,14 @@ class Mask(Task):
         if self.axis is not None:
             return np.asarray(values.argmax(self.axis), np.uint16)
         return np.asarray(values if values.dtype.kind in "iu" else values > self.threshold, np.uint16)
+
+    def decoder(self, samples: Sequence[Sequence[Array]]) -> ClassMap | None:
+        values, places = np.stack([sample[self.output] for sample in samples]), numbered(samples[0])[self.output]
+        places = places[..., None] if self.axis is None else np.moveaxis(places, self.axis, -1)
+        if (view := View.of(places.reshape(-1, places.shape[-1]))) is None:
+            return None
+        width = [extent for extent in places.shape[:-1] if extent > 1][-1]
+        return ClassMap(Scores(view, not are_scores(values)), width, self.axis is None and values.dtype.kind in "iu")
 
     @staticmethod
     def counts(theirs: Array, ours: Array) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Finding a model's task: the one that was asked for, or one that its graph and its results make plain."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 from tvm_vx.tasks import best_class
-from tvm_vx.tasks.detect.candidates import Candidates
+from tvm_vx.tasks.detect.candidates import Candidates, Known
 from tvm_vx.tasks.detect.heads import prototypes_in
 from tvm_vx.tasks.detect.objects import Detect, Pose, Segment
+from tvm_vx.tasks.landmarks import landmarks_in
 from tvm_vx.tasks.mask import is_plainly_a_mask, mask_in
 from tvm_vx.tasks.task import Task
 
@@ -20,9 +21,9 @@ OF_OBJECTS = ("detect", "segment", "pose")
 Outputs = Sequence[Sequence[Array]]
 """The source's real outputs for some samples."""
 _NEEDS = {
-    "detect": "a YOLO's head, decoded or raw, or the detections of an SSD",
+    "detect": "a YOLO's head, decoded or raw, or that of an SSD, with --anchors if it is raw",
     "segment": "a YOLO's head with mask coefficients, and their prototypes",
-    "pose": "a YOLO's head with three values for each key point",
+    "pose": "a YOLO's head with key points, or the landmarks of MoveNet or MediaPipe",
     "mask": "an image of classes, scores or logits",
     **dict.fromkeys(best_class.NAMES, "a score or a logit for each class"),
 }
@@ -37,6 +38,7 @@ class Wanted:
     """The kind of detector, or "none"."""
     size: tuple[int, int] | None = None
     """The width and height of the model's image, if it takes one."""
+    known: Known = field(default_factory=Known)
 
 
 def unsuited(name: str, samples: Outputs) -> InputError:
@@ -52,9 +54,9 @@ def of_head(head: Candidates, wanted: Wanted, samples: Outputs) -> Detect:
     prototypes, coefficients = prototypes_in([each.shape for each in samples[0]], size) or (0, 0)
     if extras and extras == coefficients and wanted.task in ("auto", "segment"):
         return Segment(head, prototypes, size)
-    if extras and extras % 3 == 0 and head.kind == "yolov8" and wanted.task in ("auto", "pose"):
+    if head.decoder.points and (wanted.task == "pose" or (wanted.task == "auto" and head.kind == "yolov8")):
         return Pose(head)
-    if wanted.task in ("segment", "pose"):
+    if wanted.task in ("segment", "pose") and head.kind != "rows":
         raise unsuited(wanted.task, samples)
     return Detect(head)
 
@@ -76,9 +78,13 @@ def _plain_task(outputs: Sequence[Node], samples: Outputs) -> Task | None:
 
 
 def of_values(wanted: Wanted, outputs: Sequence[Node], samples: Outputs) -> Task | None:
-    """Any task but those of objects. None stands for judging every value."""
+    """For a model with no detector's head. None stands for judging every value."""
     if wanted.task == "auto":
         return _plain_task(outputs, samples) if wanted.size else None
+    if wanted.task in OF_OBJECTS:
+        if wanted.task == "pose" and wanted.size and (pose := landmarks_in(samples, wanted.size)):
+            return pose
+        raise unsuited(wanted.task, samples)
     if wanted.task not in ("mask", *best_class.NAMES):
         return None
     for at in range(len(samples[0])):

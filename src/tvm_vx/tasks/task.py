@@ -1,4 +1,4 @@
-"""What a model is for, which decides how its results are scored against the source's."""
+"""What a model is for, which decides how its outputs are decoded, and scored against the source's."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tvm_vx.formats import FLOOR_DB, Array
+from tvm_vx.package.decoders.task import Decoder
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Task:
 
     def result(self, outputs: Sequence[Array]) -> Any:
         """What a user takes from one sample's real outputs. It is small, so that all samples' can be kept."""
+        raise NotImplementedError
+
+    def decoder(self, samples: Sequence[Sequence[Array]]) -> Decoder | None:
+        """The host's steps from the outputs to objects, if they suit these real outputs of the source."""
         raise NotImplementedError
 
     def scores(self, pairs: Sequence[tuple[Any, Any]]) -> list[Score]:

@@ -19,12 +19,15 @@ from tvm_vx.options import TASKS, check_choice
 from tvm_vx.package.archive import Package
 from tvm_vx.pages import render_page
 from tvm_vx.progress import progress
+from tvm_vx.runtime.finding import objects_of
 from tvm_vx.runtime.inputs.photos import Photos
-from tvm_vx.runtime.inputs.samples import Batch, Sample, read_arrays
+from tvm_vx.runtime.inputs.samples import Batch, Sample
 from tvm_vx.runtime.runner import Runner
 from tvm_vx.tasks import best_class
 from tvm_vx.tasks.detect.heads import check_kind
 from tvm_vx.tasks.recognition import OF_OBJECTS
+from tvm_vx.verification.labels.reading import read_labels
+from tvm_vx.verification.labels.scores import LabelledScore, Labels
 from tvm_vx.verification.layers.errors import layer_errors
 from tvm_vx.verification.layers.quantized_layers import check_layers
 from tvm_vx.verification.measure.decisions import OverHalf
@@ -60,15 +63,6 @@ class Settings:
     task: str = "auto"
 
 
-def _labels(given: PathLike | Array, count: int) -> Array:
-    arrays = [given] if isinstance(given, np.ndarray) else list(read_arrays(given).values())
-    if len(arrays) != 1 or arrays[0].size != count or arrays[0].dtype.kind not in "iuf":
-        raise InputError(
-            f"--labels needs one class number for each of the {count} samples. Give an .npy file of that many."
-        )
-    return np.ravel(arrays[0])
-
-
 def _bands(source: Source) -> list[int]:
     if isinstance(source.batch, Photos):
         return [0] * source.batch.count
@@ -84,25 +78,29 @@ def _in_runs(
     """All samples, in runs of about one length whose outputs fit in memory."""
     batch, rankings = source.batch, source.rankings(rebuilt)
 
-    def results_of(sample: Sample, band: int) -> SampleResults:
+    def results_of(at: int, sample: Sample, band: int) -> SampleResults:
         if source.reset_state:
             runner.reset()
         expected, *of_kernel_sets = map(next, sides)
         ours = list(runner.step(sample).values())
-        return SampleResults(sample, [expected, ours, *of_kernel_sets], next(rankings), band)
+        return SampleResults(at, sample, [expected, ours, *of_kernel_sets], next(rankings), band)
 
     values = sum(math.prod(port.shape) for port in (*source.package.inputs, *source.package.outputs))
     at_once = max(_VALUES_AT_ONCE // max(values, 1), _LEAST_SAMPLES_AT_ONCE)
-    results = map(results_of, progress(batch, f"Running on {device}", batch.count), _bands(source))
+    results = map(results_of, itertools.count(), progress(batch, f"Running on {device}", batch.count), _bands(source))
     for run in np.array_split(np.arange(batch.count), max(batch.count // at_once, 1)):
         yield list(itertools.islice(results, len(run)))
     next(results, None)  # Ends the progress bar.
 
 
-def _task_name(asked: str, rebuilt: Rebuilt) -> str:
-    """Unless one is asked for, the task that the package's precisions were chosen by."""
+def _task_name(asked: str, package: Package, rebuilt: Rebuilt) -> str:
+    """Unless one is asked for, the task that the package was compiled for."""
     recorded = rebuilt.imported.saved.plan.task if rebuilt.imported.saved else None
-    return recorded if asked == "auto" and recorded else asked
+    if asked != "auto":
+        return asked
+    return recorded or (
+        stated if (stated := package.manifest.options.task) != "auto" else rebuilt.imported.data.task_name
+    )
 
 
 def _detector_kind(asked: str, source: Source, rebuilt: Rebuilt, task: str) -> str:
@@ -135,7 +133,7 @@ def _gallery(package: Package, batch: Batch, settings: Settings, destinations: D
         return None
     from tvm_vx.verification.gallery import Gallery
 
-    return Gallery(batch, package.preprocessing, settings.draw, destinations)
+    return Gallery(batch, package, settings.draw, destinations)
 
 
 def _layer_check(source: Source, rebuilt: Rebuilt, device: str) -> LayerCheck:
@@ -145,11 +143,27 @@ def _layer_check(source: Source, rebuilt: Rebuilt, device: str) -> LayerCheck:
 
 def _add_classes(result: Verification, compared: OutputComparison, labels: Array | None) -> None:
     result.top1 = None if labels is None else compared.classes.right(labels)
+    if right := result.top1:
+        result.labelled_scores = [
+            LabelledScore("top-1", *(right[side] / result.samples for side in ("source", "package")))
+        ]
     # Scores that are each a yes or a no, such as a mask's, have no best class unless labels say so.
     is_ranked = labels is not None or all(part.name != OverHalf.name for part in result.outputs[0].parts)
     result.agreement = (
         compared.classes.agreement if is_ranked and result.task_name in ("values", *best_class.NAMES) else None
     )
+
+
+def _add_labelled(labels: Labels, source: Source, results: list[SampleResults]) -> None:
+    package, batch = source.package, source.batch
+    for each in results:
+        sides = [
+            objects_of(package, side, batch, each.number, labels.thresholds) for side in each.by_name(package.outputs)
+        ]
+        across, down = (
+            batch.placements[each.number] if isinstance(batch, Photos) else package.preprocessing.camera_placement
+        )
+        labels.add(each.number, (across.picture, down.picture), sides)
 
 
 def _add_layers(result: Verification, rebuilt: Rebuilt, batch: Batch) -> None:
@@ -167,7 +181,8 @@ def _page(name: str, result: Verification, gallery: "Gallery | None") -> bytes:
 def compare(
     model: PathLike | Model, runner: Runner, batch: Batch, settings: Settings, destinations: Destinations
 ) -> Verification:
-    package, labels = runner.package, None if settings.labels is None else _labels(settings.labels, batch.count)
+    package = runner.package
+    labels = None if settings.labels is None else read_labels(settings.labels, package, batch)
     check_kind(settings.detections)
     check_choice("--task", settings.task, TASKS)
     gallery = _gallery(package, batch, settings, destinations)
@@ -182,11 +197,13 @@ def compare(
     if rebuilt.imported.is_quantized:
         sides += source.other_kernel_sets(runtime)
 
-    task = _task_name(settings.task, rebuilt)
+    task = _task_name(settings.task, package, rebuilt)
     kind = _detector_kind(settings.detections, source, rebuilt, task)
-    compared = OutputComparison(package, rebuilt.imported.model, task, kind, gallery)
+    compared = OutputComparison(package, rebuilt.imported, task, kind, gallery)
     for results in _in_runs(source, runner, rebuilt, sides, settings.device):
         compared.add(results)
+        if isinstance(labels, Labels):
+            _add_labelled(labels, source, results)
 
     floor = settings.min_sqnr
     verdict = verdict_on(compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings.device))
@@ -195,7 +212,9 @@ def compare(
     result.scores = verdict.scores
     result.task_name = compared.task_name if result.all_scores else "sound" if task == "sound" else "values"
     result.saturation = None if result.passed else _saturation(source)
-    _add_classes(result, compared, labels)
+    _add_classes(result, compared, None if isinstance(labels, Labels) else labels)
+    if isinstance(labels, Labels):
+        result.labelled_scores = labels.scores()
     if settings.per_layer:
         _add_layers(result, rebuilt, batch)
     if settings.html is not None:

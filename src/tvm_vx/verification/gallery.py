@@ -1,23 +1,22 @@
 """The pictures of `verify --draw`, and the worst of them for its HTML page."""
 
 import base64
-import itertools
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from PIL import Image
 
 from tvm_vx.destinations import Destinations
-from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
-from tvm_vx.formats import Array
-from tvm_vx.package.preprocessing import Preprocessing
-from tvm_vx.runtime.inputs.photos import Photos, read_photo
+from tvm_vx.package.archive import Package
+from tvm_vx.package.decoders.boxes import Found
+from tvm_vx.package.decoders.results import Thresholds
+from tvm_vx.package.fitting import Placement, placement
+from tvm_vx.runtime.drawing import as_image, claimed_files, jpeg, names_of, with_objects
+from tvm_vx.runtime.finding import objects_at
+from tvm_vx.runtime.inputs.photos import Photos
 from tvm_vx.runtime.inputs.samples import Batch, Sample
 from tvm_vx.tasks.detect.detections import DetectionCount
-from tvm_vx.tasks.detect.heads import Found
 from tvm_vx.verification import drawing
 
 _WORST = 8
@@ -32,45 +31,39 @@ class Picture:
     base64_jpeg: str
 
 
-def _file_names(names: Sequence[str]) -> Iterator[str]:
-    used = set[str]()
-    for stem in (Path(name).stem for name in names):
-        numbered = (f"{stem} ({repeat})" for repeat in itertools.count(2))
-        free = next(each for each in itertools.chain([stem], numbered) if each.lower() not in used)
-        used.add(free.lower())
-        yield f"{free}.jpg"
-
-
 class Gallery:
-    def __init__(self, batch: Batch, preprocessing: Preprocessing, folder: PathLike | None, to: Destinations) -> None:
-        self._paths = batch.paths if isinstance(batch, Photos) else None
-        self._preprocessing, self._destinations = preprocessing, to
-        self._names = [path.name for path in self._paths or ()] or [f"sample_{at}" for at in range(batch.count)]
+    def __init__(self, batch: Batch, package: Package, folder: PathLike | None, to: Destinations) -> None:
+        self._batch, self._package, self._destinations = batch, package, to
+        self._preprocessing, self._names = package.preprocessing, names_of(batch)
+        self._files = [] if folder is None else claimed_files(folder, batch, to)
         self.worst: list[Picture] = []
-        if folder is not None and os.path.realpath(folder) in {os.path.realpath(x.parent) for x in self._paths or ()}:
-            raise InputError(
-                f"--draw '{folder}' holds the photos themselves, which would be lost. Name another folder."
+
+    def _as_the_model_sees(self, sample: Sample) -> Image.Image:
+        photos = self._preprocessing
+        return Image.fromarray(photos.pixels(photos.for_source(sample[photos.port.name])))
+
+    def _photo(self, at: int, sample: Sample) -> tuple[Image.Image, Placement]:
+        """With its place in the model's pixels."""
+        photos, batch = self._preprocessing, self._batch
+        if isinstance(batch, Photos):
+            return as_image(batch.picture(at)), photos.in_model_pixels(batch.placements[at])
+        return self._as_the_model_sees(sample), placement("stretch", photos.size, photos.size)
+
+    def _picture(self, at: int, sample: Sample, sides: Sequence[Sample], found: Sequence[Found]) -> Image.Image:
+        package, (photo, placed) = self._package, self._photo(at, sample)
+        task, first = package.manifest.task, package.outputs[0]
+        if task and not (found and task.name == "detect"):
+            return drawing.side_by_side(
+                *(with_objects(photo, objects_at(package, x, placed, Thresholds())) for x in sides)
             )
-        self._files = [] if folder is None else [Path(folder, name) for name in _file_names(self._names)]
-        for path in self._files:
-            to.claim(path)
+        if found:
+            return drawing.with_boxes(photo, found, placed, task.names if task else ())
+        planes = (drawing.class_planes(first.real(each[first.name]), self._preprocessing.size) for each in sides)
+        masks = [each for each in planes if each is not None]
+        return drawing.with_masks(self._as_the_model_sees(sample), masks) if masks else photo
 
-    def _picture(self, at: int, sample: Sample, found: Sequence[Found], masks: Sequence[Array]) -> Image.Image:
-        preprocessing = self._preprocessing
-        if self._paths and not masks:
-            photo = read_photo(self._paths[at])
-            placed = preprocessing.placement(*photo.size)
-        else:
-            photo = Image.fromarray(preprocessing.pixels(preprocessing.for_source(sample[preprocessing.port.name])))
-            placed = (0, 0, *photo.size)
-        return (
-            drawing.with_boxes(photo, found, placed) if found else drawing.with_masks(photo, masks) if masks else photo
-        )
-
-    def add(self, at: int, sample: Sample, firsts: Sequence[Array], found: Sequence[Found], sqnr_db: float) -> None:
-        """`firsts` is the first output, and `found` any detections, of the source and of the package."""
-        name = self._names[at]
-        masks = [] if found else [planes for each in firsts if (planes := drawing.class_planes(each)) is not None]
+    def add(self, at: int, sample: Sample, sides: Sequence[Sample], found: Sequence[Found], sqnr_db: float) -> None:
+        """`sides` are the outputs, and `found` any detections, of the source and of the package."""
         if found:
             count = DetectionCount.of("", [(found[0], found[1])])
             rank, caption = (count.lost + count.invented, count.score_drift), str(count)
@@ -79,9 +72,9 @@ class Gallery:
         is_bad = len(self.worst) < _WORST or rank > self.worst[-1].rank
         if not is_bad and not self._files:
             return
-        picture = self._picture(at, sample, found, masks)
+        picture = self._picture(at, sample, sides, found)
         if self._files:
-            self._destinations.write({self._files[at]: drawing.jpeg(picture)})
+            self._destinations.write({self._files[at]: jpeg(picture)})
         if is_bad:
-            shown = Picture(name, caption, rank, base64.b64encode(drawing.jpeg(picture, small=True)).decode())
+            shown = Picture(self._names[at], caption, rank, base64.b64encode(jpeg(picture, small=True)).decode())
             self.worst = sorted([*self.worst, shown], key=lambda each: each.rank, reverse=True)[:_WORST]

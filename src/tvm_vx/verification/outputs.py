@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING
 
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, sqnr_db
-from tvm_vx.frontend.model import Model
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.package.archive import Package
+from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import image_input
 from tvm_vx.runtime.inputs.samples import Sample
+from tvm_vx.stages import Imported
 from tvm_vx.tasks.detect.candidates import Candidates
-from tvm_vx.tasks.detect.heads import Detector, Listing, listing, recognise
+from tvm_vx.tasks.detect.heads import Detector, recognise
+from tvm_vx.tasks.detect.listings import Listing, listing
 from tvm_vx.tasks.detect.objects import Detect
-from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values, unsuited
+from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values
 from tvm_vx.tasks.task import Task
 from tvm_vx.verification import tallies
 from tvm_vx.verification.measure.levels import band_name
@@ -33,12 +35,17 @@ _SOURCE, _PACKAGE = 0, 1
 
 @dataclass(frozen=True)
 class SampleResults:
+    number: int
     sample: Sample
     sides: Sequence[Sequence[Array]]
     """The outputs of the source, of the package, and of the source's other kernel sets."""
     rankings: dict[int, Array]
     band: int
     """How quiet the sample is. At 0 it is not."""
+
+    def by_name(self, ports: Sequence[Port]) -> list[Sample]:
+        """The outputs of the source and of the package."""
+        return [{port.name: each for port, each in zip(ports, side)} for side in self.sides[: _PACKAGE + 1]]
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,11 @@ def _image_size(package: Package) -> tuple[int, int] | None:
 
 
 class OutputComparison:
-    def __init__(self, package: Package, model: Model, task: str, kind: str, gallery: "Gallery | None") -> None:
+    def __init__(self, package: Package, imported: Imported, task: str, kind: str, gallery: "Gallery | None") -> None:
         """`kind` is that of the detector."""
+        model, kind = imported.model, kind if task in ("auto", *OF_OBJECTS) else "none"
         self._ports, self._gallery, self._nodes = package.outputs, gallery, model.graph.outputs
-        self._wanted = Wanted(task, kind if task in ("auto", *OF_OBJECTS) else "none", _image_size(package))
+        self._wanted = Wanted(task, kind, _image_size(package), imported.data.known)
         self._scores: tallies.Scores | None = None
         self._readings = readings(model.graph, model.feeds.values())[: len(self._ports)]
         after_suppression = postprocessing(model.graph)
@@ -76,7 +84,6 @@ class OutputComparison:
         self._parts: list[tallies.Parts] = []
         self._detector: Detector | None = None
         self._detections: tallies.Detections | None = None
-        self._seen = 0
 
     def _real(self, outputs: Sequence[Array]) -> list[Array]:
         return [port.real(values) for port, values in zip(self._ports, outputs)]
@@ -87,7 +94,7 @@ class OutputComparison:
         if self._listed:
             self._detector = listing(expected, self._listed, size)
         else:
-            self._detector = recognise(self._wanted.detections, expected, size)
+            self._detector = recognise(self._wanted.detections, expected, size, self._wanted.known)
         self._detections = tallies.Detections(self._detector) if self._detector else None
         if task := self._task(expected):
             self._scores = None if type(task) is Detect else tallies.Scores(task)
@@ -100,8 +107,6 @@ class OutputComparison:
     def _task(self, expected: Outputs) -> Task | None:
         if isinstance(self._detector, Candidates):
             return of_head(self._detector, self._wanted, expected)
-        if self._detector is None and self._wanted.task in OF_OBJECTS:
-            raise unsuited(self._wanted.task, expected)
         return None if self._detector else of_values(self._wanted, self._nodes, expected)
 
     @property
@@ -121,15 +126,16 @@ class OutputComparison:
         for side, parts in enumerate(self._parts, _PACKAGE):
             parts.add(measure, [each.sides[side] for each in results])
 
-    def _add_task(self, sample: Sample, sides: Sequence[Sequence[Array]]) -> None:
+    def _add_task(self, results: SampleResults, sides: Sequence[Sequence[Array]]) -> None:
         firsts = [sides[_SOURCE][0], sides[_PACKAGE][0]]
         self.classes.add(*firsts)
         found = self._detections.add(sides) if self._detections else []
         if self._scores:
             self._scores.add(sides)
         if self._gallery:
-            self._gallery.add(self._seen, sample, firsts, found, 0 if found else sqnr_db(*firsts))
-        self._seen += 1
+            self._gallery.add(
+                results.number, results.sample, results.by_name(self._ports), found, 0 if found else sqnr_db(*firsts)
+            )
 
     def add(self, results: Sequence[SampleResults]) -> None:
         if not self._parts:
@@ -141,7 +147,7 @@ class OutputComparison:
         for at, whole in enumerate(self.wholes):
             whole.add([sides[_SOURCE][at] for sides in reals], [sides[_PACKAGE][at] for sides in reals])
         for each, sides in zip(results, reals):
-            self._add_task(each.sample, sides)
+            self._add_task(each, sides)
 
     def detections(self) -> DetectionVerdict | None:
         if self._detections is None:

@@ -10,6 +10,7 @@ from tvm_vx.frontend.model import Model
 from tvm_vx.frontend.tflite.signatures import FIRST_SUBGRAPH
 from tvm_vx.options import Options
 from tvm_vx.package.archive import PLAN_FILE, Package
+from tvm_vx.package.cameras import Frame
 from tvm_vx.package.state import State
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.interpreter.kernels import Kernels
@@ -34,6 +35,7 @@ def _options(package: Package, is_imported: bool) -> Options:
         disabled_pass=stored.disabled_pass,
         cut_after=() if is_imported else manifest.cut_after,
         signature=None if is_imported else manifest.signature or FIRST_SUBGRAPH,
+        anchors=stored.anchors or None,
         **(photos.settings if photos else {}),
     )
 
@@ -42,7 +44,7 @@ class Rebuilt:
     """Each stage after the first is made when it is needed, which most are not."""
 
     def __init__(self, model: PathLike | Model, package: Package) -> None:
-        self._manifest, self.kernels = package.manifest, Kernels()
+        self._package, self._manifest, self.kernels = package, package.manifest, Kernels()
         self._fixed = {(knob, layer): option for knob, layer, option in package.manifest.choices}
         saved = parse_plan(package.files[PLAN_FILE].decode()) if PLAN_FILE in package.files else None
         options = _options(package, isinstance(model, Model))
@@ -59,7 +61,9 @@ class Rebuilt:
     @cached_property
     def lowered(self) -> stages.Lowered:
         # The recorded choices say where a head runs.
-        return stages.lower(self.quantized, self._fixed, stages.Placement(may_use_the_cpu=False), by_cost=False)
+        photos = self._manifest.preprocessing
+        placement = stages.Placement(may_use_the_cpu=False, fits_on_the_npu=bool(photos and photos.fits_on_the_npu))
+        return stages.lower(self.quantized, self._fixed, placement, by_cost=False)
 
     def complete_samples(self, given: Iterable[Sample], count: int) -> list[Sample]:
         """The first samples, with the state that they lack found by running them in order."""
@@ -67,14 +71,22 @@ class Rebuilt:
         reference = Interpreter(self.planned.graph, self.kernels, reuse_buffers=True)
         state = State.of(model.inputs, model.feeds)
         for sample in itertools.islice(given, count):
-            samples.append(state.completed(sample))
+            samples.append(state.completed(self._package.fitted(sample)))
             state.advance(reference.run(samples[-1]))
         return samples
+
+    def for_lowered(self, sample: Sample) -> Sample:
+        """Where the NPU fits frames, one at the model's size is enlarged to the camera's again."""
+        if not (photos := self._manifest.preprocessing) or not photos.fits_on_the_npu:
+            return sample
+        frame, name = Frame.of(str(photos.camera), sample[photos.port.name]), photos.port.name
+        return sample | {name: photos.for_frame(frame, photos.placement(frame.size))}
 
     def first_mismatch(self, sample: Sample) -> Mismatch | None:
         """Where the simulator first leaves the twin."""
         if (chip := self.imported.target.chip) is None:
             return None
+        sample = self.for_lowered(sample)
         memory = 2 * sum(region.memory * region.runs for region in self._manifest.regions)
         with Driver(sdk.require(), chip.simulator_id, memory=memory) as driver:
             return next(mismatches(self.lowered.graph, chip, sample, driver, self.kernels), None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm_vx.tasks.detect.average_precision import FLOOR, METRIC
 from tvm_vx.tasks.detect.detections import DetectionCount
+from tvm_vx.verification.labels.scores import LabelledScore
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ class Verification:
     """Where it fails: what `run` says of a sample that leaves the calibrated ranges."""
     task_name: str = "values"
     scores: Sequence[ScoreVerdict] = ()
+    labelled_scores: Sequence[LabelledScore] = ()
+    """Against the user's own labels. The first one leads."""
+
+    @property
+    def labelled(self) -> dict[str, float] | None:
+        return next(({"source": each.source, "package": each.package} for each in self.labelled_scores), None)
 
     @property
     def all_scores(self) -> list[ScoreVerdict]:
@@ -130,4 +137,11 @@ class Verification:
         return scores_enough and all(part.passed for output in self.outputs for part in output.parts)
 
     def to_json(self) -> dict[str, Any]:
-        return {"passed": self.passed, "sqnr_db": self.sqnr_db, "task": self.task, **asdict(self)}
+        labelled = {"labelled": self.labelled} if self.labelled else {}
+        return {
+            "passed": self.passed,
+            "sqnr_db": self.sqnr_db,
+            "task": self.task | labelled,
+            **labelled,
+            **asdict(self),
+        }

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.formats import Array, decibels, sqnr_db
+from tvm_vx.package.decoders.boxes import Found
 from tvm_vx.package.ports import Port
 from tvm_vx.tasks.detect.average_precision import FLOOR, LABEL_SCORE, LEAST_SCORE, SUPPRESSION, average_precision
-from tvm_vx.tasks.detect.candidates import Found
 from tvm_vx.tasks.detect.detections import CONFIDENT, FAINT, DetectionCount, partners
 from tvm_vx.tasks.detect.extras import Extras
-from tvm_vx.tasks.detect.heads import Detector, Listing
+from tvm_vx.tasks.detect.heads import Detector
+from tvm_vx.tasks.detect.listings import Listing
 from tvm_vx.tasks.detect.objects import Detect
 from tvm_vx.tasks.task import Task
 from tvm_vx.verification.measure.parts import Measure, PartAccuracy

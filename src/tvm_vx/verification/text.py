@@ -21,7 +21,9 @@ def _print_parts(result: Verification) -> None:
 
 
 def _judged(result: Verification) -> str:
-    return "detections" if result.detections else "masks" if result.task_name == "mask" else "classes"
+    return (
+        "detections" if result.detections else {"mask": "masks", "pose": "key points"}.get(result.task_name, "classes")
+    )
 
 
 def _verdict(result: Verification) -> str:
@@ -53,6 +55,10 @@ def _findings(result: Verification) -> list[str]:
     lines, count = [], result.samples
     if result.top1:
         lines.append("Top-1: " + ", ".join(f"{name} {right}/{count}" for name, right in result.top1.items()))
+    else:
+        lines += [
+            f"{x.metric} on your labels: package {x.package:.3f}, source {x.source:.3f}" for x in result.labelled_scores
+        ]
     if same := result.agreement:
         lines.append(f"Agreement with the source: top-1 {same['top1']}/{count}, top-5 {same['top5']}/{count}")
     if found := result.detections:

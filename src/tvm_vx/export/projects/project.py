@@ -8,7 +8,7 @@ from tvm_vx.codegen.host.c_functions import CONSTANTS, byte_count
 from tvm_vx.codegen.host.c_program import CProgram
 from tvm_vx.codegen.host.program import host_code
 from tvm_vx.errors import UnsupportedError
-from tvm_vx.export.projects import sources
+from tvm_vx.export.projects import pictures, sources
 from tvm_vx.export.projects.cuts import cuts_before
 from tvm_vx.frontend.cutting import cut_flags
 from tvm_vx.package.archive import Package
@@ -24,8 +24,12 @@ TIM_VX = "timvx"
 _TOOLCHAINS = ("aarch64-linux-gnu", "arm-linux-gnueabihf", "arm-openwrt-linux-muslgnueabi")
 # VIPLite 2, the first to take this version, has another name, and its SDKs may hold the earlier library too.
 _FIRST_FOR_NBGLINKER = 0x10020
+_LIBRARY = ("vx_convert.c", "vx_driver.c", "vx_model.c", "vx_buffers.c")
 _PRIVATE = (
-    *(f"board_{function}" for function in ("open_driver", "load", "unload", "write", "run", "read", "swap")),
+    *(
+        f"board_{function}"
+        for function in ("open_driver", "load", "unload", "write", "run", "read", "swap", "lend", "pass")
+    ),
     "the_program",
 )
 
@@ -104,14 +108,17 @@ def files_of(package: Package, code: CProgram, board_api: str, name: str) -> dic
         files[f"{CONSTANTS}.bin"] = bytes(code.constants)
     included = dict.fromkeys(files, "vx_program.c")
     included |= {f"{each['name']}.weights": f"{each['name']}.cc" for each in regions if board_api == TIM_VX}
-    files |= sources.shipped("runtime", "vx_board.h", "vx_model.c", "vx_program.h") | _board_files(package, board_api)
+    files |= sources.shipped("runtime", "vx_board.h", "vx_model.c", "vx_buffers.c", "vx_instance.h", "vx_program.h")
+    part = pictures.part_of(package)
+    files |= _board_files(package, board_api) | part.library | part.demo
     generated = ["vx_program.c", *(["vx_kernels.c", "vx_kernels.h"] if code.kernels else [])]
     values = sources.template_values(package, name) | {
         "code": code,
         "regions": regions,
         "included": included,
         "board_api": board_api,
-        "sources": [file for file in ("vx_convert.c", "vx_driver.c", "vx_model.c", *generated) if file.endswith(".c")],
+        "sources": [file for file in (*_LIBRARY, *generated, *part.library) if file.endswith(".c")],
+        "demo_sources": [file for file in part.demo if file.endswith(".c")],
         "has_linker": any(nbg["version"] >= _FIRST_FOR_NBGLINKER for nbg in nbgs),
         "memory": _viplite_memory(package, regions),
     }
@@ -122,4 +129,4 @@ def files_of(package: Package, code: CProgram, board_api: str, name: str) -> dic
         files[f"toolchains/{triple}.cmake"] = toolchain.encode()
     kernels = [f"kernel_{number}" for number in range(len(code.kernels))]
     builders = [f"{region['name'].removeprefix('vx_')}_create" for region in regions if board_api == TIM_VX]
-    return sources.completed(package, name, files, [*_PRIVATE, *kernels, *builders])
+    return sources.completed(package, name, files, [*_PRIVATE, *kernels, *builders, *part.private])

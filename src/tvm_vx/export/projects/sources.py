@@ -31,9 +31,11 @@ _SHARED = (
 )
 # Symbols, less their prefix.
 _API = ("input_count", "output_count", "input", "output", "create", "destroy", "run", "reset", "error")
+_IN_STEPS = ("input_buffer", "output_buffer", "start", "wait", "set_frame", "find", "objects", "free_objects")
 _PRIVATE = (
     *("size_of", "are_alike", "convert", "fitness_of", "to_half", "from_half"),
     *("driver_open", "driver_close", "driver_start", "driver_stop", "model_region_output"),
+    *("enter", "is_state", "run_in_place", "input_room", "ready_inputs", "end_worker", "check_fork"),
     *("fail", "take_turn", "end_turn", "check_input", "check_device_node", "check_chip", "is_simulated"),
 )
 _NO_TEST = {"made_by": "twin", "steps": 1, "inputs": {}, "checks": []}
@@ -63,9 +65,13 @@ def _port(port: Port, limits: Sequence[float] = ()) -> dict[str, Any]:
 
 
 def template_values(package: Package, name: str) -> dict[str, Any]:
+    inputs = [*package.inputs, *package.all_inputs[len(package.inputs) :]]
+    photos = package.preprocessing if package.takes_pictures else None
     return {
         "name": name,
-        "inputs": [_port(port, package.input_limits.get(port.name, ())) for port in package.all_inputs],
+        "picture": [port.name for port in inputs].index(photos.port.name) if photos else -1,
+        "fits_frames": bool(photos and photos.is_fitted_by_the_host),
+        "inputs": [_port(port, package.input_limits.get(port.name, ())) for port in inputs],
         "outputs": [_port(port) for port in package.all_outputs],
         "visible": (len(package.inputs), len(package.outputs) + sum(bool(port.length) for port in package.outputs)),
         "target": c_string(package.target),
@@ -103,11 +109,13 @@ def shipped(folder: str, *names: str) -> dict[str, bytes]:
     return {name: templates.source_file(f"{folder}/{name}").encode() for name in names}
 
 
-def _headers(name: str, files: Mapping[str, bytes], private: Sequence[str]) -> dict[str, bytes]:
+def _headers(package: Package, name: str, files: Mapping[str, bytes], private: Sequence[str]) -> dict[str, bytes]:
     values = {
         "name": name,
+        "takes_pictures": package.takes_pictures,
+        "task": package.manifest.task and package.manifest.task.name,
         "checksum": digest(*files.values())[:8],
-        "public": ["model", *(f"model_{function}" for function in _API)],
+        "public": ["model", *(f"model_{function}" for function in (*_API, *_IN_STEPS))],
         "private": [*_PRIVATE, *private],
     }
     templated = {f"{name}_model.h": "model.h", "vx_model.h": "vx_model.h", "vx_names.h": "vx_names.h"}
@@ -116,5 +124,5 @@ def _headers(name: str, files: Mapping[str, bytes], private: Sequence[str]) -> d
 
 def completed(package: Package, name: str, files: Mapping[str, bytes], private: Sequence[str]) -> dict[str, bytes]:
     """With the files that every project has. `private` are the further symbols of `files`, less their prefix."""
-    everything = {**files, **shipped("runtime", *_SHARED), **_headers(name, files, private)}
+    everything = {**files, **shipped("runtime", *_SHARED), **_headers(package, name, files, private)}
     return everything | {"self_test_data.c": _self_test_data(package).encode()}

@@ -36,6 +36,7 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
     validity,
 )
 from tvm_vx.frontend.onnx.lengths import Lengths
+from tvm_vx.frontend.onnx.metadata import metadata_of
 from tvm_vx.frontend.onnx.site import CONVERTERS, Site
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.builder import Builder, const, parameter
@@ -218,6 +219,16 @@ def _extents(value: onnx.ValueInfoProto) -> list[int | str] | None:
     ]
 
 
+def _exported_shape(
+    extents: Mapping[str, list[int | str] | None], size: tuple[int, int] | None
+) -> dict[str, list[int]]:
+    """For a lone image input with open dimensions."""
+    (name, shape), *others = extents.items() or [("", None)]
+    if others or size is None or shape is None or len(shape) != 4 or isinstance(shape[1], str) or min(size) < 1:
+        return {}
+    return {name: [own if isinstance(own, int) and own else usual for own, usual in zip(shape, (1, 3, *size[::-1]))]}
+
+
 def cut(model: onnx.ModelProto, tensors: Sequence[str]) -> None:
     """Makes these the outputs, and drops the nodes that they do not need."""
     graph = model.graph
@@ -234,6 +245,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     model = reading.parse(content)
     if options.signature:
         raise InputError("--signature is for TFLite files, and this one is ONNX. Leave it out")
+    metadata = metadata_of(model, bool(options.cut_after))
     if options.cut_after:
         cut(model, options.cut_after)
     importer = _Importer(model, path.parent, options.onnx_forms)
@@ -243,6 +255,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     extents = {name: _extents(value) for name, value in declared.items()}
     dtypes = {name: reading.declared_dtype(value.type.tensor_type.elem_type) for name, value in declared.items()}
     frozen = {name: options.frozen_value(name, dtypes[name], extents.pop(name)) for name in options.freeze}
+    options = replace(options, shapes={**_exported_shape(extents, metadata.size), **options.shapes})
     parameters = [parameter(name, shape, dtypes[name]) for name, shape in options.resolve(extents).items()]
     scope: Scope = {name: const(reading.working_array(value)) for name, value in frozen.items()}
     for each in parameters:
@@ -275,4 +288,4 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
         output_ports.append(Port(f"length of {output_ports[at].name}", (), "int32", internal=True))
         output_ports[at] = replace(output_ports[at], length=(length.axis, output_ports[-1].name))
     imported = Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)
-    return replace(imported, files=sorted(importer.external.files))
+    return replace(imported, files=sorted(importer.external.files), metadata=metadata)

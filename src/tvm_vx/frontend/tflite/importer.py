@@ -13,6 +13,7 @@ from tvm_vx.frontend.cutting import check_cuts
 from tvm_vx.frontend.model import InputOptions, Model
 from tvm_vx.frontend.tflite import signatures
 from tvm_vx.frontend.tflite.control import HAVE_BODIES
+from tvm_vx.frontend.tflite.metadata import metadata_of
 from tvm_vx.frontend.tflite.reading import (
     NOT_TENSORS,
     info_of,
@@ -126,4 +127,6 @@ def import_tflite(path: Path, content: bytes, options: InputOptions) -> Model:
         state[f"next {port.name}"] = port.name
     graph = Graph(tuple(node for _, node in inputs), tuple(node for _, node in outputs))
     ports = [[port for port, _ in pairs] for pairs in (inputs, outputs)]
-    return replace(Model.of(path, "tflite", graph, ports[0], ports[1], state, frozen), signature=signature.key)
+    imported = Model.of(path, "tflite", graph, ports[0], ports[1], state, frozen)
+    metadata = metadata_of(model, content, [port.shape for port in ports[1] if not port.internal])
+    return replace(imported, signature=signature.key, metadata=metadata)

@@ -7,16 +7,7 @@ import numpy as np
 
 from tvm_vx.formats import Array, Shape
 from tvm_vx.ir.ops.base import Operator, require
-
-
-def overlaps(box: Array, boxes: Array) -> Array:
-    """The intersection over the union, for rows of two opposite corners."""
-    (low, high), (lows, highs) = (
-        (np.minimum(x[..., :2], x[..., 2:]), np.maximum(x[..., :2], x[..., 2:])) for x in (box, boxes)
-    )
-    shared = np.prod(np.maximum(np.minimum(high, highs) - np.maximum(low, lows), 0), -1)
-    union = np.prod(high - low, -1) + np.prod(highs - lows, -1) - shared
-    return np.asarray(shared / np.where(shared > 0, union, 1))
+from tvm_vx.package.decoders.boxes import overlaps
 
 
 class Selection(Operator):

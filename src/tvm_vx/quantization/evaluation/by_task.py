@@ -14,11 +14,12 @@ from tvm_vx.quantization.statistics.observation import Numbered, Observed, Sampl
 from tvm_vx.tasks.best_class import BestClass
 from tvm_vx.tasks.detect.candidates import Candidates
 from tvm_vx.tasks.detect.detections import CONFIDENT, FAINT, DetectionCount
-from tvm_vx.tasks.detect.heads import Head, boxes_and_scores, recognise
+from tvm_vx.tasks.detect.heads import recognise
 from tvm_vx.tasks.detect.objects import Detect
+from tvm_vx.tasks.detect.ssd_heads import boxes_and_scores
 from tvm_vx.tasks.mask import Mask
 from tvm_vx.tasks.measure import DetectorMeasure, TaskMeasure
-from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values, unsuited
+from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values
 from tvm_vx.tasks.task import Task
 from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
 
@@ -43,7 +44,7 @@ class TaskEvaluation:
     def joined(self) -> list[Node]:
         """The output that holds both boxes and scores, which never share an 8-bit scale."""
         head = self.task.head if isinstance(self.task, Detect) else None
-        return [self.outputs.graph.outputs[head.output]] if isinstance(head, Head) else []
+        return [self.outputs.graph.outputs[head.outputs[0]]] if head and len(head.outputs) == 1 else []
 
     def count(self, final: KeptOutputs) -> DetectionCount | None:
         if not isinstance(self.task, Detect):
@@ -58,11 +59,15 @@ def _task(wanted: Wanted, outputs: ObservedOutputs, real: Outputs) -> Task | Non
     head = None
     if wanted.task in ("auto", *OF_OBJECTS) and wanted.detections != "none":
         chosen_from, size = outputs.chosen_from, wanted.size or (1, 1)
-        head = boxes_and_scores(real, chosen_from) if outputs.exact else recognise(wanted.detections, real, size)
+        head = (
+            boxes_and_scores(real, chosen_from)
+            if outputs.exact
+            else recognise(wanted.detections, real, size, wanted.known)
+        )
     if isinstance(head, Candidates):
         return of_head(head, wanted, real)
-    if wanted.task in OF_OBJECTS and not (head or outputs.exact):
-        raise unsuited(wanted.task, real)
+    if wanted.task in OF_OBJECTS and (head or outputs.exact):
+        return None
     return of_values(wanted, outputs.counted.outputs, real)
 
 

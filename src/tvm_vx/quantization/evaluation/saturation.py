@@ -20,6 +20,7 @@ from tvm_vx.ir.analysis.postprocessing import candidates, postprocessing
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.ir.storage import graph_from_json
 from tvm_vx.package.archive import RANGE_GRAPH, Package
+from tvm_vx.package.decoders.boxes import Boxes
 from tvm_vx.package.ports import Port
 from tvm_vx.package.state import State
 from tvm_vx.package.weights import constant_at
@@ -29,9 +30,11 @@ from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.interpreter.storage import Step
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.tasks.detect.average_precision import LEAST_SCORE, SUPPRESSION, average_precision
+from tvm_vx.tasks.detect.candidates import Candidates
 from tvm_vx.tasks.detect.detections import DetectionNoise
 from tvm_vx.tasks.detect.extras import NAME as EXTRAS
-from tvm_vx.tasks.detect.heads import Candidates, boxes_and_scores, recognise
+from tvm_vx.tasks.detect.heads import recognise
+from tvm_vx.tasks.detect.ssd_heads import boxes_and_scores
 from tvm_vx.tasks.mask import mask_in
 from tvm_vx.verification.measure.levels import level_of
 from tvm_vx.verification.measure.parts import PartAccuracy
@@ -147,6 +150,8 @@ class SaturationCheck:
     def _head(self, expected: Sequence[Array]) -> Candidates | None:
         if self._chosen_from:
             return boxes_and_scores([expected], self._chosen_from)
+        if (task := self._package.manifest.task) and isinstance(task.decoder, Boxes) and task.decoder.overlap:
+            return Candidates.stored(task.decoder)
         has_photos = bool(self._package.manifest.preprocessing)
         size = self._package.preprocessing.size if has_photos else (1, 1)
         found = recognise(self._kind or "auto", [expected], size) if self._kind or has_photos else None

@@ -1,5 +1,8 @@
 """What the options say about a model's samples: arrays or photos, and how photos become inputs."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 
 from tvm_vx.errors import InputError
@@ -10,7 +13,8 @@ from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing, image_input, scaling_flags
 from tvm_vx.quantization.statistics.samples import Samples, of_arrays, of_photos
 from tvm_vx.runtime.inputs.photos import Photos, photo_paths
-from tvm_vx.runtime.inputs.samples import stream
+from tvm_vx.runtime.inputs.samples import Data, Sample, stream
+from tvm_vx.tasks.detect.candidates import Known
 from tvm_vx.tasks.detect.heads import fits_a_grid
 from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted
 from tvm_vx.verification.measure.columns import UNLIKE
@@ -58,6 +62,30 @@ class CalibrationData:
         self._size = Preprocessing.of(ports).size if image and image.shape[0] == 1 else None
 
     @property
+    def pictures(self) -> Preprocessing | None:
+        """Also for a model that was given no flags, if its input takes a photo's pixels as they are."""
+        if self.preprocessing or not self._size or min(self._size) < _SMALLEST_PHOTO:
+            return self.preprocessing
+        plain = Preprocessing.of([port for port in self._source.inputs if port.name not in self._source.feeds])
+        return plain if "int8" in plain.port.dtype and plain.channel_order != "gray" else None
+
+    @property
+    def task_name(self) -> str:
+        """The user's, or else the metadata's. A head shows by itself what it is, and a cut model may be anything."""
+        said = self._source.metadata.task
+        is_implied = (
+            self._options.task == "auto" and said in ("classify", "mask", "text") and not self._source.cut_after
+        )
+        return str(said) if is_implied else self._options.task
+
+    @property
+    def known(self) -> Known:
+        metadata = self._source.metadata
+        anchors: Any = self._options.anchors or metadata.anchors
+        classes = len(metadata.names) if metadata.is_ultralytics and metadata.names else None
+        return Known(classes, metadata.point_depth, tuple(anchors), metadata.is_ultralytics)
+
+    @property
     def has_a_grid(self) -> bool:
         """Whether an output has the shape of a detector's head."""
         size = self._size or (0, 0)
@@ -75,14 +103,21 @@ class CalibrationData:
             or (options.task == "auto" and not (self._size or may_detect))
         ):
             return None
-        return Wanted(options.task, options.detections if may_detect else "none", self._size)
+        return Wanted(self.task_name, options.detections if may_detect else "none", self._size, self.known)
 
     def samples(self, model: Model) -> Samples:
-        """For the model as it is compiled. With a camera, arrays are its frames. The data is read only once."""
+        """For the model as it is planned. With a camera, arrays are its frames. The data is read only once."""
         assert self._options.calibration is not None
         described, is_a_stream = _as_a_batch_takes_it(model), bool(model.feeds)
         if self._samples is None and self._paths and self.preprocessing:
             self._samples = of_photos(Photos(self._paths, self.preprocessing, *described[:2]), is_a_stream)
         elif self._samples is None:
-            self._samples = of_arrays(stream(self._options.calibration, *described), is_a_stream)
+            self._samples = of_arrays(self._arrays(self._options.calibration, *described), is_a_stream)
         return self._samples
+
+    def _arrays(self, data: Data, ports: Sequence[Port], *names: Sequence[str]) -> Iterator[Sample]:
+        if not (photos := self.preprocessing) or not photos.camera_size:
+            return stream(data, ports, *names)
+        name = photos.port.name
+        frames = stream(data, [photos.frame_port if port.name == name else port for port in ports], *names)
+        return (sample | {name: photos.at_model_size(sample[name])} for sample in frames)

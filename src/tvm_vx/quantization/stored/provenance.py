@@ -1,7 +1,6 @@
 """Whether a saved plan was made for this model, and for these pixels."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from tvm_vx.options import Options
 from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.quantization.plan import Provenance
 
-# Ranges hold for any fit and any padding, so only those two may differ from the plan's.
+# Ranges hold for any fit, padding and size of frame, so only those may differ from the plan's.
 _SETS_RANGES = ("mean", "std", "channel_order", "camera")
 _REMEDY = "Calibrate this model with --calibration, and save its own plan"
 
@@ -42,9 +41,10 @@ def _checksums(model: Model) -> tuple[str, ...]:
     return graph_checksum(model), *([_file_checksum(model)] if is_whole else [])
 
 
-def provenance_of(model: Model, photos: Preprocessing | None) -> Provenance:
+def provenance_of(model: Model, photos: Preprocessing | None, options: Options) -> Provenance:
     settings = {key: value for key, value in photos.settings.items() if value is not None} if photos else {}
-    return Provenance(model.path.name, _checksums(model), _shapes(model), _visible_state(model), settings)
+    given: Any = tuple(options.names or ()), tuple(options.anchors or ())  # type: ignore[arg-type]
+    return Provenance(model.path.name, _checksums(model), _shapes(model), _visible_state(model), settings, *given)
 
 
 def check_model(made_for: Provenance, model: Model) -> None:
@@ -72,13 +72,16 @@ def _are_alike(given: Any, recorded: Any) -> bool:
     return len(np.ravel(given)) in (1, len(np.ravel(recorded))) and np.allclose(np.ravel(given), recorded, 1e-3)
 
 
-def with_preprocessing(options: Options, recorded: Mapping[str, Any]) -> Options:
-    """The options with the plan's settings for photos."""
-    unstated = {"mean": 0, "std": 1, "camera": "none"}
+def with_recorded(options: Options, made_for: Provenance) -> Options:
+    """The options with the plan's settings for photos and for results."""
+    recorded, unstated = made_for.preprocessing, {"mean": 0, "std": 1, "camera": "none"}
     for name, given in options.preprocessing.items() if recorded else ():
         if name in _SETS_RANGES and not _are_alike(given, own := recorded.get(name, unstated.get(name))):
             flag = f"--{name.replace('_', '-')}"
             raise InputError(
                 f"it was made with {flag} {_text(own)}, and not {_text(given)}. Leave {flag} out, or calibrate again"
             )
+    options = replace(
+        options, names=options.names or made_for.names or None, anchors=options.anchors or made_for.anchors or None
+    )
     return replace(options, **{**recorded, **options.preprocessing})

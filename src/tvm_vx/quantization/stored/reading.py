@@ -113,7 +113,7 @@ def _provenance(file: schema.File) -> Provenance | None:
     if (model := file.model) is None:
         return None
     photos = msgspec.to_builtins(file.preprocessing or {})
-    return Provenance(model.name, model.checksums, model.inputs, model.state, photos)
+    return Provenance(model.name, model.checksums, model.inputs, model.state, photos, model.names, model.anchors)
 
 
 def _structure(file: schema.File) -> Structure:

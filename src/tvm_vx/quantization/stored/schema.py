@@ -29,6 +29,8 @@ class Model(_Table):
     checksums: tuple[str, ...]
     inputs: dict[str, list[int]]
     state: dict[str, str]
+    names: tuple[str, ...] = ()
+    anchors: tuple[Number, ...] = ()
 
 
 class Photos(_Table, omit_defaults=True):
@@ -38,6 +40,7 @@ class Photos(_Table, omit_defaults=True):
     fit: str | None = None
     pad_value: int | None = None
     camera: str | None = None
+    camera_size: tuple[int, int] | None = None
 
 
 class Graph(_Table):

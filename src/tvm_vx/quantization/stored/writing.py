@@ -17,7 +17,7 @@ from tvm_vx.quantization.plan import (
     TensorPlan,
 )
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _HEADER = """\
 # A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
 # A precision is uint8, int16, fp16 or fp32. A layer's precision is that of its input and its weights.
@@ -57,7 +57,11 @@ def _inline(table: Mapping[str, Any]) -> InlineTable:
 def _provenance_sections(made_for: Provenance) -> dict[str, Mapping[str, Any]]:
     model = {"name": made_for.model.encode(errors="replace").decode(), "checksums": list(made_for.checksums)}
     ports = {"inputs": _inline(made_for.inputs), "state": _inline(made_for.state)}
-    return {"model": model | ports, "preprocessing": made_for.preprocessing}
+    given = {"names": list(made_for.names), "anchors": made_for.anchors and _array(made_for.anchors)}
+    return {
+        "model": model | ports | {key: value for key, value in given.items() if value},
+        "preprocessing": made_for.preprocessing,
+    }
 
 
 def _structure_section(structure: Structure) -> dict[str, Any]:

@@ -51,6 +51,8 @@ def read_arrays(path: PathLike) -> Sample:
             if sum(member.file_size for member in loaded.zip.infolist()) <= limits.DATA_BYTES:
                 return {name: np.asarray(loaded[name]) for name in loaded.files}
     except ValueError as error:
+        if (suffix := Path(path).suffix.lower()) not in ("", ".npy", ".npz"):
+            raise _unreadable(path, f"it is a {suffix} file, from which no samples are read") from error
         # NumPy's own words would advise the user to unpickle the file.
         raise _unreadable(path, "it is truncated, or is not a NumPy file of plain numbers") from error
     except _DAMAGE as error:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_vx.formats import Array
-from tvm_vx.ir.ops import overlaps
-from tvm_vx.tasks.detect.candidates import Found
+from tvm_vx.package.decoders.boxes import Found, overlaps
 from tvm_vx.tasks.task import Score
 
 METRIC, FLOOR = "AP50-95", 0.85

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_vx.formats import Array, decibels
-from tvm_vx.ir.ops import overlaps
+from tvm_vx.package.decoders.boxes import Found, overlaps
 from tvm_vx.package.ports import Port
-from tvm_vx.tasks.detect.candidates import Candidates, Found
+from tvm_vx.tasks.detect.candidates import Candidates
 from tvm_vx.tasks.detect.extras import Extras
 from tvm_vx.verification.measure.parts import PartAccuracy
 

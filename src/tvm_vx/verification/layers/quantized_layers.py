@@ -101,7 +101,7 @@ def _has_the_same_twin(package: Package, rebuilt: Rebuilt, samples: Sequence[Sam
     lowered = rebuilt.lowered
     main = tvm.relax.VirtualMachine(build(lowered.partitioned.main, machine_for(Host())), tvm.cpu())["main"]
     with Runner(package, checks=False) as runner:
-        for sample in samples:
+        for sample in map(rebuilt.for_lowered, samples):
             given = (np.asarray(port.to_stored(sample[port.name]), order="C") for port in lowered.inputs)
             made, got = zip(lowered.outputs, main(*map(tvm.runtime.tensor, given))), runner.step(sample)
             if not all(

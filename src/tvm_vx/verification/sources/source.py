@@ -95,5 +95,5 @@ class Source:
         for sample in self.batch:
             if self.reset_state:
                 state.reset()
-            state.advance(reference.run(state.completed(sample)))
+            state.advance(reference.run(state.completed(self.package.fitted(sample))))
             yield {at: ranking.rows(reference[ranking.values]) for at, ranking in found.items()}
