@@ -2,7 +2,8 @@
    of the model's one output as OUTPUT. */
 #include "vx_decode.h"
 
-/* The library's own two would draw in the driver. */
+/* The library's own three would draw in the driver. */
+const char vx_export = 0;
 int vx_fail(const char* format, ...) { return format != NULL; }
 vx_fitness vx_check_input(const vx_model_tensor* tensor, const void* data, const float* limits, vx_fitness so_far) {
   return vx_fitness_of(data, (vx_encoding){tensor->type, 1, 0}, tensor->bytes / sizeof(float), limits) | so_far;

@@ -1,6 +1,6 @@
 """The host's time for a 1080p frame through a YOLOv8's steps before and after, in the C runtime and in OpenCV.
 
-    python -m scripts.benchmarks.host_steps yolov8n.onnx --photo street.jpg --calibration photos/
+    python -m scripts.benchmarks.host_steps yolov8n.tar street.jpg
 
 Install `opencv-python-headless` first. Both sides take turns on one core, and each figure is a median. Both end with
 the NPU's own input, and start from its own output. The last row leaves OpenCV only its resize and its suppression.
@@ -20,20 +20,25 @@ from typing import Any
 import numpy as np
 
 import tvm_vx
+from tvm_vx.cli.values import frame_size
 from scripts.common.reporting import print_header, print_row
-from tvm_vx.export.projects.sources import encoding
+from tvm_vx.export.projects import pictures
+from tvm_vx.export.projects.sources import completed, encoding, shipped
 from tvm_vx.formats import Array
 from tvm_vx.package import cameras
 from tvm_vx.runtime.inputs.photos import read_photo
 
-_FRAME, _ROUNDS = (1920, 1080), 200
+_ROUNDS = 200
 _SOURCES = ("fit", "resample", "canvas", "task", "boxes", "views", "results", "convert")
 _MIN_SCORE, _OVERLAP = 0.25, 0.7
 
 
 def _library(project: Path, package: tvm_vx.Package) -> Any:
     """With the flags of CMake's usual build."""
-    (output,) = package.all_outputs
+    (output,), part = package.all_outputs, pictures.part_of(package)
+    files = part.library | shipped("runtime", "vx_instance.h", "vx_program.h", "vx_board.h")
+    for name, content in completed(package, "timed", files, part.private).items():
+        (project / name).write_bytes(content)
     flags = ["-std=c99", "-O3", "-shared", "-fPIC", "-I.", f"-DOUTPUT={encoding(output.stored_dtype, output.stored)}"]
     sources = [Path(__file__).with_suffix(".c"), *(f"vx_{name}.c" for name in _SOURCES)]
     subprocess.run(["cc", *flags, "-Wl,-Bsymbolic", *sources, "-lm", "-o", "steps.so"], cwd=project, check=True)
@@ -52,12 +57,12 @@ def _medians(*steps: Callable[[], object]) -> list[float]:
 class _OpenCv:
     """Written as a careful user would: nothing is converted to floats but the candidates that pass."""
 
-    def __init__(self, package: tvm_vx.Package, stored: Array) -> None:
+    def __init__(self, package: tvm_vx.Package, stored: Array, size: tuple[int, int]) -> None:
         import cv2
 
         cv2.setNumThreads(1)
         self._cv2, self._port, self._table = cv2, package.all_outputs[0], stored[0]
-        self._spans = package.preprocessing.placement(_FRAME)
+        self._spans = package.preprocessing.placement(size)
         self._canvas = np.full(package.all_inputs[0].shape[1:], 114, np.uint8)
         self._chosen = self._candidates()
 
@@ -85,24 +90,22 @@ class _OpenCv:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("--photo", type=Path, required=True)
-    parser.add_argument("--calibration", type=Path)
-    parser.add_argument("--quantization", type=Path)
+    parser.add_argument("package", type=Path)
+    parser.add_argument("photo", type=Path)
+    parser.add_argument("--frame", type=frame_size, default=(1920, 1080), metavar="WxH")
     arguments = parser.parse_args()
+    package = tvm_vx.Package.open(arguments.package)
     with tempfile.TemporaryDirectory() as folder:
-        plan = {"calibration": arguments.calibration, "quantization": arguments.quantization}
-        package = tvm_vx.compile(arguments.model, "imx8mp", project := Path(folder, "c"), output_format="cpp", **plan)
-        ours = _library(project, package)
-    rgb = np.asarray(read_photo(arguments.photo).resize(_FRAME))
+        ours = _library(Path(folder), package)
+    rgb = np.asarray(read_photo(arguments.photo).resize(arguments.frame))
     with tvm_vx.Runner(package) as runner:
         count = len(runner.find(rgb))
         stored = np.ascontiguousarray(runner.results[0])
-    theirs, placed = _OpenCv(package, stored), np.zeros(64).ctypes
+    theirs, placed = _OpenCv(package, stored, arguments.frame), np.zeros(64).ctypes
     canvas = np.zeros(package.all_inputs[0].shape, package.all_inputs[0].stored_dtype)
 
     def before(frame: Array) -> None:
-        assert not ours.before(frame.ctypes, 3 * (frame.ndim == 2), *_FRAME, canvas.ctypes, placed)
+        assert not ours.before(frame.ctypes, 3 * (frame.ndim == 2), *arguments.frame, canvas.ctypes, placed)
 
     before(rgb)
     assert ours.after(stored.ctypes, placed) == theirs.after() == count

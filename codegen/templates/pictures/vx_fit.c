@@ -10,11 +10,16 @@ enum { LEVELS = 256, LARGEST_SIDE = 16384, CHECKED_VALUES = 4096 };
 /* BT.601 in limited range, in units of 2^-16. */
 static const int TO_YUV[3][3] = {{16829, 33039, 6416}, {-9714, -19071, 28784}, {28784, -24103, -4681}};
 static const int LUMA[3] = {19595, 38470, 7471}, YUV_OF_BLACK[3] = {16, 128, 128};
-enum { Y_GAIN = 76309, V_TO_R = 104597, U_TO_G = -25675, V_TO_G = -53279, U_TO_B = 132201, HALF = 1 << 15 };
+enum { HALF = 1 << 15 };
+/* The way back has units of 2^-13, so that vectors can multiply in 16 bits. */
+enum { Y_GAIN = 9539, V_TO_R = 13075, U_TO_G = -3209, V_TO_G = -6660, U_TO_B = 16525, BACK_BITS = 13 };
 
 static int is_yuv(vx_model_pixels pixels) { return pixels == VX_MODEL_NV12 || pixels == VX_MODEL_YUYV; }
 static int bytes_of(vx_model_pixels pixels) { return pixels <= VX_MODEL_BGR ? 3 : pixels == VX_MODEL_YUYV ? 2 : 1; }
-static unsigned char byte_of(int x) { return (unsigned char)(x < 0 ? 0 : x > 255 ? 255 : x); }
+static unsigned char byte_of(int16_t x) {
+  const int16_t lifted = x > 0 ? x : 0;
+  return (unsigned char)(lifted < 255 ? lifted : 255);
+}
 
 /* R, G and B, or else Y, U and V. */
 static vx_plane plane_of(const vx_model_frame* frame, int c) {
@@ -96,10 +101,11 @@ static int mixed(const int weights[3], const int sums[3], int count) {
 
 static void from_yuv(unsigned char* restrict first, unsigned char* restrict second, unsigned char* restrict third, int count) {
   for (int i = 0; i < count; ++i) {
-    const int y = (first[i] - 16) * Y_GAIN + HALF, u = second[i] - 128, v = third[i] - 128;
-    first[i] = byte_of((y + V_TO_R * v) >> 16);
-    second[i] = byte_of((y + U_TO_G * u + V_TO_G * v) >> 16);
-    third[i] = byte_of((y + U_TO_B * u) >> 16);
+    const int16_t y = (int16_t)(first[i] - 16), u = (int16_t)(second[i] - 128), v = (int16_t)(third[i] - 128);
+    const int grey = y * Y_GAIN + (1 << (BACK_BITS - 1));
+    first[i] = byte_of((int16_t)((grey + V_TO_R * v) >> BACK_BITS));
+    second[i] = byte_of((int16_t)((grey + U_TO_G * u + V_TO_G * v) >> BACK_BITS));
+    third[i] = byte_of((int16_t)((grey + U_TO_B * u) >> BACK_BITS));
   }
 }
 
@@ -113,7 +119,7 @@ static void recolour(const unsigned char* rgb, const vx_canvas* canvas, const in
         const unsigned char* pixel = rgb + (y * down + i / across) * width + x * across + i % across;
         for (int c = 0; c < 3; ++c) sums[c] += pixel[c * width * canvas->height];
       }
-      to.rows[y * to.stride + to.offset + x * to.step] = byte_of(mixed(weights, sums, across * down) + offset);
+      to.rows[y * to.stride + to.offset + x * to.step] = byte_of((int16_t)(mixed(weights, sums, across * down) + offset));
     }
   }
 }
@@ -122,6 +128,8 @@ static void store(const unsigned char* levels, const vx_canvas* canvas, int c, c
   const vx_plane to = plane_of_canvas(canvas, result, c);
   const size_t count = (size_t)canvas->width * canvas->height, bytes = canvas->value_bytes, step = to.step * bytes;
   unsigned char* first = (unsigned char*)result + to.offset * bytes;
+  for (size_t i = 0; !table && i < count; ++i) first[i * step] = levels[i];
+  if (!table) return;
 #define STORE(BYTES) for (size_t i = 0; i < count; ++i) memcpy(first + i * step, table + levels[i] * BYTES, BYTES)
   switch (bytes) {
     case 1: STORE(1); break;
@@ -145,8 +153,7 @@ typedef struct {
   const vx_canvas* canvas;
   const vx_model_frame* frame;
   const vx_span* axes;
-  const unsigned char* tables[3]; /* For each colour, what its levels are stored as. */
-  unsigned char same[LEVELS];
+  const unsigned char* tables[3]; /* For each colour, what its levels are stored as, or NULL. */
 } fitting;
 
 static int resample(const fitting* job, const vx_target to[3]) {
@@ -161,12 +168,12 @@ static int fit_directly(const fitting* job, void* result) {
   for (int c = 0; c < 3; ++c) {
     const int level = is_yuv(job->canvas->pixels) ? mixed(TO_YUV[c], greys, 1) + YUV_OF_BLACK[c] : grey;
     to[c] = (vx_target){plane_of_canvas(job->canvas, result, c), job->tables[c]};
-    pad(&to[c].plane, job->axes, job->tables[c][level]);
+    pad(&to[c].plane, job->axes, job->tables[c] ? job->tables[c][level] : (unsigned char)level);
   }
   return resample(job, to);
 }
 
-/* `rgb` has room for three planes of the canvas's size. */
+/* `rgb` has room for three planes of the canvas's size, and may be the result itself. */
 static int fit_through_rgb(const fitting* job, unsigned char* rgb, const vx_port* port, void* result) {
   const vx_canvas* canvas = job->canvas;
   const size_t width = (size_t)canvas->width, area = width * canvas->height;
@@ -174,7 +181,7 @@ static int fit_through_rgb(const fitting* job, unsigned char* rgb, const vx_port
   const int channels = canvas->pixels == VX_MODEL_GRAY ? 1 : 3;
   vx_target to[3];
   for (int c = 0; c < 3; ++c) {
-    to[c] = (vx_target){{rgb + c * area, width, 0, 1, {1, 1}}, job->same};
+    to[c] = (vx_target){{rgb + c * area, width, 0, 1, {1, 1}}, NULL};
     pad(&to[c].plane, job->axes, (unsigned char)canvas->pad_value);
   }
   if (resample(job, to)) return 1;
@@ -186,7 +193,7 @@ static int fit_through_rgb(const fitting* job, unsigned char* rgb, const vx_port
   for (int c = 0; c < channels; ++c) {
     if (is_yuv(canvas->pixels)) {
       recolour(rgb, canvas, TO_YUV[c], YUV_OF_BLACK[c], plane_of_canvas(canvas, result, c));
-    } else {
+    } else if (rgb != result || job->tables[c]) {
       store(rgb + c * area, canvas, c, job->tables[c], result);
     }
   }
@@ -196,7 +203,7 @@ static int fit_through_rgb(const fitting* job, unsigned char* rgb, const vx_port
 /* A frame that the compiled code takes as it is needs only its rows copied. */
 static int copied(const vx_canvas* canvas, const vx_model_frame* frame, const int region[4], unsigned char* result) {
   const size_t bytes = (size_t)frame->width * (size_t)bytes_of(frame->pixels);
-  const int whole[4] = {0, 0, canvas->width, canvas->height}, is_alike = !canvas->values && canvas->pixels == frame->pixels;
+  const int whole[4] = {0, 0, canvas->width, canvas->height}, is_alike = !canvas->values && !canvas->reals && !canvas->is_planar && canvas->pixels == frame->pixels;
   if (!is_alike || frame->width != whole[2] || frame->height != whole[3] || memcmp(region, whole, sizeof whole)) return 0;
   for (int c = 0; c <= (frame->pixels == VX_MODEL_NV12); ++c) {
     const vx_plane from = plane_of(frame, c);
@@ -212,12 +219,14 @@ int vx_fit(const vx_canvas* canvas, const vx_port* port, const vx_model_frame* f
   if (copied(canvas, frame, region, result)) return 0;
   fitting job = {.canvas = canvas, .frame = frame, .axes = placed->axes};
   const int is_grey = canvas->pixels == VX_MODEL_GRAY;
-  for (int level = 0; level < LEVELS; ++level) job.same[level] = (unsigned char)level;
-  for (int c = 0; c < (is_grey ? 1 : 3); ++c) {
-    job.tables[c] = canvas->values ? (const unsigned char*)canvas->values + c * LEVELS * canvas->value_bytes : job.same;
+  for (int c = 0; canvas->values && c < (is_grey ? 1 : 3); ++c) {
+    job.tables[c] = (const unsigned char*)canvas->values + c * LEVELS * canvas->value_bytes;
   }
   if (is_yuv(frame->pixels) == is_yuv(canvas->pixels) && !is_grey && canvas->value_bytes == 1 && !canvas->reals) {
     return fit_directly(&job, result);
+  }
+  if (canvas->is_planar && canvas->pixels == VX_MODEL_RGB && canvas->value_bytes == 1 && !canvas->reals) {
+    return fit_through_rgb(&job, result, port, result);
   }
   unsigned char* rgb = malloc(3 * (size_t)canvas->width * canvas->height);
   const int status = rgb ? fit_through_rgb(&job, rgb, port, result) : vx_board_out_of_memory();

@@ -29,7 +29,7 @@ typedef struct {
   int spacing[2];
 } vx_plane;
 
-/* A plane that is written, with what each level becomes. */
+/* A plane that is written, with what each level becomes, or NULL to keep them. */
 typedef struct {
   vx_plane plane;
   const unsigned char* table;

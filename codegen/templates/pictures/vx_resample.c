@@ -1,10 +1,11 @@
 /* Resizing the planes of an image, in whole numbers. */
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "vx_fit.h"
 
-enum { WHOLE = 256, SMOOTH_BITS = 22 };
+enum { WHOLE = 256, LONGEST_WORD = 4, SMOOTH_BITS = 22 };
 
 vx_range vx_covered(vx_span span, int spacing) {
   const vx_range inside = vx_inside(span);
@@ -13,66 +14,110 @@ vx_range vx_covered(vx_span span, int spacing) {
                     (int)vx_clipped(ceil(vx_to_canvas(span, inside.end) / spacing - 0.5), 0, count)};
 }
 
-/* The two samples that one is mixed from, and the second's weight. */
-typedef struct {
-  int first, second, weight;
-} tap;
-
-static tap tap_at(vx_span span, int at, int read, int written) {
+/* Where a covered sample lies among those that are read, in 256ths. It never lies past the last one. */
+static int place_of(vx_span span, int at, int read, int written) {
   const vx_range inside = vx_inside(span);
-  const int first = inside.first / read, last = (inside.end - 1) / read;
   const double centre = vx_to_picture(span, (at + 0.5) * written) / read - 0.5;
-  const int place = (int)vx_clipped(floor(centre * WHOLE + 0.5), first * WHOLE, last * WHOLE);
-  return (tap){place / WHOLE, place / WHOLE < last ? place / WHOLE + 1 : last, place % WHOLE};
+  return (int)vx_clipped(floor(centre * WHOLE + 0.5), inside.first / read * WHOLE, (inside.end - 1) / read * WHOLE);
 }
 
-/* Rows are mixed first and whole, with all the colours that they hold, because vectors can do that. */
-static void mix_rows(const vx_plane* from, vx_span across, tap rows, uint16_t* restrict mixed) {
-  const unsigned char* upper = from->rows + (size_t)rows.first * from->stride;
-  const unsigned char* lower = from->rows + (size_t)rows.second * from->stride;
-  const uint16_t second = (uint16_t)rows.weight, first = (uint16_t)(WHOLE - rows.weight);
+static unsigned char mix(unsigned char first, unsigned char second, uint16_t weight) {
+  return (unsigned char)((uint16_t)(first * (uint16_t)(WHOLE - weight) + second * weight + WHOLE / 2) / WHOLE);
+}
+
+/* Rows are mixed first and whole, with all the colours that they hold. */
+static void mix_rows(const vx_plane* from, vx_span across, int place, unsigned char* restrict mixed) {
+  const uint16_t weight = (uint16_t)(place % WHOLE);
+  const unsigned char* upper = from->rows + (size_t)(place / WHOLE) * from->stride;
   const vx_range inside = vx_inside(across);
   const int pair_end = (inside.end + 1) / 2 * 2, bytes = from->step / from->spacing[0];
-  const int end = (pair_end < across.picture ? pair_end : across.picture) * bytes;
-  for (int i = inside.first / 2 * 2 * bytes; i < end; ++i) mixed[i] = (uint16_t)(upper[i] * first + lower[i] * second);
+  const size_t first = (size_t)(inside.first / 2 * 2 * bytes), down = from->stride;
+  const size_t end = (size_t)((pair_end < across.picture ? pair_end : across.picture) * bytes);
+  if (!weight) memcpy(mixed + first, upper + first, end - first);
+  for (size_t i = first; weight && i < end; ++i) mixed[i] = mix(upper[i], upper[i + down], weight);
 }
 
-static void mix_columns(const uint16_t* mixed, const tap* taps, vx_range columns, const vx_target* to, int row) {
-  unsigned char* restrict result = to->plane.rows + (size_t)row * to->plane.stride + to->plane.offset;
-  const unsigned char* table = to->table;
-  const ptrdiff_t step = to->plane.step;
-  for (ptrdiff_t x = columns.first; x < columns.end; ++x) {
-    const int first = mixed[taps[x].first], change = mixed[taps[x].second] - first;
-    result[x * step] = table[(first * WHOLE + change * taps[x].weight + WHOLE * WHOLE / 2) >> 16];
+/* Colours that lie in the same rows with the same spacing. A word of 1, 2 or 4 bytes holds one sample of them all. */
+typedef struct {
+  const vx_plane* from;
+  const vx_target* to;
+  size_t colours, first, count; /* The last two are of the covered columns. */
+  uint32_t* places;             /* For each of those, where its first word lies in a row. */
+  uint16_t* weights;            /* For each byte of their words. */
+  unsigned char *row, *left, *right;
+} group;
+
+/* Only the first loop picks single words. Vectors can do the others, once `word` is a constant. */
+static inline __attribute__((always_inline)) void mix_columns(const group* own, int y, size_t word) {
+  const unsigned char *row = own->row, *next = row + own->from->step;
+  unsigned char *restrict left = own->left, *restrict right = own->right;
+  const uint32_t* places = own->places;
+  const uint16_t* weights = own->weights;
+  const size_t count = own->count;
+  for (size_t x = 0; x < count; ++x) {
+    const size_t place = places[x];
+    memcpy(left + x * word, row + place, word);
+    memcpy(right + x * word, next + place, word);
+  }
+  for (size_t i = 0; i < count * word; ++i) left[i] = mix(left[i], right[i], weights[i]);
+  for (size_t c = 0; c < own->colours; ++c) {
+    const vx_plane* to = &own->to[c].plane;
+    const size_t step = (size_t)to->step;
+    const unsigned char *levels = left + own->from[c].offset, *table = own->to[c].table;
+    unsigned char* restrict result = to->rows + (size_t)y * to->stride + to->offset + own->first * step;
+    if (table) {
+      for (size_t x = 0; x < count; ++x) result[x * step] = table[levels[x * word]];
+    } else if (step == 1) {
+      for (size_t x = 0; x < count; ++x) result[x] = levels[x * word];
+    } else {
+      for (size_t x = 0; x < count; ++x) result[x * step] = levels[x * word];
+    }
+  }
+}
+
+static void resample_group(group* own, const vx_span axes[2]) {
+  const int *read = own->from->spacing, *written = own->to->plane.spacing, step = own->from->step;
+  const vx_range columns = vx_covered(axes[0], written[0]), rows = vx_covered(axes[1], written[1]);
+  const size_t word = step > 2 ? LONGEST_WORD : (size_t)step;
+  own->first = (size_t)columns.first;
+  own->count = (size_t)(columns.end - columns.first);
+  for (size_t x = 0; x < own->count; ++x) {
+    const int place = place_of(axes[0], columns.first + (int)x, read[0], written[0]);
+    own->places[x] = (uint32_t)(place / WHOLE * step);
+    for (size_t i = 0; i < word; ++i) own->weights[x * word + i] = (uint16_t)(place % WHOLE);
+  }
+  for (int y = rows.first; y < rows.end; ++y) {
+    mix_rows(own->from, axes[0], place_of(axes[1], y, read[1], written[1]), own->row);
+    if (word == 1) mix_columns(own, y, 1);
+    if (word == 2) mix_columns(own, y, 2);
+    if (word == LONGEST_WORD) mix_columns(own, y, LONGEST_WORD);
   }
 }
 
 int vx_resample(const vx_plane from[3], const vx_span axes[2], const vx_target to[3]) {
+  const int is_yuv = from[1].spacing[0] > 1;
   const size_t width = (size_t)axes[0].canvas;
-  tap* taps = malloc(3 * width * sizeof *taps);
-  uint16_t* mixed = malloc(3 * (size_t)axes[0].picture * sizeof *mixed);
-  vx_range columns[3], rows[3];
-  const int failed = (!taps || !mixed) && vx_board_out_of_memory();
-  for (int c = 0; c < 3 && !failed; ++c) {
-    columns[c] = vx_covered(axes[0], to[c].plane.spacing[0]);
-    rows[c] = vx_covered(axes[1], to[c].plane.spacing[1]);
-    for (int x = columns[c].first; x < columns[c].end; ++x) {
-      const tap found = tap_at(axes[0], x, from[c].spacing[0], to[c].plane.spacing[0]);
-      taps[c * width + x] =
-          (tap){from[c].offset + found.first * from[c].step, from[c].offset + found.second * from[c].step, found.weight};
-    }
-  }
-  for (int y = 0; y < axes[1].canvas && !failed; ++y) {
-    for (int c = 0; c < 3; ++c) {
-      const int down = to[c].plane.spacing[1], row = y / down;
-      if (y % down || row < rows[c].first || row >= rows[c].end) continue;
-      const int is_mixed = c && from[c].rows == from[c - 1].rows && down == to[c - 1].plane.spacing[1];
-      if (!is_mixed) mix_rows(&from[c], axes[0], tap_at(axes[1], row, from[c].spacing[1], down), mixed);
-      mix_columns(mixed, taps + c * width, columns[c], &to[c], row);
-    }
-  }
-  free(taps);
-  free(mixed);
+  group own = {
+      .from = from,
+      .to = to,
+      .colours = is_yuv ? 1 : 3,
+      .places = malloc(width * sizeof(uint32_t)),
+      .weights = malloc(width * LONGEST_WORD * sizeof(uint16_t)),
+      .row = calloc((size_t)axes[0].picture + 2, LONGEST_WORD), /* The word after the last is read, and has no weight. */
+      .left = malloc(width * LONGEST_WORD),
+      .right = malloc(width * LONGEST_WORD),
+  };
+  const int failed = !(own.places && own.weights && own.row && own.left && own.right) && vx_board_out_of_memory();
+  if (!failed) resample_group(&own, axes);
+  own.from = from + 1;
+  own.to = to + 1;
+  own.colours = 2;
+  if (!failed && is_yuv) resample_group(&own, axes);
+  free(own.places);
+  free(own.weights);
+  free(own.row);
+  free(own.left);
+  free(own.right);
   return failed;
 }
 
@@ -133,7 +178,8 @@ int vx_resample_smoothly(const vx_plane from[3], const vx_span axes[2], const vx
     for (int y = down.covered.first; y < down.covered.end; ++y) {
       unsigned char* line = written->rows + y * written->stride + written->offset + across.covered.first * written->step;
       for (int x = 0; x < count; ++x) {
-        line[x * written->step] = to[c].table[filtered(&down, y - down.covered.first, narrow + x, width)];
+        const int level = filtered(&down, y - down.covered.first, narrow + x, width);
+        line[x * written->step] = to[c].table ? to[c].table[level] : (unsigned char)level;
       }
     }
   }

@@ -23,7 +23,6 @@ TO_YUV = (
     np.array([LUMA * 219, ([0, 0, 1] - LUMA) * 112 / (1 - LUMA[2]), ([1, 0, 0] - LUMA) * 112 / (1 - LUMA[0])]) / 255
 )
 FROM_YUV, YUV_OF_BLACK = np.linalg.inv(TO_YUV), np.array([16, 128, 128], np.int32)
-_FRACTION_BITS = 16
 _PIXEL_BYTES = {"rgb": 3, "bgr": 3, "gray": 1, "nv12": 1, "yuyv": 2}
 
 
@@ -96,10 +95,10 @@ def planes_of(camera: str, packed: Array) -> list[Array]:
     return [packed[0, ..., at] for at in {"rgb": (0, 1, 2), "bgr": (2, 1, 0), "gray": (0, 0, 0)}[camera]]
 
 
-def _mixed(sums: Array, matrix: Array, count: int = 1) -> Array:
+def _mixed(sums: Array, matrix: Array, count: int = 1, fraction_bits: int = 16) -> Array:
     """Each of `sums` is that of `count` pixels."""
-    unit = count << _FRACTION_BITS
-    weights = np.rint(matrix.T * (1 << _FRACTION_BITS)).astype(np.int32)
+    unit = count << fraction_bits
+    weights = np.rint(matrix.T * (1 << fraction_bits)).astype(np.int32)
     return np.asarray((sums.astype(np.int32) @ weights + unit // 2) // unit)
 
 
@@ -112,7 +111,7 @@ def recoloured(pixels: Array, given: str, wanted: str) -> Array:
 
 
 def from_yuv(yuv: Array) -> Array:
-    return _bytes(_mixed(yuv - YUV_OF_BLACK, FROM_YUV))
+    return _bytes(_mixed(yuv - YUV_OF_BLACK, FROM_YUV, fraction_bits=13))
 
 
 def to_frame(camera: str, rgb: Array) -> Array:

@@ -91,11 +91,15 @@ def placement(fit: str, picture: Size, canvas: Size, region: Sequence[float] | N
     return span(0, left), span(1, top)
 
 
+def _mixed(first: Array, second: Array, weight: Array) -> Array:
+    return np.asarray((first * (_WHOLE - weight) + second * weight + _WHOLE // 2) // _WHOLE)
+
+
 def _resampled(plane: Array, placed: Placement, read: Size, written: Size) -> Array:
     """Bilinear, from the four nearest samples, as OpenCV's usual resize."""
     (left, right, across), (upper, lower, down) = map(Span.taps, placed, read, written)
-    rows = plane[upper] * (_WHOLE - down[:, None]) + plane[lower] * down[:, None]
-    return np.asarray((rows[:, left] * (_WHOLE - across) + rows[:, right] * across + _WHOLE**2 // 2) // _WHOLE**2)
+    rows = _mixed(plane[upper], plane[lower], down[:, None])
+    return _mixed(rows[:, left], rows[:, right], across)
 
 
 def _spacings(camera: str) -> list[Size]:

@@ -22,6 +22,7 @@ _DECODING = (
     *(f"decode_{kind}" for kind in ("boxes", "landmarks", "classes", "text", "class_map")),
 )
 _LONGEST_IN_BRACES = 2
+_LEVELS = np.arange(256, dtype=np.uint8)
 
 
 class Part(NamedTuple):
@@ -54,10 +55,10 @@ def _initializer(value: Any, indent: str = "") -> str:
 def canvas_of(package: Package) -> dict[str, Any]:
     photos = package.preprocessing
     (port,) = (port for port in package.all_inputs if port.name == photos.port.name)
-    table, reals = np.zeros(0, np.uint8), np.zeros(0, np.float32)
+    table, reals = _LEVELS, np.zeros(0, np.float32)
     if photos.camera is None:
         # A row for each of R, G and B.
-        levels = photos.values_of(np.arange(256, dtype=np.uint8)[:, None].repeat(3, 1)).T
+        levels = photos.values_of(_LEVELS[:, None].repeat(3, 1)).T
         levels = np.ascontiguousarray(levels[::-1] if photos.channel_order == "bgr" else levels)
         table, (low, high) = port.to_stored(levels), package.input_limits.get(port.name, (-np.inf, np.inf))
         reals = levels.astype(np.float32) if levels.min() < low or levels.max() > high else reals
@@ -69,7 +70,7 @@ def canvas_of(package: Package) -> dict[str, Any]:
         "fit": photos.fit,
         "pad_value": photos.pad_value,
         "value_bytes": table.itemsize,
-        "table": list(table.tobytes()),
+        "table": [] if table.dtype == np.uint8 and (table == _LEVELS).all() else list(table.tobytes()),
         "reals": [*map(real_literal, reals.ravel().tolist())],
         "frame_size": photos.camera_size or photos.size,
         "model_size": photos.size,
