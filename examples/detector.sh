@@ -8,5 +8,5 @@ calibration=$2 test=$3
 shift 3
 
 vxc compile "$model" --target imx8mp --calibration "$calibration" -o detector.tar "$@"
-vxc run detector.tar -i "$test" -o outputs.npz
+vxc run detector.tar -i "$test" --draw found
 vxc verify "$model" detector.tar -i "$test" --draw drawn --html report.html

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 import tvm_vx
-from tvm_vx.cli.values import frame_size
 from scripts.common.reporting import print_header, print_row
+from tvm_vx.cli.values import frame_size
 from tvm_vx.export.projects import pictures
 from tvm_vx.export.projects.sources import completed, encoding, shipped
 from tvm_vx.formats import Array

@@ -238,6 +238,11 @@ def _gated_flat_image(net: Net) -> str:
     return str(net.Mul(net.Reshape(image, [96, 6]), net.input(96, 6)))
 
 
+def _joined_directions(net: Net) -> Any:
+    parts = (net.Reshape(net.Transpose(net.input(2, 33, 4), perm=[1, 0, 2]), [1, 33, 8]) for _ in range(2))
+    return net.Tanh(net.Concat(*parts, axis=2))
+
+
 def _stacked_caches(net: Net) -> Any:
     """Two layers each add a row to their cache and read it, and the caches leave as one tensor."""
     x, caches = net.input(3, 1, 64), []
@@ -371,6 +376,7 @@ CASES: dict[str, list[Case]] = {
     "two-tap-row": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 2)))],
     "one-axis-dilation": [ModelCase(lambda net: _uint8_to_int16(net, (256,), (7,), dilations=[12], pads=[36, 36]))],
     "reshaped-concat-part": [ModelCase(_stacked_caches, "fp16")],
+    "joined-transposes": [ModelCase(_joined_directions, "fp16")],
     "extreme-rescale": [ModelCase(_sum_of_dead_branches)],
     "reshaped-fused-product": [ModelCase(_gated_flat_image), ModelCase(_gated_flat_image, "int16")],
     "widening-relu": [ModelCase(_widened_and_rectified, "fp32")],

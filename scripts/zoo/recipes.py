@@ -1,5 +1,6 @@
 """A recipe: a TOML file that says where a model comes from, what it is for, and how to compile it."""
 
+import shlex
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,9 @@ FOLDER = Path(__file__).resolve().parents[2] / "examples" / "zoo"
 class Recipe:
     name: str
     title: str
+    group: str
     task: str
+    """As `--task` takes it."""
     licence: str
     samples: str
     """One of `samples.KINDS`."""
@@ -26,6 +29,12 @@ class Recipe:
     calibrate: bool = False
     flags: str = ""
     verify_flags: str = ""
+    names: str | None = None
+    """Where the file for `--names` is published."""
+
+    def compile_flags(self, sources: Sources) -> list[str]:
+        names = ["--names", str(sources.get(self.names).absolute())] if self.names else []
+        return ["--task", self.task, *shlex.split(self.flags), *names]
 
     def model(self, sources: Sources) -> Path:
         if not self.made_by:

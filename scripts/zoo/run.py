@@ -21,7 +21,7 @@ from scripts.zoo import recipes, samples
 from scripts.zoo.recipes import Recipe
 from scripts.zoo.sources import Sources, Unavailable
 
-TASKS = ("detection", "segmentation", "pose", "faces", "OCR", "classification", "voice activity", "keywords", "noise")
+GROUPS = ("detection", "segmentation", "pose", "faces", "OCR", "classification", "voice activity", "keywords", "noise")
 _PATIENCE_SECONDS = 12.0
 _MARKS = {"passed": "", "same NBG": "¹", "untested": "²"}
 
@@ -32,7 +32,7 @@ def _job(recipe: Recipe, sources: Sources, arguments: argparse.Namespace) -> Job
         recipe.name,
         recipe.model(sources).absolute(),
         arguments.target,
-        shlex.split(recipe.flags),
+        recipe.compile_flags(sources),
         calibration if recipe.calibrate else None,
         test,
         shlex.split(recipe.verify_flags),
@@ -41,14 +41,18 @@ def _job(recipe: Recipe, sources: Sources, arguments: argparse.Namespace) -> Job
     )
 
 
+def _score(score: dict[str, Any]) -> str:
+    is_low = score["source_score"] is not None and score["score"] < score["floor"]
+    return f"{score['metric']} {score['score']:.3f}" + (f" (source: {score['source_score']:.3f})" if is_low else "")
+
+
 def _accuracy(verification: dict[str, Any]) -> str:
     if not verification:
         return ""
     verdict = "" if verification["passed"] else "FAIL: "
-    if (task := verification["task"])["name"] != "values":
-        own = (verification["detections"] or verification["scores"][0])["source_score"]
-        beside = "" if own is None or task["score"] >= task["floor"] else f" (source: {own:.3f})"
-        return f"{verdict}{task['metric']} {task['score']:.3f}{beside}"
+    if (task := verification["task"])["name"] not in ("values", "sound"):
+        scores = [*([task | found] if (found := verification["detections"]) else []), *verification["scores"]]
+        return verdict + ", ".join(map(_score, scores))
     parts = (part for output in verification["outputs"] for part in output["parts"])
     worst = min(parts, key=lambda part: part["sqnr_db"])
     own = "" if worst["source_db"] is None or worst["sqnr_db"] >= 20 else f" (source: {worst['source_db']:.1f})"
@@ -56,12 +60,12 @@ def _accuracy(verification: dict[str, Any]) -> str:
 
 
 def _print_table(rows: list[tuple[Recipe, Outcome]]) -> None:
-    print_header(["Model", "Task", "Million MACs", "Verify", "Estimated ms", "On the CPU", "Self-tests"])
-    for recipe, outcome in sorted(rows, key=lambda row: TASKS.index(row[0].task)):
+    print_header(["Model", "Task", "Million MACs", "Score", "Estimated ms", "On the CPU", "Self-tests"])
+    for recipe, outcome in sorted(rows, key=lambda row: GROUPS.index(row[0].group)):
         report, passed = outcome.inspection, [f"{kind}{_MARKS[how]}" for kind, how in outcome.formats.items()]
         print_row(
             f"[{recipe.title}](../examples/zoo/{recipe.name}.toml)",
-            recipe.task,
+            f"`{recipe.task}`",
             report["macs"] / 1e6 if report else None,
             _accuracy(outcome.verification),
             f"{report['latency_ms']['likely']:.3g}" if report else None,

@@ -32,7 +32,7 @@ from tvm_vx.quantization.evaluation.evaluator import is_worth_a_fork
 from tvm_vx.runtime.inputs.photos import files_in
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
-from tvm_vx.stages import Imported, Planned
+from tvm_vx.stages import Imported, Lowered, Planned
 from tvm_vx.target import Target, parse_target
 from tvm_vx.tuning.candidates import Tuned, tuned
 from tvm_vx.tuning.records import Records
@@ -82,6 +82,13 @@ def _task(finder: TaskFinder, planned: Planned, given: Options, notes: Notes) ->
     if taken := what_was_taken(given, imported.options, imported.source, task.name if task else None):
         log.info("Taken from the model's metadata: %s.", ", ".join(taken))
     return task
+
+
+def _explain_fitting(lowered: Lowered, output_format: str) -> None:
+    if (photos := lowered.preprocessing) and photos.camera_size and lowered.npu_graphs:
+        place = "the NPU" if photos.fits_on_the_npu else "the host"
+        why = "this format has no host" if output_format in outputs.NPU_ONLY else "the estimate is lower there"
+        log.info("Frames of %dx%d are fitted to the model on %s, because %s.", *photos.camera_size, place, why)
 
 
 @np.errstate(all="ignore")
@@ -138,6 +145,7 @@ def compile(
             f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
         )
 
+    _explain_fitting(taken.lowered, output_format)
     findings = Findings(notes.all, accuracy, schedules, taken.schedules, task)
     package = request.fulfil(package_of(taken.lowered, findings), taken, destinations)
     for kind, path in dump_paths.items():

@@ -62,7 +62,7 @@ def test_compile_run_verify_inspect(vxc, tmp_path):
     assert vxc("verify", DIGITS_MODEL, "d.tar", "-i", DIGITS_TEST, "--min-sqnr", 90)[0] == 1
     report = json.loads(vxc("inspect", "d.tar", "--json")[1])
     assert (report["format_version"], report["target"], report["npu_regions"], report["fallbacks"]) == (
-        3,
+        4,
         "imx8mp",
         1,
         [],
@@ -189,7 +189,7 @@ def repacked(source, path, changes):
     ("changes", "expected"),
     [
         ({"regions/vx_region_0.weights": lambda old: b"\1" + old[:-1]}, "vx_region_0.weights"),
-        ({"manifest.json": lambda old: old.replace(b'"format_version": 3', b'"format_version": 4')}, "Upgrade tvm-vx"),
+        ({"manifest.json": lambda old: old.replace(b'"format_version": 4', b'"format_version": 5')}, "Upgrade tvm-vx"),
         ({"../escape": lambda _: b"x"}, "'../escape'"),
         ({"/absolute": lambda _: b"x"}, "'/absolute'"),
     ],

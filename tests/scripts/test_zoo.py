@@ -7,18 +7,20 @@ import pytest
 
 from scripts.common import whole_way
 from scripts.zoo import recipes, samples
-from scripts.zoo.run import TASKS
+from scripts.zoo.run import GROUPS
 from scripts.zoo.sources import Sources, Unavailable
 from tests.support import DIGITS
 from tvm_vx.cli.arguments import parser
+from tvm_vx.options import TASKS
 
 
 def test_each_recipe_has_flags_that_compile_takes():
     known = recipes.read_all().values()
     assert len(known) >= 20
-    assert {recipe.task for recipe in known} == set(TASKS)
+    assert {recipe.group for recipe in known} == set(GROUPS)
     for recipe in known:
         parser().parse_args(["compile", "model", "--target", "imx8mp", *shlex.split(recipe.flags)])
+        assert recipe.task in TASKS
         assert recipe.samples in samples.KINDS
         assert recipe.sha256 or recipe.made_by
 

@@ -59,6 +59,14 @@ class _Neighbours:
         is_reshaped = self._source(x, "Reshape") is not x
         return call.call == "Concat" and is_reshaped and x.dtype in REAL_DTYPES and self._has_scattered_parts(x)
 
+    def joins_reshaped_transposes(self, call: Operation, at: int) -> bool:
+        """Whether all that the call joins is transposed, some of it before a reshape, and this is the smallest part."""
+        if call.call != "Concat" or at != np.argmin([part.size for part in call.inputs]):
+            return False
+        sources = [self._source(part, "Reshape") for part in call.inputs]
+        are_transposed = all(each in self._makers and self._makers[each].call == "Transpose" for each in sources)
+        return are_transposed and any(each is not part for each, part in zip(sources, call.inputs))
+
     def meets_a_summand(self, call: Operation, at: int) -> bool:
         """Whether this operand is a concat, and the other goes into a sum, of which the driver makes a concat too."""
         if len(call.inputs) != 2 or call.call == "Concat":
@@ -155,6 +163,7 @@ def _needs_a_copy(neighbours: _Neighbours, call: Operation, at: int, chip: Chip)
         or (chip.has_fault("reshaped-fused-product") and neighbours.would_fuse_across_a_reshape(call, at))
         or (chip.has_fault("concat-meets-summand") and neighbours.meets_a_summand(call, at))
         or (chip.has_fault("reshaped-concat-part") and neighbours.is_a_reshaped_concat_part(call, at))
+        or (chip.has_fault("joined-transposes") and neighbours.joins_reshaped_transposes(call, at))
         or (chip.has_fault("widening-relu") and widens and call.call == "Relu")
         or (chip.has_fault("narrowing-fused-sum") and narrows and call.call in _SUMS)
         or (chip.has_fault("swapped-fused-difference") and neighbours.would_swap_operands(call, at))

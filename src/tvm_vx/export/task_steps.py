@@ -94,6 +94,10 @@ class TaskFinder:
         if wanted.task in ("auto", *OF_OBJECTS) and wanted.detections != "none":
             if listed := listed_objects(source.graph, source.outputs, self._probed, wanted, source.model_format):
                 return listed
+            if postprocessing(source.graph):
+                if wanted.task != "auto":
+                    self.doubt = "The model lists its objects in an unknown form, so the package gives only tensors."
+                return None
             head = recognise(wanted.detections, samples, wanted.size, wanted.known)
             if isinstance(head, Candidates):
                 return self._of_head(head, wanted)
@@ -113,11 +117,7 @@ class TaskFinder:
             if (options.task, options.detections, options.anchors) == ("auto", "auto", None):
                 return None
             raise
-        if (
-            found is None
-            and options.task in ("mask", *OF_OBJECTS)
-            and not (self.doubt or postprocessing(self._source.graph))
-        ):
+        if found is None and options.task in ("mask", *OF_OBJECTS) and not self.doubt:
             raise unsuited(name, self._visible)
         return found
 

@@ -144,6 +144,7 @@ def inspect_package(package: Package, sort: str = "model") -> Report:
     return Report(
         {
             **{key: as_json(getattr(manifest, key)) for key in _COPIED},
+            "task": manifest.task and manifest.task.name,
             "inputs": [port.to_json() for port in package.inputs],
             "outputs": [port.to_json() for port in package.outputs],
             "builds": as_json(manifest.builds),

@@ -53,6 +53,7 @@ def test_a_rule_is_followed_wherever_its_fault_was_seen():
     [
         ("strided-slice", "a733", Finding.PRESENT),
         ("strided-slice", "imx8mp", Finding.ABSENT),
+        ("joined-transposes", "a733", Finding.PRESENT),
         ("fp16-subnormals", "imx8mp", Finding.PRESENT),
     ],
 )
