@@ -20,7 +20,7 @@ from tests.support import DIGITS, ROOT, stateful_net
 from tests.support.detector import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
-PAGES += ["deployment", "tuning", "tasks"]
+PAGES += ["deployment", "tuning", "tasks", "results", "pictures-in-c"]
 RELEASED = json.loads((ROOT / "tests" / "fixtures" / "released-manual.json").read_text())
 """What the manual of version 0.1.0 shows. Never write it anew."""
 NUMBER = r"(?<![\w.])\d[\d,]*(?:\.\d+)?"
@@ -73,6 +73,10 @@ def folder(tmp_path, digits_package):
     detector.save(blob_detector(detector, gain=24 / 255), tmp_path / "yolox_nano.onnx")
     for name in ("calibration", "test"):
         write_blob_photos(tmp_path / "photos" / name, detector.random)
+    described = (other := Net()).model(blob_detector(other))
+    onnx.helper.set_model_props(described, {"author": "Ultralytics", "task": "detect"})
+    onnx.save(described, tmp_path / "yolov8n.onnx")
+    shutil.copy(tmp_path / "photos" / "test" / "0.png", tmp_path / "coffee.png")
     outputs, state = stateful_net(denoiser)
     model, renamed = denoiser.model(outputs), {next(iter(state)): "tf_op_layer_stack_2", "h": "input_3"}
     for names in (each for node in model.graph.node for each in (node.input, node.output)):
@@ -90,7 +94,9 @@ def folder(tmp_path, digits_package):
 @pytest.mark.parametrize("name", ["../README", *PAGES])
 def test_the_commands_run(name, folder, vxc):
     page = ROOT / "docs" / f"{name}.md"
-    for script in blocks(page, "python"):
+    # A script that uses tvm-vx needs what the commands write, and any other writes what they read.
+    scripts = blocks(page, "python")
+    for script in (each for each in scripts if "tvm_vx.Runner" not in each):
         pytest.importorskip("torch")
         exec(script, {})
     todays = sessions(page)
@@ -100,7 +106,9 @@ def test_the_commands_run(name, folder, vxc):
     for arguments, shown in [*todays, *((each, []) for each in dropped)]:
         code, printed, said = vxc(*arguments)
         assert code == 0, (arguments, said)
-        check_printed(shown, printed, of_the_example=not re.search("yolox|dtln", " ".join(arguments)))
+        check_printed(shown, printed, of_the_example=not re.search("yolo|dtln", " ".join(arguments)))
+    for script in (each for each in scripts if "tvm_vx.Runner" in each):
+        exec(script, {})
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])

@@ -27,7 +27,7 @@ _ADAPTER = Path(__file__).with_name("viplite_adapter.c")
 _ELF_CLASS, _64_BITS = 4, 2
 _CALLS_THAT_MATTER = {
     "flush": (r"vip_flush_buffer\([^;]*?_FLUSH\)", "VIP_SUCCESS"),
-    "invalidation": (r"vip_flush_buffer\([^;]*?_INVALIDATE\)", "VIP_SUCCESS"),
+    "invalidation": (r"vip_flush_buffer\([^;?]*?_INVALIDATE\)", "VIP_SUCCESS"),
     "rebinding": (r"bind\(graph, first\) \|\| bind\(graph, second\)", "0"),
 }
 
@@ -40,11 +40,11 @@ class Model:
         x, h = net.input(1, 8, name="x"), net.input(1, 8, name="h")
         state = net.Tanh(net.MatMul(net.Concat(x, h, axis=1), net.weights(16, 8, scale=0.5)))
         self.path = net.save([net.MatMul(state, net.weights(8, 8)), state], folder / "step.onnx")
-        self.samples, self._state = {"x": net.samples(16)["x"]}, {state: "h"}
+        self.samples, self.state = {"x": net.samples(16)["x"]}, {state: "h"}
 
     def export(self, chip: str, api: str, nbg_version: str | None = None) -> tuple[Path, tvm_vx.Package]:
         project = Path(tempfile.mkdtemp(dir=self.path.parent))
-        options = {"calibration": self.samples, "state": self._state, "board_api": api, "nbg_version": nbg_version}
+        options = {"calibration": self.samples, "state": self.state, "board_api": api, "nbg_version": nbg_version}
         return project, tvm_vx.compile(self.path, chip, project, output_format="c", **options)
 
 
@@ -100,6 +100,9 @@ def adapted(model: Model, chip: str, folder: Path) -> Iterator[tuple[str, bool]]
         source.write_text(re.sub(call, instead, whole))
         is_noticed = c_projects.simulated(c_projects.build(project, stand_in), package, "--self-test").returncode == 1
         yield f"with no {name}, its self-test {'fails' if is_noticed else 'DOES NOT FAIL'}", is_noticed
+    source.write_text(whole)
+    shares = c_projects.shares_its_buffers(project, package, stand_in)
+    yield f"its own buffers give {'the same' if shares else 'ANOTHER'} result", shares
 
 
 def main() -> int:

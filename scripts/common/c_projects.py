@@ -1,6 +1,7 @@
 """Building an exported project, and running samples through its demo on the simulator."""
 
 import os
+import shutil
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +21,11 @@ def build(
     project: Path, *options: str, flags: str = STRICT, optimized: bool = True, name: str = "build", target: str = "all"
 ) -> Path:
     """The demo."""
-    settings = [f"-DCMAKE_C_FLAGS={flags}", f"-DNPU_SDK={sdk.require().root}", *[_FAST_BUILD] * (not optimized)]
+    settings = [
+        f"-DCMAKE_C_FLAGS={flags}",
+        *(f"-D{name}={sdk.require().root}" for name in ("NPU_SDK", "TIM_VX_ROOT")),
+        *[_FAST_BUILD] * (not optimized),
+    ]
     for command in (
         ["-S", project, "-B", project / name, *settings, *options],
         ["--build", project / name, "--target", target],
@@ -29,6 +34,12 @@ def build(
         if result.returncode:
             raise RuntimeError(f"{project} did not build:\n{result.stdout}{result.stderr}")
     return project / name / "main"
+
+
+def shares_its_buffers(project: Path, package: Package, *options: str) -> bool:
+    """Whether a run through the graph's own buffers gives what a plain one does. It replaces the project's demo."""
+    shutil.copy(Path(__file__).parents[1] / "boards" / "shared_buffers.c", project / "main.c")
+    return simulated(build(project, *options, optimized=False, name="sharing"), package).returncode == 0
 
 
 def simulated(main: Path, package: Package, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:

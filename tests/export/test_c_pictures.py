@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import tvm_vx
+from scripts.boards.link_for_boards import Model
 from scripts.common import c_projects
 from tests.support import heads, saved
 from tests.support.detector import blob_detector, write_blob_photos
@@ -158,6 +159,37 @@ def test_a_cameras_frames_are_fitted_on_either_side(net, vxc, tmp_path, monkeypa
         *c_projects.outputs_of(main, package, {"x": frame}, **NO_LEAK_CHECK).values(), [expected]
     )
     assert tvm_vx.verify(model, package, {"x": frame}, task="detect").detections.kept == 1
+
+
+@pytest.mark.parametrize("kind", ["c", pytest.param("cpp", marks=pytest.mark.long)])
+def test_a_model_with_state_runs_in_its_own_buffers(kind, tmp_path):
+    model, project = Model(tmp_path), tmp_path / "project"
+    package = tvm_vx.compile(
+        model.path, "imx8mp", project, output_format=kind, calibration=model.samples, state=model.state
+    )
+    assert c_projects.shares_its_buffers(project, package)
+
+
+@pytest.mark.long
+def test_a_frame_that_saturates_is_an_error(net, vxc, tmp_path):
+    Image.fromarray(net.random.integers(0, 256, (64, 64, 3), np.uint8)).save(tmp_path / "bright.ppm")
+    model = saved(net, net.Flatten(net.GlobalMaxPool(net.Conv(net.input(1, 3, 64, 64), net.weights(4, 3, 3, 3)))))
+    package, main = exported(
+        model, tmp_path, calibration=net.random.uniform(0, 0.05, (16, 1, 3, 64, 64)), std=255, task="classify"
+    )
+    result = c_projects.simulated(main, package, str(tmp_path / "bright.ppm"), **NO_LEAK_CHECK)
+    assert (result.returncode, "saturates" in result.stderr, vxc("run", "m.tar", "-i", "bright.ppm")[0]) == (1, True, 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("camera", ["nv12", "yuyv"])
+def test_a_bare_graph_fits_its_frames_itself(net, tmp_path, camera):
+    write_blob_photos(tmp_path / "photos", net.random)
+    options = {"calibration": tmp_path / "photos", "std": 255, "camera": camera, "camera_size": (160, 100)}
+    tvm_vx.compile(saved(net, blob_detector(net)), "imx8mp", tmp_path / "m.nb", output_format="nbg", **options)
+    (described,) = json.loads((tmp_path / "m.json").read_text())["inputs"]
+    assert np.prod(described["shape"]) == 160 * 100 * {"nv12": 1.5, "yuyv": 2}[camera]
+    assert tvm_vx.selftest(tmp_path / "m.nb", device="sim").passed
 
 
 TASKS = {

@@ -76,10 +76,11 @@ static int run_samples(vx_model* model, char** names, FILE** files, void** data,
 static int names_pictures(int argc, char** argv) {
   static const char* const suffixes[] = {".ppm", ".pgm", ".pnm", ".jpg", ".jpeg", ".png", ".bmp"};
   const char* suffix = strrchr(argv[1], '.');
-  int found = strncmp(argv[1], "--", 2) == 0 && argc > 2;
+  int found = 0;
+  for (int i = 1; i < argc && argc > 2; ++i) found |= strncmp(argv[i], "--", 2) == 0;
   for (size_t i = 0; suffix && i < sizeof suffixes / sizeof *suffixes; ++i) found |= strcasecmp(suffix, suffixes[i]) == 0;
 #ifdef HAS_TASK
-  found |= names_frames(argv[1]) && (names_frames(argv[argc - 1]) || (argc > 2 && strncmp(argv[2], "--", 2) == 0));
+  found |= names_frames(argv[1]) && names_frames(argv[argc - 1]);
 #endif
   return found;
 }

@@ -103,7 +103,10 @@ class TaskFinder:
                 return self._of_head(head, wanted)
         if wanted.task == "auto" and [port.shape for port in source.outputs] == [MOVENET]:
             wanted = replace(wanted, task="pose")
-        task = of_values(wanted, source.graph.outputs[: len(samples[0])], samples)
+        # A segmenter is sure of the first picture, which is nearly flat, and may see things in the other.
+        task = of_values(
+            wanted, source.graph.outputs[: len(samples[0])], samples[:1] if wanted.task == "auto" else samples
+        )
         decoder = task.decoder(samples) if task else None
         return (task.name, decoder) if task and decoder else None
 

@@ -17,6 +17,8 @@ from tvm_vx.verification.labels.scores import LabelledScore, Labels, for_every_p
 log = logging.getLogger(__name__)
 
 _HEADINGS = ("label", "labels", "class", "class id", "class name", "category", "target", "text", "y")
+# ImageNet's lists have this before each name, and its folders are called so.
+_SYNSET = re.compile(r"n[0-9]{8}\b")
 _NUMBER = re.compile(r"[0-9]{1,9}(?:[.,]0*)?")
 
 
@@ -66,8 +68,8 @@ def folder_labels(folder: Path, photos: Sequence[Path]) -> tuple[list[str], list
 
 def class_numbers(labels: Sequence[str], names: Sequence[str], where: Path, in_order: Sequence[str] = ()) -> Array:
     """`in_order` serves where the labels are neither names nor numbers. A name may list several, with commas."""
-    known = {plain(part): at for at, name in enumerate(names) for part in (*name.split(","), *name.split()[:1])}
-    known |= {plain(part): at for at, name in enumerate(names) for part in name.split(",")}
+    known = {match[0]: at for at, name in enumerate(names) if (match := _SYNSET.match(name))}
+    known |= {plain(part): at for at, name in enumerate(names) for part in _SYNSET.sub("", name).split(",")}
     known |= {plain(name): at for at, name in enumerate(names)}
     if all(plain(label) in known for label in labels):
         return np.array([known[plain(label)] for label in labels])
