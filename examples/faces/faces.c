@@ -21,7 +21,8 @@ static void look_at(vx_model_frame* frame, const float box[4]) {
 
 static void show(const vx_model_object* face, const vx_model_object* mesh) {
   const vx_model_point *right = &mesh->points[RIGHT_EYE], *left = &mesh->points[LEFT_EYE], *nose = &mesh->points[NOSE];
-  printf("face %.2f at (%.0f, %.0f, %.0f, %.0f): ", face->score, face->box[0], face->box[1], face->box[2], face->box[3]);
+  printf("face %.2f at (%.0f, %.0f, %.0f, %.0f): ", face->score, face->box[0], face->box[1], face->box[2],
+         face->box[3]);
   printf("%d points, eyes from (%.0f, %.0f) to (%.0f, %.0f), nose at (%.0f, %.0f)\n", mesh->point_count, right->x,
          right->y, left->x, left->y, nose->x, nose->y);
 }

@@ -18,6 +18,7 @@ int before(const void* data, int pixels, int width, int height, void* canvas, vx
 int after(void* output, const vx_placement* placed) {
   static vx_model_object objects[VX_MODEL_MOST_OBJECTS];
   const vx_port port = {.inside = OUTPUT};
-  vx_scene scene = {&vx_the_task, &port, &output, {placed->axes[0], placed->axes[1]}, {0.25, 0}, objects, 0, VX_MODEL_MOST_OBJECTS};
+  vx_scene scene = {&vx_the_task, &port,   &output, {placed->axes[0], placed->axes[1]},
+                    {0.25, 0},    objects, 0,       VX_MODEL_MOST_OBJECTS};
   return vx_the_task.decode(&scene, vx_the_task.decoder) ? -1 : scene.count;
 }

@@ -76,7 +76,7 @@ def _planned(records: Records, imported: Imported) -> tuple[Tuned, list[Sample]]
 
 
 def _task(finder: TaskFinder, planned: Planned, given: Options, notes: Notes) -> StoredTask | None:
-    task, imported = finder.checked(finder.task(planned.plan.task)), planned.imported
+    task, imported = finder.checked(finder.task(planned.plan)), planned.imported
     if finder.doubt:
         notes.add(finder.doubt)
     if taken := what_was_taken(given, imported.options, imported.source, task.name if task else None):

@@ -92,6 +92,8 @@ RAW_SSD_ANCHORS = np.tile([8 / 32, 16 / 64, 8 / 32, 16 / 64], 128).tolist()
 DETECTORS = {
     "yolov8": [stock_v8()],
     "yolov8 from 0 to 1": [stock_v8(unit=np.array(SIZE * 2))],
+    "yolov8, transposed": [_table(CELLS, [30, 20, 5, 5, 1e-4, 1e-4, 1e-4], [*CENTRED, 0, 0, SCORE])[None]],
+    "yolox, decoded": [_table(CELLS, [30, 20, 5, 5, 1e-4, 0.2, 0, 0], [*CENTRED, 1, 0, 0, SCORE])[None]],
     "yolov10 before its ranking": [_table(CELLS, [5, 5, 9, 9, 0, 0, 0], [*BOX, 0, 0, SCORE]).T[None]],
     "yolov5": [_table(3 * CELLS, [30, 20, 5, 5, 0, 0, 0, 0], [*CENTRED, 1, 0, 0, SCORE])[None]],
     "yolox": [_table(CELLS, [-0.1, 0.5, 0, 0, 0, 0, 0, 0], [0.5, 0.5, np.log(2), np.log(2), 1, 0, 0, SCORE])[None]],

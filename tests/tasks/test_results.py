@@ -13,6 +13,7 @@ from scripts.common.tflite_graphs import Flat
 from tests.support import heads, saved, saved_flat
 from tests.support.detector import blob_detector
 from tests.support.heads import BOX, SCORE, SIZE, giving
+from tvm_vx.tasks.detect.heads import recognise
 
 PIXELS = np.zeros((*SIZE[::-1], 3), np.uint8)
 NAMES = ["cat", "dog", 'a "bus"']
@@ -36,6 +37,13 @@ def test_a_head_gives_its_object(compiled, kind):
 def test_a_pose_has_its_key_points(compiled, kind):
     (found,) = tvm_vx.find(compiled(heads.POSES[kind]), PIXELS)
     np.testing.assert_allclose(found.keypoints, heads.POINTS, 1e-4)
+
+
+def test_key_points_may_have_another_unit_than_their_boxes():
+    table = np.tile(np.float32([0.5, 0.3, 0.1, 0.1, 0, 9, 9, 0.5]), (84, 1))
+    table[10, 4:] = 0.9, 16, 8, 0.7
+    head = recognise("auto", [outputs := [table.T[None]]], (64, 64))
+    np.testing.assert_allclose(head.key_points(outputs, np.array([10])), [[[16, 8, 0.7]]], 1e-5)
 
 
 @pytest.mark.parametrize("kind", heads.SEGMENTERS)

@@ -43,7 +43,8 @@ static double box_value(const vx_scene* scene, const located* at, int side) {
 static void corners_of(const vx_scene* scene, const vx_boxes* how, const located* at, double corners[4]) {
   for (int axis = 0; axis < 2; ++axis) {
     const double place = at->anchor[axis], step = at->anchor[2 + axis], size = at->anchor[4 + axis];
-    double first = box_value(scene, at, axis != how->y_first), second = box_value(scene, at, 2 + (axis != how->y_first));
+    double first = box_value(scene, at, axis != how->y_first),
+           second = box_value(scene, at, 2 + (axis != how->y_first));
     if (how->coding == VX_SQUARED) {
       first = 2 * (how->has_logits ? vx_sigmoid(first) : first) - 0.5;
       second = 2 * (how->has_logits ? vx_sigmoid(second) : second);
@@ -96,7 +97,8 @@ static int collect(const vx_scene* scene, const vx_boxes* how, int rows, unsigne
       const int column = vx_best_column(scene, &level->scores, row);
       const double any = has_objectness ? score_of(scene, how, &level->objectness, row, 0) : 1;
       const double score = any * score_of(scene, how, &level->scores, row, column);
-      const int listed = how->classes.columns ? (int)vx_clipped(vx_real(scene, &how->classes, row, 0), -1e9, 1e9) : column;
+      const int listed =
+          how->classes.columns ? (int)vx_clipped(vx_real(scene, &how->classes, row, 0), -1e9, 1e9) : column;
       if (score >= least) found[count++] = (vx_candidate){score, first + row, listed + how->first_class};
     }
   }
@@ -111,13 +113,16 @@ typedef struct {
 static double weighted_sum(const vx_scene* scene, const void* context, int cell) {
   const weighted* sum = context;
   double total = 0;
-  for (int i = 0; i < sum->prototypes->columns; ++i) total += vx_real(scene, sum->prototypes, cell, i) * sum->weights[i];
+  for (int i = 0; i < sum->prototypes->columns; ++i)
+    total += vx_real(scene, sum->prototypes, cell, i) * sum->weights[i];
   return total;
 }
 
-static int set_mask(const vx_scene* scene, const vx_boxes* how, const located* at, vx_model_object* object, const double box[4]) {
+static int set_mask(const vx_scene* scene, const vx_boxes* how, const located* at, vx_model_object* object,
+                    const double box[4]) {
   const weighted sum = {&how->prototypes, malloc((size_t)how->prototypes.columns * sizeof(double))};
-  const vx_mask_source source = {weighted_sum, &sum, {how->prototype_width, how->prototypes.rows / how->prototype_width}};
+  const vx_mask_source source = {
+      weighted_sum, &sum, {how->prototype_width, how->prototypes.rows / how->prototype_width}};
   if (!sum.weights) return vx_board_out_of_memory();
   for (int i = 0; i < how->prototypes.columns; ++i) sum.weights[i] = vx_real(scene, &at->level->extras, at->row, i);
   const int failed = vx_set_mask(scene, object, &source, box);
@@ -125,7 +130,8 @@ static int set_mask(const vx_scene* scene, const vx_boxes* how, const located* a
   return failed;
 }
 
-static int add(vx_scene* scene, const vx_boxes* how, const vx_candidate* candidate, const located* at, const double corners[4]) {
+static int add(vx_scene* scene, const vx_boxes* how, const vx_candidate* candidate, const located* at,
+               const double corners[4]) {
   double box[4];
   if (!vx_box_in_picture(scene, corners, box)) return 0;
   vx_model_object* object = vx_add_object(scene, candidate->score, candidate->class_id);
@@ -143,7 +149,8 @@ static int suppress(vx_scene* scene, const vx_boxes* how, const vx_candidate* ca
   const double overlap = scene->thresholds.max_overlap ? scene->thresholds.max_overlap : how->overlap;
   double kept[VX_MODEL_MOST_OBJECTS][4];
   int classes[VX_MODEL_MOST_OBJECTS], chosen = 0;
-  for (int i = 0; i < count && i < MOST_CANDIDATES && chosen < VX_MODEL_MOST_OBJECTS && scene->count < scene->capacity; ++i) {
+  for (int i = 0; i < count && i < MOST_CANDIDATES && chosen < VX_MODEL_MOST_OBJECTS && scene->count < scene->capacity;
+       ++i) {
     const located at = locate(how, candidates[i].row);
     int is_apart = 1;
     corners_of(scene, how, &at, kept[chosen]);

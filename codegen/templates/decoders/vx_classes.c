@@ -38,12 +38,16 @@ int vx_decode_classes(vx_scene* scene, const void* decoder) {
   vx_candidate* found = malloc((size_t)classes * sizeof *found);
   int count = 0, failed = !found && vx_board_out_of_memory();
   for (int i = 0; i < classes && !failed; ++i) {
-    double score = values->columns > 1 ? vx_real(scene, values, 0, i) : i == best.class_id ? best.score : 1 - best.score;
-    if (values->columns > 1 && scores->has_logits) score = exp(score - vx_real(scene, values, 0, best.class_id)) * best.score;
+    double score = values->columns > 1  ? vx_real(scene, values, 0, i)
+                   : i == best.class_id ? best.score
+                                        : 1 - best.score;
+    if (values->columns > 1 && scores->has_logits)
+      score = exp(score - vx_real(scene, values, 0, best.class_id)) * best.score;
     if (score >= scene->thresholds.min_score) found[count++] = (vx_candidate){score, i, i};
   }
   if (!failed) vx_rank(found, count);
-  for (int i = 0; i < count && i < scene->capacity && !failed; ++i) failed = !vx_add_object(scene, found[i].score, found[i].class_id);
+  for (int i = 0; i < count && i < scene->capacity && !failed; ++i)
+    failed = !vx_add_object(scene, found[i].score, found[i].class_id);
   free(found);
   return failed;
 }
@@ -110,7 +114,8 @@ static void fit_box_to_mask(vx_scene* scene) {
   double box[4] = {INFINITY, INFINITY, -INFINITY, -INFINITY};
   for (int y = 0; y < mask->height; ++y) {
     for (int x = 0; x < mask->width; ++x) {
-      if (mask->pixels[y * mask->width + x]) extend(box, mask->left + x, mask->top + y, mask->left + x + 1, mask->top + y + 1);
+      if (mask->pixels[y * mask->width + x])
+        extend(box, mask->left + x, mask->top + y, mask->left + x + 1, mask->top + y + 1);
     }
   }
   vx_set_box(object, box);
@@ -157,12 +162,14 @@ int vx_decode_class_map(vx_scene* scene, const void* decoder) {
   int failed = 0;
   if (!cells) return vx_board_out_of_memory();
   for (int i = 0; i < count; ++i) {
-    cells[i] = how->holds_classes ? (vx_candidate){1, i, (int)vx_clipped(vx_real(scene, &how->scores.values, i, 0), 0, 1e9)}
-                                  : best_of(scene, &how->scores, i);
+    cells[i] = how->holds_classes
+                   ? (vx_candidate){1, i, (int)vx_clipped(vx_real(scene, &how->scores.values, i, 0), 0, 1e9)}
+                   : best_of(scene, &how->scores, i);
   }
   const int classes = mean_scores(cells, count, means);
   vx_rank(means, classes);
-  for (int i = 0; i < classes && means[i].score >= scene->thresholds.min_score && scene->count < scene->capacity && !failed; ++i) {
+  for (int i = 0;
+       i < classes && means[i].score >= scene->thresholds.min_score && scene->count < scene->capacity && !failed; ++i) {
     failed = add_class(scene, &(one_class){how, cells, means[i].class_id}, means[i].score);
   }
   free(cells);

@@ -1,4 +1,5 @@
-/* From a model's outputs to objects. `package/decoders/` of tvm-vx has the same steps, and says what each field means. */
+/* From a model's outputs to objects. `package/decoders/` of tvm-vx has the same steps, and says what each field means.
+ */
 #ifndef VX_DECODE_H_
 #define VX_DECODE_H_
 
@@ -111,7 +112,9 @@ static inline double vx_real(const vx_scene* scene, const vx_view* view, int row
     case VX_MODEL_INT16: return (float)(((const int16_t*)data)[at] - held->zero_point) * held->scale;
     case VX_MODEL_FLOAT16: return vx_from_half(((const uint16_t*)data)[at]);
     case VX_MODEL_FLOAT32: return ((const float*)data)[at];
-    default: vx_convert((const char*)data + at * vx_size_of(held->type), *held, &real, (vx_encoding){VX_MODEL_FLOAT32, 1, 0}, 1);
+    default:
+      vx_convert((const char*)data + at * vx_size_of(held->type), *held, &real, (vx_encoding){VX_MODEL_FLOAT32, 1, 0},
+                 1);
   }
   return real;
 }
@@ -145,7 +148,8 @@ int vx_box_in_picture(const vx_scene* scene, const double corners[4], double box
 void vx_set_box(vx_model_object* object, const double box[4]);
 
 /* From `values`, whose rows hold whole points. `anchor` is a place and a step. */
-int vx_set_points(const vx_scene* scene, vx_model_object* object, const vx_points* how, const vx_view* values, const double anchor[4]);
+int vx_set_points(const vx_scene* scene, vx_model_object* object, const vx_points* how, const vx_view* values,
+                  const double anchor[4]);
 
 /* An image that covers the model's input, and is above zero in a mask. */
 typedef struct {

@@ -13,7 +13,8 @@ void vx_model_free_objects(vx_model_object* objects, int count) {
 }
 
 static int check_thresholds(const vx_model_thresholds* given) {
-  if (!given || (given->min_score >= 0 && given->min_score <= 1 && given->max_overlap >= 0 && given->max_overlap <= 1)) return 0;
+  if (!given || (given->min_score >= 0 && given->min_score <= 1 && given->max_overlap >= 0 && given->max_overlap <= 1))
+    return 0;
   return vx_fail("The thresholds are %g and %g. Give numbers from 0 to 1.", given->min_score, given->max_overlap);
 }
 
@@ -35,7 +36,8 @@ static int decoded(vx_model* model, const vx_model_thresholds* thresholds, vx_mo
 
 int vx_model_objects(vx_model* model, const vx_model_thresholds* thresholds, vx_model_object* objects, int capacity) {
   if (check_thresholds(thresholds) || vx_enter(model)) return -1;
-  const int failed = vx_check_idle(model) || (!model->has_outputs && vx_fail("There are no results yet. Run the model first."));
+  const int failed =
+      vx_check_idle(model) || (!model->has_outputs && vx_fail("There are no results yet. Run the model first."));
   return vx_leave(model, failed ? -1 : decoded(model, thresholds, objects, capacity));
 }
 

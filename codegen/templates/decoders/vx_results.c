@@ -45,7 +45,8 @@ void vx_set_box(vx_model_object* object, const double box[4]) {
   for (int i = 0; i < 4; ++i) object->box[i] = (float)box[i];
 }
 
-int vx_set_points(const vx_scene* scene, vx_model_object* object, const vx_points* how, const vx_view* values, const double anchor[4]) {
+int vx_set_points(const vx_scene* scene, vx_model_object* object, const vx_points* how, const vx_view* values,
+                  const double anchor[4]) {
   const int in_a_row = values->columns / how->depth, count = values->rows * in_a_row;
   vx_model_point* points = vx_object_memory(object, (size_t)count * sizeof *points);
   if (!points) return 1;
@@ -58,7 +59,8 @@ int vx_set_points(const vx_scene* scene, vx_model_object* object, const vx_point
       const double in_the_model = anchor[axis] + anchor[2 + axis] * (how->gain * value + how->offset);
       place[axis] = vx_clipped(vx_to_picture(scene->axes[axis], in_the_model), 0, scene->axes[axis].picture);
     }
-    points[i] = (vx_model_point){(float)place[0], (float)place[1], (float)(how->score >= 0 && how->has_logits ? vx_sigmoid(score) : score)};
+    points[i] = (vx_model_point){(float)place[0], (float)place[1],
+                                 (float)(how->score >= 0 && how->has_logits ? vx_sigmoid(score) : score)};
   }
   object->points = points;
   object->point_count = count;
@@ -71,7 +73,8 @@ static double among_cells(vx_span span, int pixel, int extent) {
 }
 
 /* One row of the source, at each of the mask's columns. Only the cells under the box are computed. */
-static void stretch_row(const vx_scene* scene, const vx_mask_source* source, const vx_model_mask* mask, int row, double* line) {
+static void stretch_row(const vx_scene* scene, const vx_mask_source* source, const vx_model_mask* mask, int row,
+                        double* line) {
   const int width = source->size[0];
   int held = -2;
   double first = 0, second = 0;
@@ -98,7 +101,8 @@ int vx_set_mask(const vx_scene* scene, vx_model_object* object, const vx_mask_so
     const double place = among_cells(scene->axes[1], top + y, rows), share = place - (int)place;
     const int needed[2] = {(int)place, (int)place + 1 < rows ? (int)place + 1 : (int)place};
     for (int i = 0; i < 2; ++i) {
-      if (held[needed[i] % 2] != needed[i]) stretch_row(scene, source, &mask, needed[i], lines + needed[i] % 2 * mask.width);
+      if (held[needed[i] % 2] != needed[i])
+        stretch_row(scene, source, &mask, needed[i], lines + needed[i] % 2 * mask.width);
       held[needed[i] % 2] = needed[i];
     }
     const double *upper = lines + needed[0] % 2 * mask.width, *lower = lines + needed[1] % 2 * mask.width;

@@ -9,7 +9,8 @@
 enum { LARGEST_SIDE = 16384 };
 
 static const char* make_room(vx_model_frame* frame, long width, long height, int channels) {
-  if (width < 1 || height < 1 || width > LARGEST_SIDE || height > LARGEST_SIDE) return "its sides are not from 1 to 16,384";
+  if (width < 1 || height < 1 || width > LARGEST_SIDE || height > LARGEST_SIDE)
+    return "its sides are not from 1 to 16,384";
   frame->data = malloc((size_t)(width * height * channels));
   frame->pixels = channels == 1 ? VX_MODEL_GRAY : VX_MODEL_RGB;
   frame->width = (int)width;
@@ -32,7 +33,9 @@ static const char* read_ppm(FILE* file, int channels, vx_model_frame* frame) {
   const long width = header_number(file), height = header_number(file);
   if (header_number(file) != 255) return "its header is damaged, or its white is not 255. Save it with 8 bits";
   const char* failure = make_room(frame, width, height, channels);
-  return failure ? failure : fread((void*)frame->data, (size_t)(width * height * channels), 1, file) ? NULL : "it is truncated";
+  return failure                                                                   ? failure
+         : fread((void*)frame->data, (size_t)(width * height * channels), 1, file) ? NULL
+                                                                                   : "it is truncated";
 }
 
 #ifdef HAS_JPEG
@@ -80,7 +83,8 @@ static const char* decode(struct jpeg_decompress_struct* reader, vx_model_frame*
   jpeg_save_markers(reader, JPEG_APP0 + 1, 0xFFFF);
   jpeg_read_header(reader, TRUE);
   const int turn = orientation_of(reader->marker_list), is_turned = turn > 4;
-  const int mirrors_x = turn == 2 || turn == 3 || turn == 7 || turn == 8, mirrors_y = turn == 3 || turn == 4 || turn == 6 || turn == 7;
+  const int mirrors_x = turn == 2 || turn == 3 || turn == 7 || turn == 8,
+            mirrors_y = turn == 3 || turn == 4 || turn == 6 || turn == 7;
   const size_t width = reader->image_width, height = reader->image_height;
   const char* failure = make_room(frame, (long)(is_turned ? height : width), (long)(is_turned ? width : height), 3);
   if (failure) return failure;

@@ -114,13 +114,18 @@ static int show_photo(vx_model* model, const settings* given, const char* path) 
 }
 
 static int show_frames(vx_model* model, const settings* given, const char* path) {
-  const int camera = given->camera != UNKNOWN ? given->camera : names_frames(path) ? camera_named(suffix_of(path)) : CAMERA;
+  const int camera = given->camera != UNKNOWN ? given->camera
+                     : names_frames(path)     ? camera_named(suffix_of(path))
+                                              : CAMERA;
   vx_model_frame frame = given->frame;
   struct stat file_status;
   if (camera == UNKNOWN || frame.width < 1 || frame.height < 1) {
     return fail(path, "it does not say what frames it holds. Give --camera and --camera-size.", BAD_USAGE);
   }
-  const size_t row = frame.stride ? frame.stride : (size_t)frame.width * (camera <= VX_MODEL_BGR ? 3 : camera == VX_MODEL_YUYV ? 2 : 1);
+  const size_t row = frame.stride ? frame.stride
+                                  : (size_t)frame.width * (camera <= VX_MODEL_BGR    ? 3
+                                                           : camera == VX_MODEL_YUYV ? 2
+                                                                                     : 1);
   const unsigned long long bytes = row * (camera == VX_MODEL_NV12 ? frame.height * 3ull / 2 : frame.height * 1ull);
   if (stat(path, &file_status)) return fail(path, "it cannot be read. Check the path.", BAD_USAGE);
   if (!file_status.st_size || (unsigned long long)file_status.st_size % bytes) {
@@ -134,7 +139,8 @@ static int show_frames(vx_model* model, const settings* given, const char* path)
   frame.data = data;
   for (long at = 0; at < count && !status; ++at) {
     const int is_read = file && data && fread(data, (size_t)bytes, 1, file);
-    status = is_read ? show(model, given, path, count > 1 ? at : -1, &frame) : fail(path, "it cannot be read.", BAD_USAGE);
+    status =
+        is_read ? show(model, given, path, count > 1 ? at : -1, &frame) : fail(path, "it cannot be read.", BAD_USAGE);
   }
   if (file) fclose(file);
   free(data);
@@ -148,15 +154,19 @@ static int take(settings* given, const char* flag, const char* value) {
   char more;
   if (!strcmp(flag, "--min-score")) return sscanf(value, "%lf%c", &given->thresholds.min_score, &more) == 1;
   if (!strcmp(flag, "--max-overlap")) return sscanf(value, "%lf%c", &given->thresholds.max_overlap, &more) == 1;
-  if (!strcmp(flag, "--region")) return sscanf(value, "%f,%f,%f,%f%c", box, box + 1, box + 2, box + 3, &more) == 4 && box[0] < box[2];
+  if (!strcmp(flag, "--region"))
+    return sscanf(value, "%f,%f,%f,%f%c", box, box + 1, box + 2, box + 3, &more) == 4 && box[0] < box[2];
   given->are_raw = 1;
   if (!strcmp(flag, "--camera")) return (given->camera = camera_named(value)) != UNKNOWN;
-  if (!strcmp(flag, "--camera-size")) return sscanf(value, "%6d%*1[xX]%6d%c", &frame->width, &frame->height, &more) == 2;
-  return !strcmp(flag, "--stride") && value[0] != '-' && sscanf(value, "%8zu%c", &frame->stride, &more) == 1 && frame->stride;
+  if (!strcmp(flag, "--camera-size"))
+    return sscanf(value, "%6d%*1[xX]%6d%c", &frame->width, &frame->height, &more) == 2;
+  return !strcmp(flag, "--stride") && value[0] != '-' && sscanf(value, "%8zu%c", &frame->stride, &more) == 1 &&
+         frame->stride;
 }
 
 int show_objects(int argc, char** argv) {
-  settings given = {.camera = UNKNOWN, .thresholds = {0.25, 0}, .frame = {.width = CAMERA_WIDTH, .height = CAMERA_HEIGHT}};
+  settings given = {
+      .camera = UNKNOWN, .thresholds = {0.25, 0}, .frame = {.width = CAMERA_WIDTH, .height = CAMERA_HEIGHT}};
   int count = 0, status = 0;
   for (int i = 1; i < argc && !status; ++i) {
     if (strncmp(argv[i], "--", 2)) {
@@ -176,7 +186,8 @@ int show_objects(int argc, char** argv) {
   vx_model* model = vx_model_create();
   if (!model) status = fail(argv[0], vx_model_error(), BAD_USAGE);
   for (int i = 1; i <= count && !status; ++i) {
-    const int is_raw = given.are_raw || names_frames(argv[i]) || !strcasecmp(suffix_of(argv[i]), "yuv") || !strcasecmp(suffix_of(argv[i]), "raw");
+    const int is_raw = given.are_raw || names_frames(argv[i]) || !strcasecmp(suffix_of(argv[i]), "yuv") ||
+                       !strcasecmp(suffix_of(argv[i]), "raw");
     status = (is_raw ? show_frames : show_photo)(model, &given, argv[i]);
   }
   vx_model_destroy(model);

@@ -28,23 +28,27 @@ static vx_plane plane_of(const vx_model_frame* frame, int c) {
   switch (frame->pixels) {
     case VX_MODEL_RGB: return (vx_plane){rows, stride, c, 3, {1, 1}};
     case VX_MODEL_BGR: return (vx_plane){rows, stride, 2 - c, 3, {1, 1}};
-    case VX_MODEL_YUYV: return c ? (vx_plane){rows, stride, 2 * c - 1, 4, {2, 1}} : (vx_plane){rows, stride, 0, 2, {1, 1}};
+    case VX_MODEL_YUYV:
+      return c ? (vx_plane){rows, stride, 2 * c - 1, 4, {2, 1}} : (vx_plane){rows, stride, 0, 2, {1, 1}};
     default: break;
   }
   if (frame->pixels == VX_MODEL_GRAY || !c) return (vx_plane){rows, stride, 0, 1, {1, 1}};
-  return (vx_plane){frame->chroma ? (unsigned char*)frame->chroma : rows + stride * frame->height, stride, c - 1, 2, {2, 2}};
+  return (vx_plane){
+      frame->chroma ? (unsigned char*)frame->chroma : rows + stride * frame->height, stride, c - 1, 2, {2, 2}};
 }
 
 /* For values of one byte. */
 static vx_plane plane_of_canvas(const vx_canvas* canvas, void* result, int c) {
-  const vx_model_frame frame = {.data = result, .pixels = canvas->pixels, .width = canvas->width, .height = canvas->height};
+  const vx_model_frame frame = {
+      .data = result, .pixels = canvas->pixels, .width = canvas->width, .height = canvas->height};
   const vx_plane mixed = plane_of(&frame, c);
   if (!canvas->is_planar) return mixed;
   return (vx_plane){mixed.rows, (size_t)canvas->width, mixed.offset * canvas->width * canvas->height, 1, {1, 1}};
 }
 
 static int check_frame(const vx_model_frame* frame, int region[4]) {
-  if (!frame || !frame->data || (unsigned)frame->pixels > VX_MODEL_YUYV) return vx_fail("The frame has no data, or no known pixels.");
+  if (!frame || !frame->data || (unsigned)frame->pixels > VX_MODEL_YUYV)
+    return vx_fail("The frame has no data, or no known pixels.");
   const int width = frame->width, height = frame->height;
   int is_whole = 1, is_sound = 1;
   if (width < 1 || height < 1 || width > LARGEST_SIDE || height > LARGEST_SIDE) {
@@ -54,7 +58,8 @@ static int check_frame(const vx_model_frame* frame, int region[4]) {
     return vx_fail("NV12 and YUYV need an even size, and this one is %dx%d.", width, height);
   }
   if (frame->stride && frame->stride < (size_t)(width * bytes_of(frame->pixels))) {
-    return vx_fail("The stride is %zu, and a row has %d bytes. Give the stride in bytes.", frame->stride, width * bytes_of(frame->pixels));
+    return vx_fail("The stride is %zu, and a row has %d bytes. Give the stride in bytes.", frame->stride,
+                   width * bytes_of(frame->pixels));
   }
   for (int i = 0; i < 4; ++i) {
     is_whole &= frame->region[i] == 0;
@@ -63,18 +68,23 @@ static int check_frame(const vx_model_frame* frame, int region[4]) {
   }
   if (is_whole) memcpy(region, (int[]){0, 0, width, height}, 4 * sizeof *region);
   is_sound &= fmax(region[0], 0) < fmin(region[2], width) && fmax(region[1], 0) < fmin(region[3], height);
-  return !is_sound && vx_fail("The region holds nothing of a picture of %dx%d, or is too large. Give its left, top, "
-                              "right and bottom in the picture's pixels.", width, height);
+  return !is_sound && vx_fail(
+                          "The region holds nothing of a picture of %dx%d, or is too large. Give its left, top, "
+                          "right and bottom in the picture's pixels.",
+                          width, height);
 }
 
-vx_placement vx_place(vx_fit_kind fit, const int region[4], int width, int height, int canvas_width, int canvas_height) {
+vx_placement vx_place(vx_fit_kind fit, const int region[4], int width, int height, int canvas_width,
+                      int canvas_height) {
   const int lengths[2] = {region[2] - region[0], region[3] - region[1]};
   const int picture[2] = {width, height}, canvas[2] = {canvas_width, canvas_height};
-  const double ratio = (fit == VX_LETTERBOX ? fmin : fmax)((double)canvas[0] / lengths[0], (double)canvas[1] / lengths[1]);
+  const double ratio =
+      (fit == VX_LETTERBOX ? fmin : fmax)((double)canvas[0] / lengths[0], (double)canvas[1] / lengths[1]);
   vx_placement placed = {.is_known = 1};
   for (int axis = 0; axis < 2; ++axis) {
     const double size = fit == VX_STRETCH ? canvas[axis] : fmax(nearbyint(lengths[axis] * ratio), 1);
-    placed.axes[axis] = (vx_span){region[axis], lengths[axis], trunc((canvas[axis] - size) / 2), size, picture[axis], canvas[axis]};
+    placed.axes[axis] =
+        (vx_span){region[axis], lengths[axis], trunc((canvas[axis] - size) / 2), size, picture[axis], canvas[axis]};
   }
   return placed;
 }
@@ -99,7 +109,8 @@ static int mixed(const int weights[3], const int sums[3], int count) {
   return (weights[0] * sums[0] + weights[1] * sums[1] + weights[2] * sums[2] + count * HALF) >> (16 + count / 2);
 }
 
-static void from_yuv(unsigned char* restrict first, unsigned char* restrict second, unsigned char* restrict third, int count) {
+static void from_yuv(unsigned char* restrict first, unsigned char* restrict second, unsigned char* restrict third,
+                     int count) {
   for (int i = 0; i < count; ++i) {
     const int16_t y = (int16_t)(first[i] - 16), u = (int16_t)(second[i] - 128), v = (int16_t)(third[i] - 128);
     const int grey = y * Y_GAIN + (1 << (BACK_BITS - 1));
@@ -119,18 +130,21 @@ static void recolour(const unsigned char* rgb, const vx_canvas* canvas, const in
         const unsigned char* pixel = rgb + (y * down + i / across) * width + x * across + i % across;
         for (int c = 0; c < 3; ++c) sums[c] += pixel[c * width * canvas->height];
       }
-      to.rows[y * to.stride + to.offset + x * to.step] = byte_of((int16_t)(mixed(weights, sums, across * down) + offset));
+      to.rows[y * to.stride + to.offset + x * to.step] =
+          byte_of((int16_t)(mixed(weights, sums, across * down) + offset));
     }
   }
 }
 
-static void store(const unsigned char* levels, const vx_canvas* canvas, int c, const unsigned char* table, void* result) {
+static void store(const unsigned char* levels, const vx_canvas* canvas, int c, const unsigned char* table,
+                  void* result) {
   const vx_plane to = plane_of_canvas(canvas, result, c);
   const size_t count = (size_t)canvas->width * canvas->height, bytes = canvas->value_bytes, step = to.step * bytes;
   unsigned char* first = (unsigned char*)result + to.offset * bytes;
   for (size_t i = 0; !table && i < count; ++i) first[i * step] = levels[i];
   if (!table) return;
-#define STORE(BYTES) for (size_t i = 0; i < count; ++i) memcpy(first + i * step, table + levels[i] * BYTES, BYTES)
+#define STORE(BYTES) \
+  for (size_t i = 0; i < count; ++i) memcpy(first + i * step, table + levels[i] * BYTES, BYTES)
   switch (bytes) {
     case 1: STORE(1); break;
     case 2: STORE(2); break;
@@ -158,7 +172,8 @@ typedef struct {
 
 static int resample(const fitting* job, const vx_target to[3]) {
   const vx_plane from[3] = {plane_of(job->frame, 0), plane_of(job->frame, 1), plane_of(job->frame, 2)};
-  return (job->frame->is_photo && !is_yuv(job->frame->pixels) ? vx_resample_smoothly : vx_resample)(from, job->axes, to);
+  return (job->frame->is_photo && !is_yuv(job->frame->pixels) ? vx_resample_smoothly : vx_resample)(from, job->axes,
+                                                                                                    to);
 }
 
 /* The frame has the canvas's colours, so each sample goes straight to its place. */
@@ -203,16 +218,20 @@ static int fit_through_rgb(const fitting* job, unsigned char* rgb, const vx_port
 /* A frame that the compiled code takes as it is needs only its rows copied. */
 static int copied(const vx_canvas* canvas, const vx_model_frame* frame, const int region[4], unsigned char* result) {
   const size_t bytes = (size_t)frame->width * (size_t)bytes_of(frame->pixels);
-  const int whole[4] = {0, 0, canvas->width, canvas->height}, is_alike = !canvas->values && !canvas->reals && !canvas->is_planar && canvas->pixels == frame->pixels;
-  if (!is_alike || frame->width != whole[2] || frame->height != whole[3] || memcmp(region, whole, sizeof whole)) return 0;
+  const int whole[4] = {0, 0, canvas->width, canvas->height},
+            is_alike = !canvas->values && !canvas->reals && !canvas->is_planar && canvas->pixels == frame->pixels;
+  if (!is_alike || frame->width != whole[2] || frame->height != whole[3] || memcmp(region, whole, sizeof whole))
+    return 0;
   for (int c = 0; c <= (frame->pixels == VX_MODEL_NV12); ++c) {
     const vx_plane from = plane_of(frame, c);
-    for (int y = 0; y < frame->height / from.spacing[1]; ++y, result += bytes) memcpy(result, from.rows + y * from.stride, bytes);
+    for (int y = 0; y < frame->height / from.spacing[1]; ++y, result += bytes)
+      memcpy(result, from.rows + y * from.stride, bytes);
   }
   return 1;
 }
 
-int vx_fit(const vx_canvas* canvas, const vx_port* port, const vx_model_frame* frame, void* result, vx_placement* placed) {
+int vx_fit(const vx_canvas* canvas, const vx_port* port, const vx_model_frame* frame, void* result,
+           vx_placement* placed) {
   int region[4];
   if (check_frame(frame, region)) return 1;
   *placed = vx_place(canvas->fit, region, frame->width, frame->height, canvas->width, canvas->height);

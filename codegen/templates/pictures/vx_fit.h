@@ -14,9 +14,11 @@ typedef struct {
   vx_fit_kind fit;
   int pad_value;
   size_t value_bytes;
-  const void* values; /* For R, G and B in turn, or for grey, what each of the 256 levels is stored as. NULL keeps them. */
+  const void*
+      values; /* For R, G and B in turn, or for grey, what each of the 256 levels is stored as. NULL keeps them. */
   const float* reals; /* The same as real numbers, if some lie outside the range that the model was compiled for. */
-  int frame_width, frame_height, model_width, model_height; /* The camera's and the model's. The canvas has one of them. */
+  int frame_width, frame_height, model_width,
+      model_height; /* The camera's and the model's. The canvas has one of them. */
 } vx_canvas;
 
 extern const vx_canvas vx_the_canvas;
@@ -40,8 +42,12 @@ typedef struct {
 } vx_range;
 
 static inline double vx_clipped(double x, double low, double high) { return x > high ? high : x > low ? x : low; }
-static inline double vx_to_picture(vx_span span, double x) { return (x - span.at) * span.length / span.placed + span.start; }
-static inline double vx_to_canvas(vx_span span, double x) { return (x - span.start) * span.placed / span.length + span.at; }
+static inline double vx_to_picture(vx_span span, double x) {
+  return (x - span.at) * span.length / span.placed + span.start;
+}
+static inline double vx_to_canvas(vx_span span, double x) {
+  return (x - span.start) * span.placed / span.length + span.at;
+}
 
 /* The pixels of a span that the picture has. */
 static inline vx_range vx_inside(vx_span span) {
@@ -59,6 +65,7 @@ int vx_resample(const vx_plane from[3], const vx_span axes[2], const vx_target t
 int vx_resample_smoothly(const vx_plane from[3], const vx_span axes[2], const vx_target to[3]);
 
 /* Fills the canvas. `port` is the input that it is. The result may be VX_MODEL_BAD_INPUT. */
-int vx_fit(const vx_canvas* canvas, const vx_port* port, const vx_model_frame* frame, void* result, vx_placement* placed);
+int vx_fit(const vx_canvas* canvas, const vx_port* port, const vx_model_frame* frame, void* result,
+           vx_placement* placed);
 
 #endif /* VX_FIT_H_ */

@@ -23,7 +23,8 @@ vx_placement vx_in_model_pixels(vx_placement placed) {
 }
 
 int vx_fit_camera_frame(const void* data, void* result) {
-  const vx_model_frame frame = {.data = data, .pixels = canvas->pixels, .width = canvas->frame_width, .height = canvas->frame_height};
+  const vx_model_frame frame = {
+      .data = data, .pixels = canvas->pixels, .width = canvas->frame_width, .height = canvas->frame_height};
   vx_placement placed;
   return vx_fit(canvas, &program->inputs[program->picture], &frame, result, &placed);
 }

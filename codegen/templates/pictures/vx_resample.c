@@ -50,7 +50,7 @@ typedef struct {
 /* Only the first loop picks single words. Vectors can do the others, once `word` is a constant. */
 static inline __attribute__((always_inline)) void mix_columns(const group* own, int y, size_t word) {
   const unsigned char *row = own->row, *next = row + own->from->step;
-  unsigned char *restrict left = own->left, *restrict right = own->right;
+  unsigned char* restrict left = own->left, * restrict right = own->right;
   const uint32_t* places = own->places;
   const uint16_t* weights = own->weights;
   const size_t count = own->count;
@@ -103,7 +103,8 @@ int vx_resample(const vx_plane from[3], const vx_span axes[2], const vx_target t
       .colours = is_yuv ? 1 : 3,
       .places = malloc(width * sizeof(uint32_t)),
       .weights = malloc(width * LONGEST_WORD * sizeof(uint16_t)),
-      .row = calloc((size_t)axes[0].picture + 2, LONGEST_WORD), /* The word after the last is read, and has no weight. */
+      .row =
+          calloc((size_t)axes[0].picture + 2, LONGEST_WORD), /* The word after the last is read, and has no weight. */
       .left = malloc(width * LONGEST_WORD),
       .right = malloc(width * LONGEST_WORD),
   };
@@ -142,8 +143,8 @@ static int make_filter(vx_span span, filter* made) {
   if (!made->read || !made->weights) return vx_board_out_of_memory();
   for (int i = 0; i < count; ++i) {
     const double centre = low + (i + 0.5) * scale;
-    const vx_range read = made->read[i] = (vx_range){(int)vx_clipped(centre - reach + 0.5, 0, extent),
-                                                     (int)vx_clipped(centre + reach + 0.5, 0, extent)};
+    const vx_range read = made->read[i] =
+        (vx_range){(int)vx_clipped(centre - reach + 0.5, 0, extent), (int)vx_clipped(centre + reach + 0.5, 0, extent)};
     double sum = 0;
     for (int at = read.first; at < read.end; ++at) sum += fmax(1 - fabs((at - centre + 0.5) * slope), 0);
     for (int at = read.first; at < read.end; ++at) {
@@ -176,7 +177,8 @@ int vx_resample_smoothly(const vx_plane from[3], const vx_span axes[2], const vx
       for (int x = 0; x < count; ++x) result[x] = (unsigned char)filtered(&across, x, line, (size_t)read->step);
     }
     for (int y = down.covered.first; y < down.covered.end; ++y) {
-      unsigned char* line = written->rows + y * written->stride + written->offset + across.covered.first * written->step;
+      unsigned char* line =
+          written->rows + y * written->stride + written->offset + across.covered.first * written->step;
       for (int x = 0; x < count; ++x) {
         const int level = filtered(&down, y - down.covered.first, narrow + x, width);
         line[x * written->step] = to[c].table ? to[c].table[level] : (unsigned char)level;

@@ -87,7 +87,8 @@ int vx_ready_inputs(vx_model* model) {
 static int describe(const vx_model* model, const vx_port* port, void* data, vx_model_buffer* buffer) {
   const int is_shared = model->loans[port->value].call && data == model->values[port->value];
   const vx_encoding held = port->inside;
-  *buffer = (vx_model_buffer){data, program->value_bytes[port->value], held.type, held.scale, held.zero_point, is_shared};
+  *buffer =
+      (vx_model_buffer){data, program->value_bytes[port->value], held.type, held.scale, held.zero_point, is_shared};
   return !data;
 }
 

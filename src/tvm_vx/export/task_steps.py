@@ -21,7 +21,7 @@ from tvm_vx.package.decoders.task import Decoder, StoredTask
 from tvm_vx.pipeline import Pipeline
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.quantization.interpreter.kernels import Kernels
-from tvm_vx.quantization.plan import Structure
+from tvm_vx.quantization.plan import Plan, Structure
 from tvm_vx.stages import Imported
 from tvm_vx.tasks.detect.candidates import Candidates, Samples
 from tvm_vx.tasks.detect.heads import recognise
@@ -104,16 +104,16 @@ class TaskFinder:
         if wanted.task == "auto" and [port.shape for port in source.outputs] == [MOVENET]:
             wanted = replace(wanted, task="pose")
         # A segmenter is sure of the first picture, which is nearly flat, and may see things in the other.
-        task = of_values(
-            wanted, source.graph.outputs[: len(samples[0])], samples[:1] if wanted.task == "auto" else samples
-        )
+        judged = samples[:1] if wanted.task == "auto" else samples
+        task = of_values(wanted, source.graph.outputs[: len(samples[0])], judged)
         decoder = task.decoder(samples) if task else None
         return (task.name, decoder) if task and decoder else None
 
-    def _found(self, name: str) -> tuple[str, Decoder] | None:
+    def _found(self, name: str, detector: str | None) -> tuple[str, Decoder] | None:
         assert self._photos is not None
         options = self._options
-        wanted = Wanted(name, options.detections, self._photos.size, self._imported.data.known)
+        kind = detector if detector and options.detections == "auto" else options.detections
+        wanted = Wanted(name, kind, self._photos.size, self._imported.data.known)
         try:
             found = self._decoder(wanted)
         except InputError:
@@ -133,15 +133,16 @@ class TaskFinder:
                 raise
             return ()
 
-    def task(self, calibrated_as: str | None = None) -> StoredTask | None:
-        """`calibrated_as` is the task that real samples made plain."""
+    def task(self, plan: Plan | None = None) -> StoredTask | None:
+        """A plan has the task and the kind of detector that real samples made plain."""
+        calibrated_as, detector = (plan.task, plan.detector) if plan else (None, None)
         stated, said, self.doubt = self._options.task, self._source.metadata.task, None
         name = self._imported.data.task_name
         if name == "auto" and calibrated_as not in (None, "detect"):  # A head that has masks or key points gives them.
             name = str(calibrated_as)
         elif name == "auto" and said is not None and not self._source.cut_after:
             name = "auto" if said == "detect" else said
-        found = self._found(name) if self._photos and name in _DECODED else None
+        found = self._found(name, detector) if self._photos and name in _DECODED else None
         if found:
             return StoredTask(found[0], self._names(found[1]), found[1])
         if self._photos and said and stated == "auto" and not (self.doubt or self._source.cut_after):

@@ -17,7 +17,8 @@ static vx_model_frame frame_of(int at) {
 
 static void show(const char* way, int at, int count) {
   CHECK(count >= 0);
-  for (int i = 0; i < count; ++i) printf("%s %d %d %.4f %.2f\n", way, at, objects[i].class_id, objects[i].score, objects[i].box[0]);
+  for (int i = 0; i < count; ++i)
+    printf("%s %d %d %.4f %.2f\n", way, at, objects[i].class_id, objects[i].score, objects[i].box[0]);
   vx_model_free_objects(objects, count);
 }
 
@@ -27,7 +28,8 @@ int main(int argc, char** argv) {
   vx_model *model = vx_model_create(), *other = vx_model_create();
   vx_model_frame frame = frame_of(0);
   vx_model_buffer input, output, copy;
-  CHECK(model && other && vx_model_start(model) && vx_model_wait(model) && vx_model_objects(model, NULL, objects, 8) < 0);
+  CHECK(model && other && vx_model_start(model) && vx_model_wait(model) &&
+        vx_model_objects(model, NULL, objects, 8) < 0);
 
   CHECK(!vx_model_set_frame(model, &frame));
   for (int at = 0; at < FRAMES; ++at) {

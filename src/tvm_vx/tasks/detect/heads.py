@@ -24,6 +24,7 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (16, 32), (4, 8, 16, 32))
 _ANCHORS = 3
 # Most candidates score next to nothing for a class, while a key point lies anywhere.
 _USUAL_SCORE = 0.1
+_EMPTY_CELL, _OBJECT = 0.005, 0.25
 _NOTHING_KNOWN = Known()
 
 
@@ -60,6 +61,25 @@ def _width(rows: Array, kind: str, coefficients: int, known: Known) -> int:
     return _scored_width(rows, kind, coefficients)
 
 
+def _are_offsets(rows: Array) -> bool:
+    return bool(rows[..., :4].min() < 0 and np.abs(rows[..., :2]).mean() < SMALL / 2)
+
+
+def _lacks_objectness(rows: Array, known: Known) -> bool:
+    """For a YOLOv8 whose output was transposed. YOLOX scores some class for every cell, even an empty one."""
+    classes = np.abs(rows[..., 5:]).max(-1, initial=0)
+    shows_objects = (is_object := rows[..., 4] > _OBJECT).any() and np.median(classes[is_object]) > _OBJECT
+    return bool(
+        known.classes or (0 < np.median(classes) < _EMPTY_CELL and not shows_objects and not _are_offsets(rows))
+    )
+
+
+def _points(rows: Array, width: int, depth: int, size: tuple[int, int]) -> Points | None:
+    """Some exports have their boxes from 0 to 1 and their key points in pixels, or the other way round."""
+    box, point = (1 if np.abs(each).max() < SMALL else size[0] for each in (rows[..., :4], rows[..., width::depth]))
+    return Points(depth, 2 if depth > 2 else None, gain=box / point) if box == point or size[0] == size[1] else None
+
+
 def _level(places: Array, kind: str, width: int, **anchors: object) -> Level | None:
     return level_of(places[:, :4], places[:, 4:width], places[:, width:], kind != "yolov8", **anchors)
 
@@ -93,7 +113,7 @@ def _head(
     for by_column, rows in ((False, tables), (True, tables.swapaxes(1, 2))):
         count, has_cells = rows.shape[1], bool(_strides(size, rows.shape[1]))
         guess = "yolov5" if count % _ANCHORS == 0 and _strides(size, count // _ANCHORS) else None
-        guess = guess if not has_cells else "yolov8" if by_column else "yolox"
+        guess = guess if not has_cells else "yolov8" if by_column or _lacks_objectness(rows, known) else "yolox"
         if (named := guess if kind == "auto" else kind) is None:
             continue
         width = _width(rows, named, coefficients, known)
@@ -106,10 +126,10 @@ def _head(
             continue
         places = numbered(samples[0])[at].reshape(tables.shape[1:])
         places = places.T if by_column else places
-        if named == "yolox" and has_cells and rows[..., :4].min() < 0 and np.abs(rows[..., :2]).mean() < SMALL / 2:
+        if named == "yolox" and has_cells and _are_offsets(rows):
             return _on_grids(at, places, width, size)
         head = _decoded(named, at, places, width, rows[..., :4], size)
-        return head.decoding(points=Points(depth, 2 if depth > 2 else None)) if head and has_points else head
+        return head.decoding(points=_points(rows, width, depth, size)) if head and has_points else head
     return None
 
 

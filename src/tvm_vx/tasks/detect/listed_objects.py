@@ -15,7 +15,7 @@ from tvm_vx.tasks.detect.candidates import Samples
 from tvm_vx.tasks.detect.heads import fits_a_grid, prototypes_in
 from tvm_vx.tasks.detect.listings import listing, of_post_process, ultralytics_rows
 from tvm_vx.tasks.detect.objects import with_prototypes
-from tvm_vx.tasks.detect.ssd_heads import are_corners, has_y_first
+from tvm_vx.tasks.detect.ssd_heads import LEAST_CANDIDATES, are_corners, has_y_first
 from tvm_vx.tasks.recognition import Wanted
 
 _ROW_WIDTH = 6
@@ -36,8 +36,9 @@ def _by_values(ports: Sequence[Port], listed: Sequence[int], samples: Samples, s
         return None
     if not are_corners(found.table(filled(first))[:, found.boxes]):
         decoder = replace(decoder, coding="centre", levels=[replace(decoder.levels[0], size=found.unit)])
-    boxes = next((each.reshape(-1, 4) for each in first[len(ports) :] if each.shape[-1:] == (4,)), None)
-    y_first = decoder.y_first if boxes is None or not fits_a_grid((1, len(boxes), 4), size) else has_y_first(boxes)
+    chosen_from = (each.reshape(-1, 4) for each in first[len(ports) :] if each.shape[-1:] == (4,))
+    boxes = next((each for each in chosen_from if len(each) >= LEAST_CANDIDATES and are_corners(each)), None)
+    y_first = decoder.y_first if boxes is None else has_y_first(boxes)
     return replace(decoder, y_first=y_first, count=View.along(first, counts[0]) if counts else None)
 
 

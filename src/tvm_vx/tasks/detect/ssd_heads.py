@@ -11,7 +11,7 @@ from tvm_vx.package.decoders.boxes import Points
 from tvm_vx.package.decoders.views import numbered
 from tvm_vx.tasks.detect.candidates import SMALL, Candidates, Known, Samples, are_scores, grid_of, level_of
 
-_LEAST_CANDIDATES = 100
+LEAST_CANDIDATES = 100
 # Each stride, and the anchors in each of its cells.
 _MEDIAPIPE_GRIDS = (((8, 2), (16, 6)), ((16, 2), (32, 6)), ((4, 1),), ((8, 2), (16, 2), (32, 6)))
 _MEDIAPIPE_WIDTHS, _MEDIAPIPE_OVERLAP = (12, 16, 18), 0.3
@@ -120,6 +120,6 @@ def _of_mediapipe(outputs: Sequence[Array], size: tuple[int, int]) -> Candidates
 
 def ssd_head(samples: Samples, size: tuple[int, int], known: Known) -> Candidates | None:
     for pair in _pairs(samples, range(len(samples[0]))):
-        if samples[0][pair[0]].size >= 4 * _LEAST_CANDIDATES and (head := _of_pair(samples, pair, size, known)):
+        if samples[0][pair[0]].size >= 4 * LEAST_CANDIDATES and (head := _of_pair(samples, pair, size, known)):
             return head
     return _of_mediapipe(samples[0], size)
