@@ -52,8 +52,11 @@ def _real(values: Array, node: Node) -> Array:
 
 
 def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
-    """The last node of each source layer that computes, with the source runtime's result."""
-    computing = {node.origin.source for node in graph.nodes if not node.is_a(*_IDLE)}
+    """The last node of each source layer that computes or joins, with the source runtime's result.
+
+    The parts of a concat are rounded once more, in a way of the runtime's own, and a wide layer adds that up.
+    """
+    computing = {node.origin.source for node in graph.nodes if node.is_a(ops.Concat) or not node.is_a(*_IDLE)}
     computing -= {node.origin.source for node in postprocessing(graph)}
     last: dict[str, Node] = {}
     for node in graph.nodes:
@@ -74,9 +77,10 @@ def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array]) 
             ]
             error, expected = min(errors, key=lambda pair: pair[0])
             step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
-            if not error <= max(_STEPS * step, _SHARE * float(expected.std())):
+            if error <= max(_STEPS * step, _SHARE * float(expected.std())):
+                twin[node][...] = expected
+            elif not node.is_a(ops.Concat):  # A fold may have reordered its parts. The next layer shows a wrong one.
                 return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
-            twin[node][...] = expected
     return None
 
 
