@@ -5,6 +5,7 @@ from tvm_vx.codegen.partition.regions import partition
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.builder import Builder, parameter
+from tvm_vx.ir.builders.frames import chroma_axis, luma_and_chroma
 from tvm_vx.ir.graph import Graph, Node, Origin, redirect
 from tvm_vx.package import cameras, fitting
 from tvm_vx.package.preprocessing import Preprocessing
@@ -37,23 +38,17 @@ class _Fitter:
             return x
         return self._build.op(ops.Pad((0, 0, *before), (0, 0, *after), fill), x).with_format(self._codes)
 
-    def _interleaved(self, pixels: Node, spacing: tuple[int, int], fill: float) -> Node:
-        """Of [1, rows, columns, channels]."""
-        planes = self._fitted(self._build.transpose(pixels, (0, 3, 1, 2)), spacing, fill)
-        return self._build.transpose(planes, (0, 2, 3, 1))
-
     def __call__(self, frame: Node) -> Node:
         assert self._photos.camera_size is not None
-        build, (width, height) = self._build, self._photos.camera_size
-        if self._camera not in cameras.CHROMA_SPACING:
-            return self._interleaved(frame, (1, 1), self._fills[0])
-        axis, parts = (1, [height, height // 2]) if self._camera == "nv12" else (3, [1, 1])
-        (luma, chroma), columns = build.split(frame, axis, parts), self._photos.size[0]
-        luma = self._fitted(build.reshape(luma, (1, 1, height, width)), (1, 1), self._fills[0])
-        pairs = build.reshape(chroma, (1, -1, width // 2, 2))
-        chroma = self._interleaved(pairs, cameras.CHROMA_SPACING[self._camera], self._fills[1])
-        shape = (1, -1, columns) if self._camera == "nv12" else (1, -1, columns, 1)
-        return build.concat([build.reshape(each, shape) for each in (luma, chroma)], axis)
+        build, camera, columns = self._build, self._camera, self._photos.size[0]
+        if camera not in cameras.CHROMA_SPACING:
+            planes = self._fitted(build.transpose(frame, (0, 3, 1, 2)), (1, 1), self._fills[0])
+            return build.transpose(planes, (0, 2, 3, 1))
+        luma, chroma = luma_and_chroma(build, frame, camera, self._photos.camera_size)
+        luma = self._fitted(luma, (1, 1), self._fills[0])
+        pairs = build.transpose(self._fitted(chroma, cameras.CHROMA_SPACING[camera], self._fills[1]), (0, 2, 3, 1))
+        shape = (1, -1, columns) if camera == "nv12" else (1, -1, columns, 1)
+        return build.concat([build.reshape(each, shape) for each in (luma, pairs)], chroma_axis(camera))
 
 
 def _fit(photos: Preprocessing, codes: Format) -> tuple[Node, Node]:

@@ -6,6 +6,7 @@ import json
 import statistics
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,15 +71,16 @@ class Results:
 
     def _add_objects(self, at: int, outputs: Sample) -> None:
         arguments, source = self._arguments, self._source_of(at)
-        objects = finding.objects_of(self._package, outputs, self._batch, at, self._wanted)
+        find = partial(finding.objects_at, self._package, outputs, finding.placement_of(self._package, self._batch, at))
+        prints_the_best = arguments.print_top and not arguments.json
+        objects = find(self._wanted) if arguments.draw is not None or not prints_the_best else []
         if arguments.draw is not None:
             self._draw(at, objects)
         if arguments.json:
             self._entries.append({**source, "objects": [each.to_json() for each in objects]})
             return
-        if arguments.print_top:
-            best = replace(self._wanted, min_score=arguments.min_score or 0, max_objects=arguments.print_top)
-            objects = finding.objects_of(self._package, outputs, self._batch, at, best)
+        if prints_the_best:
+            objects = find(replace(self._wanted, min_score=arguments.min_score or 0, max_objects=arguments.print_top))
         name = f"sample {at}" if "frame" in source else source["photo"]
         self._lines.append(f"{name}: {'; '.join(map(_in_words, objects)) or 'nothing'}")
 

@@ -8,6 +8,7 @@ from tvm_vx.formats import Array, Format
 from tvm_vx.frontend.model import Model
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.builder import Builder, const, parameter
+from tvm_vx.ir.builders.frames import luma_and_chroma
 from tvm_vx.ir.graph import Graph, Node, Origin, in_order, redirect
 from tvm_vx.package import cameras
 from tvm_vx.package.ports import Port
@@ -37,10 +38,7 @@ def _mixed(build: Builder, x: Node, matrix: Array, offsets: Array, result: Forma
 def _yuv_planes(build: Builder, frame: Node, camera: str, size: tuple[int, int]) -> list[Node]:
     """Y, and then U and V at the same size."""
     (width, height), (across, down) = size, cameras.CHROMA_SPACING[camera]
-    axis, parts = (1, [height, height // 2]) if camera == "nv12" else (3, [1, 1])
-    luma, chroma = build.role("planes").split(frame, axis, parts)
-    luma, build = build.role("luma").reshape(luma, (1, 1, height, width)), build.role("chroma")
-    pairs = build.transpose(build.reshape(chroma, (1, height // down, width // across, 2)), (0, 3, 1, 2))
+    (luma, pairs), build = luma_and_chroma(build, frame, camera, size), build.role("chroma")
     return [luma, build.take(build.take(pairs, np.arange(width) // across, 3), np.arange(height) // down, 2)]
 
 

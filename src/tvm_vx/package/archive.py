@@ -83,15 +83,11 @@ class Package:
     @property
     def inputs(self) -> list[Port]:
         """The source model's inputs, in its order."""
-        photos = self.manifest.preprocessing
-        frames = {photos.port.name: photos.frame_port} if photos and photos.camera_size else {}
-        return [frames.get(port.name, port) for port in self.all_inputs if not port.internal]
+        ports = [port for port in self.all_inputs if not port.internal]
+        return photos.with_frames(ports) if (photos := self.manifest.preprocessing) else ports
 
     def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
-        """With a camera's frame at the model's size."""
-        if not (photos := self.manifest.preprocessing) or not photos.camera_size:
-            return sample
-        return sample | {photos.port.name: photos.at_model_size(sample[photos.port.name])}
+        return photos.fitted(sample) if (photos := self.manifest.preprocessing) else sample
 
     @property
     def outputs(self) -> list[Port]:

@@ -225,6 +225,14 @@ class Preprocessing:
             return given
         return self.for_frame(Frame.of(self.camera, given), self.camera_placement)
 
+    def with_frames(self, ports: Sequence[Port]) -> list[Port]:
+        """With the image input at the camera's size, if that was given."""
+        return [self.frame_port if self.camera_size and port.name == self.port.name else port for port in ports]
+
+    def fitted(self, sample: dict[str, Array]) -> dict[str, Array]:
+        """With a camera's frame at the model's size."""
+        return sample | {self.port.name: self.at_model_size(sample[self.port.name])} if self.camera_size else sample
+
     def for_source(self, given: Array) -> Array:
         """From what the package takes to what the source model does."""
         return self.for_model(cameras.from_frame(self.camera, self.at_model_size(given))) if self.camera else given

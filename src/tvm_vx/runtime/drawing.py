@@ -36,7 +36,7 @@ def line_width(picture: Image.Image) -> int:
     return max(round(max(picture.size) / 400), 1)
 
 
-def draw_details(picture: Image.Image, found: Object, colour: tuple[int, ...]) -> None:
+def _draw_details(picture: Image.Image, found: Object, colour: tuple[int, ...]) -> None:
     """Its mask and its key points."""
     pen, thick = ImageDraw.Draw(picture), line_width(picture)
     if found.mask is not None and found.mask.pixels.size:
@@ -58,7 +58,7 @@ def with_objects(picture: Image.Image, objects: Sequence[Object]) -> Image.Image
     pen, size = ImageDraw.Draw(drawn), max(8 * thick, 12)
     for at, found in reversed([*enumerate(objects)]):
         colour, text = _colour(found.class_id), f"{' '.join(found.label.split())} {found.score:.2f}"
-        draw_details(drawn, found, colour)
+        _draw_details(drawn, found, colour)
         if found.box:
             pen.rectangle(found.box, outline=colour, width=thick)
         elif at >= _MOST_CAPTIONS:
@@ -72,8 +72,9 @@ def with_objects(picture: Image.Image, objects: Sequence[Object]) -> Image.Image
 
 
 def as_image(picture: Image.Image | cameras.Frame) -> Image.Image:
-    is_a_photo = isinstance(picture, Image.Image)
-    return picture if is_a_photo else Image.fromarray(cameras.from_frame(picture.camera, picture.packed))  # type: ignore[return-value, union-attr]
+    if isinstance(picture, cameras.Frame):
+        return Image.fromarray(cameras.from_frame(picture.camera, picture.packed))
+    return picture
 
 
 def jpeg(picture: Image.Image, small: bool = False) -> bytes:

@@ -28,10 +28,7 @@ def objects_at(package: Package, outputs: Mapping[str, Array], placed: Placement
     return task_of(package, "Finding objects").objects(as_decoded(package.all_outputs, outputs), placed, wanted)
 
 
-def objects_of(
-    package: Package, outputs: Mapping[str, Array], batch: Batch, at: int, wanted: Thresholds
-) -> list[Object]:
-    """Of a sample that has been read. An array is its own picture."""
+def placement_of(package: Package, batch: Batch, at: int) -> Placement:
+    """Of a sample that has been read, in the model's pixels. An array is its own picture."""
     photos = package.preprocessing
-    placed = photos.in_model_pixels(batch.placements[at]) if isinstance(batch, Photos) else photos.camera_placement
-    return objects_at(package, outputs, placed, wanted)
+    return photos.in_model_pixels(batch.placements[at]) if isinstance(batch, Photos) else photos.camera_placement

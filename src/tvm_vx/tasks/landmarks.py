@@ -10,7 +10,7 @@ from tvm_vx.package.decoders.boxes import Points
 from tvm_vx.package.decoders.landmarks import SEEN, Landmarks
 from tvm_vx.package.decoders.results import MIN_SCORE
 from tvm_vx.package.decoders.views import View
-from tvm_vx.tasks.detect.candidates import SMALL, Samples, are_scores
+from tvm_vx.tasks.detect.candidates import Samples, are_scores, unit_of
 from tvm_vx.tasks.detect.objects import LIKENESS_FLOOR, similarity
 from tvm_vx.tasks.task import Score, Task
 
@@ -53,7 +53,7 @@ def landmarks_in(samples: Samples, size: tuple[int, int]) -> OnePose | None:
     flag = next((at for at, values in enumerate(first) if values.size == 1), None)
     for at, values in enumerate(first):
         if flag is not None and (points := _MEDIAPIPE.get(values.size)) and (view := View.along(first, at)):
-            step = size if np.abs(values).max() < SMALL else (1, 1)
+            step = unit_of(values, size)
             has_logit = not are_scores(np.array([sample[flag] for sample in samples]))
             return OnePose(Landmarks(view, points, step, View.along(first, flag), has_logit))
     return None

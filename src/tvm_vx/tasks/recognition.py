@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tvm_vx.errors import InputError
-from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Node
 from tvm_vx.tasks import best_class
-from tvm_vx.tasks.detect.candidates import Candidates, Known
+from tvm_vx.tasks.detect.candidates import Candidates, Known, Samples
 from tvm_vx.tasks.detect.heads import prototypes_in
 from tvm_vx.tasks.detect.objects import Detect, Pose, Segment
 from tvm_vx.tasks.landmarks import landmarks_in
@@ -18,8 +17,6 @@ from tvm_vx.tasks.mask import is_plainly_a_mask, mask_in
 from tvm_vx.tasks.task import Task
 
 OF_OBJECTS = ("detect", "segment", "pose")
-Outputs = Sequence[Sequence[Array]]
-"""The source's real outputs for some samples."""
 _NEEDS = {
     "detect": "a YOLO's head, decoded or raw, or that of an SSD, with --anchors if it is raw",
     "segment": "a YOLO's head with mask coefficients, and their prototypes",
@@ -41,7 +38,7 @@ class Wanted:
     known: Known = field(default_factory=Known)
 
 
-def unsuited(name: str, samples: Outputs) -> InputError:
+def unsuited(name: str, samples: Samples) -> InputError:
     shapes = [list(each.shape) for each in samples[0]]
     return InputError(
         f"--task {name} needs {_NEEDS[name]}, and the model's outputs are {shapes}. Give another task, or "
@@ -49,7 +46,7 @@ def unsuited(name: str, samples: Outputs) -> InputError:
     )
 
 
-def of_head(head: Candidates, wanted: Wanted, samples: Outputs) -> Detect:
+def of_head(head: Candidates, wanted: Wanted, samples: Samples) -> Detect:
     size, extras = wanted.size or (1, 1), head.extras(samples[0], np.arange(0)).shape[1]
     prototypes, coefficients = prototypes_in([each.shape for each in samples[0]], size) or (0, 0)
     if extras and extras == coefficients and wanted.task in ("auto", "segment"):
@@ -67,7 +64,7 @@ def _last_operator(output: Node) -> Node:
     return output
 
 
-def _plain_task(outputs: Sequence[Node], samples: Outputs) -> Task | None:
+def _plain_task(outputs: Sequence[Node], samples: Samples) -> Task | None:
     """For a model that takes an image."""
     if len(outputs) > 1 or not (last := _last_operator(outputs[0])).is_a(ops.Sigmoid, ops.Softmax):
         return None
@@ -77,7 +74,7 @@ def _plain_task(outputs: Sequence[Node], samples: Outputs) -> Task | None:
     return mask if (mask := mask_in(0, values)) and is_plainly_a_mask(mask, values) else None
 
 
-def of_values(wanted: Wanted, outputs: Sequence[Node], samples: Outputs) -> Task | None:
+def of_values(wanted: Wanted, outputs: Sequence[Node], samples: Samples) -> Task | None:
     """For a model with no detector's head. None stands for judging every value."""
     if wanted.task == "auto":
         return _plain_task(outputs, samples) if wanted.size else None

@@ -19,7 +19,7 @@ from tvm_vx.options import TASKS, check_choice
 from tvm_vx.package.archive import Package
 from tvm_vx.pages import render_page
 from tvm_vx.progress import progress
-from tvm_vx.runtime.finding import objects_of
+from tvm_vx.runtime.finding import objects_at, placement_of
 from tvm_vx.runtime.inputs.photos import Photos
 from tvm_vx.runtime.inputs.samples import Batch, Sample
 from tvm_vx.runtime.runner import Runner
@@ -155,14 +155,10 @@ def _add_classes(result: Verification, compared: OutputComparison, labels: Array
 
 
 def _add_labelled(labels: Labels, source: Source, results: list[SampleResults]) -> None:
-    package, batch = source.package, source.batch
+    package = source.package
     for each in results:
-        sides = [
-            objects_of(package, side, batch, each.number, labels.thresholds) for side in each.by_name(package.outputs)
-        ]
-        across, down = (
-            batch.placements[each.number] if isinstance(batch, Photos) else package.preprocessing.camera_placement
-        )
+        across, down = placed = placement_of(package, source.batch, each.number)
+        sides = [objects_at(package, side, placed, labels.thresholds) for side in each.by_name(package.outputs)]
         labels.add(each.number, (across.picture, down.picture), sides)
 
 

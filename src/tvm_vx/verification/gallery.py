@@ -13,7 +13,7 @@ from tvm_vx.package.decoders.boxes import Found
 from tvm_vx.package.decoders.results import Thresholds
 from tvm_vx.package.fitting import Placement, placement
 from tvm_vx.runtime.drawing import as_image, claimed_files, jpeg, names_of, with_objects
-from tvm_vx.runtime.finding import objects_at
+from tvm_vx.runtime.finding import objects_at, placement_of
 from tvm_vx.runtime.inputs.photos import Photos
 from tvm_vx.runtime.inputs.samples import Batch, Sample
 from tvm_vx.tasks.detect.detections import DetectionCount
@@ -46,7 +46,7 @@ class Gallery:
         """With its place in the model's pixels."""
         photos, batch = self._preprocessing, self._batch
         if isinstance(batch, Photos):
-            return as_image(batch.picture(at)), photos.in_model_pixels(batch.placements[at])
+            return as_image(batch.picture(at)), placement_of(self._package, batch, at)
         return self._as_the_model_sees(sample), placement("stretch", photos.size, photos.size)
 
     def _picture(self, at: int, sample: Sample, sides: Sequence[Sample], found: Sequence[Found]) -> Image.Image:

@@ -13,11 +13,11 @@ from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import image_input
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.stages import Imported
-from tvm_vx.tasks.detect.candidates import Candidates
+from tvm_vx.tasks.detect.candidates import Candidates, Samples
 from tvm_vx.tasks.detect.heads import Detector, recognise
 from tvm_vx.tasks.detect.listings import Listing, listing
 from tvm_vx.tasks.detect.objects import Detect
-from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values
+from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted, of_head, of_values
 from tvm_vx.tasks.task import Task
 from tvm_vx.verification import tallies
 from tvm_vx.verification.measure.levels import band_name
@@ -104,7 +104,7 @@ class OutputComparison:
                     f"verify cannot line up the rows of '{port.name}'. Compile with a --cut-after before it."
                 )
 
-    def _task(self, expected: Outputs) -> Task | None:
+    def _task(self, expected: Samples) -> Task | None:
         if isinstance(self._detector, Candidates):
             return of_head(self._detector, self._wanted, expected)
         return None if self._detector else of_values(self._wanted, self._nodes, expected)

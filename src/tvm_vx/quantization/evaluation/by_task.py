@@ -12,14 +12,14 @@ from tvm_vx.quantization.evaluation.evaluator import KeptOutputs, PlanEvaluator,
 from tvm_vx.quantization.evaluation.observed_outputs import ObservedOutputs
 from tvm_vx.quantization.statistics.observation import Numbered, Observed, SampleGroup
 from tvm_vx.tasks.best_class import BestClass
-from tvm_vx.tasks.detect.candidates import Candidates
+from tvm_vx.tasks.detect.candidates import Candidates, Samples
 from tvm_vx.tasks.detect.detections import CONFIDENT, FAINT, DetectionCount
 from tvm_vx.tasks.detect.heads import recognise
 from tvm_vx.tasks.detect.objects import Detect
 from tvm_vx.tasks.detect.ssd_heads import boxes_and_scores
 from tvm_vx.tasks.mask import Mask
 from tvm_vx.tasks.measure import DetectorMeasure, TaskMeasure
-from tvm_vx.tasks.recognition import OF_OBJECTS, Outputs, Wanted, of_head, of_values
+from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted, of_head, of_values
 from tvm_vx.tasks.task import Task
 from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
 
@@ -38,7 +38,7 @@ class TaskEvaluation:
     evaluator: PlanEvaluator
     outputs: ObservedOutputs
     photos: Sequence[Numbered]
-    expected: Outputs
+    expected: Samples
 
     @property
     def joined(self) -> list[Node]:
@@ -55,7 +55,7 @@ class TaskEvaluation:
         )
 
 
-def _task(wanted: Wanted, outputs: ObservedOutputs, real: Outputs) -> Task | None:
+def _task(wanted: Wanted, outputs: ObservedOutputs, real: Samples) -> Task | None:
     head = None
     if wanted.task in ("auto", *OF_OBJECTS) and wanted.detections != "none":
         chosen_from, size = outputs.chosen_from, wanted.size or (1, 1)
@@ -71,7 +71,7 @@ def _task(wanted: Wanted, outputs: ObservedOutputs, real: Outputs) -> Task | Non
     return of_values(wanted, outputs.counted.outputs, real)
 
 
-def _telling(task: Task, real: Outputs) -> list[int]:
+def _telling(task: Task, real: Samples) -> list[int]:
     """The samples in which the source finds something, or none if it finds too little to tell plans apart."""
     if isinstance(task, Detect):
         counts = [int((task.head.detections(each, FAINT).scores >= CONFIDENT).sum()) for each in real]

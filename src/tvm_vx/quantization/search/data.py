@@ -116,8 +116,6 @@ class CalibrationData:
         return self._samples
 
     def _arrays(self, data: Data, ports: Sequence[Port], *names: Sequence[str]) -> Iterator[Sample]:
-        if not (photos := self.preprocessing) or not photos.camera_size:
+        if not (photos := self.preprocessing):
             return stream(data, ports, *names)
-        name = photos.port.name
-        frames = stream(data, [photos.frame_port if port.name == name else port for port in ports], *names)
-        return (sample | {name: photos.at_model_size(sample[name])} for sample in frames)
+        return map(photos.fitted, stream(data, photos.with_frames(ports), *names))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tvm_vx.formats import Array
-from tvm_vx.package.decoders.boxes import Boxes, Found, Level, Rows, likeliest, suppressed
+from tvm_vx.package.decoders.boxes import Boxes, Found, Level, Points, Rows, likeliest, suppressed
 from tvm_vx.package.decoders.views import View
 
 SAME_OBJECT = 0.45
@@ -30,9 +30,18 @@ class Known:
     lists_objects: bool = False
     """Whether its first output has Ultralytics' rows: two corners, a score and a class."""
 
+    @property
+    def points(self) -> Points:
+        return Points(self.point_depth, 2 if self.point_depth > 2 else None)
+
 
 def are_scores(values: Array) -> bool:
     return bool(values.size and values.min() >= 0 and values.max() <= 1.01)
+
+
+def unit_of(places: Array, size: tuple[int, int]) -> tuple[int, int]:
+    """What takes these coordinates to pixels."""
+    return size if np.abs(places).max() < SMALL else (1, 1)
 
 
 def grid_of(size: tuple[int, int], stride: int) -> tuple[int, int]:

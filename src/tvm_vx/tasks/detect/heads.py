@@ -1,6 +1,7 @@
 """Recognising a detector's head from its outputs. Here are those that YOLOs have in one output."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.formats import Array
 from tvm_vx.package.decoders.boxes import Level, Points
 from tvm_vx.package.decoders.views import numbered
-from tvm_vx.tasks.detect.candidates import SMALL, Candidates, Known, Samples, are_scores, grid_of, level_of
+from tvm_vx.tasks.detect.candidates import SMALL, Candidates, Known, Samples, are_scores, grid_of, level_of, unit_of
 from tvm_vx.tasks.detect.listings import Listing, listing
 from tvm_vx.tasks.detect.raw_heads import raw_head
 from tvm_vx.tasks.detect.ssd_heads import are_corners, ssd_head
@@ -74,10 +75,12 @@ def _lacks_objectness(rows: Array, known: Known) -> bool:
     )
 
 
-def _points(rows: Array, width: int, depth: int, size: tuple[int, int]) -> Points | None:
+def _points(rows: Array, width: int, known: Known, size: tuple[int, int]) -> Points | None:
     """Some exports have their boxes from 0 to 1 and their key points in pixels, or the other way round."""
-    box, point = (1 if np.abs(each).max() < SMALL else size[0] for each in (rows[..., :4], rows[..., width::depth]))
-    return Points(depth, 2 if depth > 2 else None, gain=box / point) if box == point or size[0] == size[1] else None
+    box, point = (
+        1 if np.abs(each).max() < SMALL else size[0] for each in (rows[..., :4], rows[..., width :: known.point_depth])
+    )
+    return replace(known.points, gain=box / point) if box == point or size[0] == size[1] else None
 
 
 def _level(places: Array, kind: str, width: int, **anchors: object) -> Level | None:
@@ -96,7 +99,7 @@ def _on_grids(at: int, places: Array, width: int, size: tuple[int, int]) -> Cand
 
 
 def _decoded(kind: str, at: int, places: Array, width: int, boxes: Array, size: tuple[int, int]) -> Candidates | None:
-    unit = size if np.abs(boxes).max() < SMALL else (1, 1)
+    unit = unit_of(boxes, size)
     if _strides(size, len(places)) and are_corners(boxes):
         return Candidates.of(kind, [at], [_level(places, kind, width, step=unit, size=(0, 0))], coding="corners")
     return Candidates.of(kind, [at], [_level(places, kind, width, step=unit, size=unit)], coding="centre")
@@ -129,7 +132,7 @@ def _head(
         if named == "yolox" and has_cells and _are_offsets(rows):
             return _on_grids(at, places, width, size)
         head = _decoded(named, at, places, width, rows[..., :4], size)
-        return head.decoding(points=_points(rows, width, depth, size)) if head and has_points else head
+        return head.decoding(points=_points(rows, width, known, size)) if head and has_points else head
     return None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tvm_vx.formats import Array
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.graph import Graph
-from tvm_vx.package.decoders.boxes import Boxes, Points
+from tvm_vx.package.decoders.boxes import Boxes
 from tvm_vx.package.decoders.views import View
 from tvm_vx.package.ports import Port
 from tvm_vx.tasks.detect.candidates import Samples
@@ -49,7 +49,7 @@ def _with_extras(decoder: Boxes, outputs: Sequence[Array], wanted: Wanted) -> tu
     if extras and extras == coefficients and wanted.task in ("auto", "segment"):
         return "segment", with_prototypes(decoder, outputs, prototypes)
     if extras and extras % depth == 0 and wanted.task == "pose":
-        return "pose", replace(decoder, points=Points(depth, 2 if depth > 2 else None))
+        return "pose", replace(decoder, points=wanted.known.points)
     return "detect", decoder
 
 

@@ -50,12 +50,13 @@ class Listing:
 
     def decoder(self, outputs: Sequence[Array]) -> Boxes | None:
         """None unless each row has a box and a score, and it is plain which column holds its class."""
-        places = self.table(numbered(outputs)).astype(np.int64)
+        where = numbered(outputs)
+        places = self.table(where).astype(np.int64)
         # A column of zeros before the box numbers the batch.
         columns = [at for at in self.classes if len(self.classes) == 1 or at or self.table(outputs)[:, 0].any()]
         if self.boxes is None or self.score is None or len(columns) > 1:
             return None
-        extras = self.extras(numbered(outputs), np.arange(len(places))).astype(np.int64)
+        extras = self.extras(where, np.arange(len(places))).astype(np.int64)
         level = level_of(places[:, self.boxes], places[:, [self.score]], extras, step=self.unit, size=(0, 0))
         classes = View.of(places[:, columns])
         return Boxes([level], "corners", y_first=self.kind == "ssd", classes=classes) if level else None

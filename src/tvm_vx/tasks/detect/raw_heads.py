@@ -13,7 +13,7 @@ import numpy as np
 
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
-from tvm_vx.package.decoders.boxes import Level, Points
+from tvm_vx.package.decoders.boxes import Level
 from tvm_vx.package.decoders.views import numbered
 from tvm_vx.tasks.detect.candidates import Candidates, Known, Samples, are_scores, grid_of, level_of
 
@@ -150,6 +150,6 @@ def raw_head(
         if width < table.shape[1] and not coefficients:
             # With bins, a point is counted in half strides from its cell's corner.
             gain, offset = (2.0, -0.5) if box_width > 4 else (1.0, 0.0)
-            head = head.decoding(points=Points(depth, 2 if depth > 2 else None, True, gain=gain, offset=offset))
+            head = head.decoding(points=replace(known.points, has_logits=True, gain=gain, offset=offset))
         return replace(head, assumes_anchors=name == "yolov5" and not known.anchors)
     return None

@@ -9,7 +9,7 @@ from tvm_vx.errors import InputError
 from tvm_vx.formats import Array
 from tvm_vx.package.decoders.boxes import Points
 from tvm_vx.package.decoders.views import numbered
-from tvm_vx.tasks.detect.candidates import SMALL, Candidates, Known, Samples, are_scores, grid_of, level_of
+from tvm_vx.tasks.detect.candidates import SMALL, Candidates, Known, Samples, are_scores, grid_of, level_of, unit_of
 
 LEAST_CANDIDATES = 100
 # Each stride, and the anchors in each of its cells.
@@ -84,12 +84,13 @@ def _of_pair(samples: Samples, pair: tuple[int, int, bool], size: tuple[int, int
     if has_logits or (scores.shape[1] == 4 and are_corners(scores)):
         return None
     # ST's SSDs give their anchors' corners as a third output. Their boxes are offsets from those.
-    for corners in _other_boxes(samples[0], pair[0]) if len(samples[0]) > 2 else ():
+    if len(samples[0]) > 2 and (others := _other_boxes(samples[0], pair[0])):
+        corners = others[0]
         if are_corners(values) or not are_corners(corners):
             return None
         low, high = np.split(corners * (size * 2 if corners.max() < SMALL else 1), 2, 1)
         return head(np.hstack([(low + high) / 2, high - low]), (1, 1), first, coding="corners")
-    unit = size if np.abs(values).max() < SMALL else (1, 1)
+    unit = unit_of(values, size)
     return head(None, unit, first, coding="corners", y_first=has_y_first(values)) if are_corners(values) else None
 
 
