@@ -108,7 +108,8 @@ DETECTORS = {
     "ssd with its anchors": _st_ssd(),
     "raw ssd": _raw_ssd(),
 }
-OPTIONS = {"raw yolov5": {"detections": "yolov5"}, "raw ssd": {"anchors": RAW_SSD_ANCHORS}}
+V5_ANCHORS = [10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326]
+OPTIONS = {"raw yolov5": {"anchors": V5_ANCHORS}, "raw ssd": {"anchors": RAW_SSD_ANCHORS}}
 POSES = {
     "stock": [stock_v8(np.ravel(POINTS))],
     "from 0 to 1": [stock_v8(np.ravel(np.divide(POINTS, [*SIZE, 1])), np.array(SIZE * 2))],

@@ -55,7 +55,8 @@ def test_an_object_has_its_mask_in_cocos_form(compiled, kind):
 
 
 def test_a_raw_yolov5_gives_no_boxes_from_guessed_anchors(compiled):
-    assert compiled(heads.DETECTORS["raw yolov5"]).manifest.task is None
+    for stated in ({}, {"task": "detect"}, {"detections": "yolov5"}):
+        assert compiled(heads.DETECTORS["raw yolov5"], **stated).manifest.task is None
     anchors = [1, 1, 32, 15, *range(1, 15)]
     (found,) = tvm_vx.find(compiled(heads.DETECTORS["raw yolov5"], anchors=anchors), PIXELS)
     np.testing.assert_allclose(found.box, [4, 8, 36, 16], 1e-4)

@@ -31,7 +31,6 @@ from tvm_vx.tasks.naming import names_for
 from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted, of_head, of_values, unsuited
 
 _DECODED = ("auto", "classify", "mask", "text", *OF_OBJECTS)
-_STOCK_CLASSES = 80
 _BLOBS = (4, 12)
 
 
@@ -78,13 +77,8 @@ class TaskFinder:
 
     def _of_head(self, head: Candidates, wanted: Wanted) -> tuple[str, Decoder] | None:
         if head.assumes_anchors:
-            is_stated = (self._options.task, self._options.detections) != ("auto", "auto")
-            if not is_stated and head.decoder.levels[0].scores.columns != _STOCK_CLASSES:
-                self.doubt = "A raw YOLOv5 head does not hold its anchors, so it gives no objects. Give --anchors."
-                return None
-            self.doubt = (
-                "A raw head does not hold its anchors, so YOLOv5's own are used. If it has others, give --anchors."
-            )
+            self.doubt = "A raw YOLOv5 head does not hold its anchors, so it gives no objects. Give --anchors."
+            return None
         task = of_head(head, wanted, self._visible)
         return task.name, task.decoder(self._visible)
 
