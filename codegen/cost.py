@@ -69,9 +69,18 @@ def _in_ddr(piece: NpuGraph, branches: Branches, chip: Chip) -> list[Tensor]:
     return [tensor for tensor in ends if leaves_at_a_branch(tensor, board_of(chip.name).sram_bytes)]
 
 
+def _check_delegated(piece: Graph, chip: Chip) -> None:
+    taken = chip.delegate and chip.delegate.graph_operators
+    for node in piece.nodes if taken else ():
+        is_free = not node.args or node.is_a(ops.Convert, ops.Reshape)
+        if taken and not is_free and not (node.op in taken and node.format):
+            raise Refusal("the delegate leaves it to the CPU")
+
+
 def piece_cycles(piece: Graph, chip: Chip, branches: Branches) -> Cycles:
     """What a piece adds to the region that it is in. If the NPU refuses it, it cuts that region in two."""
     try:
+        _check_delegated(piece, chip)
         lowered = lower_piece(decomposed(piece, keep=OPS), chip)
         lowered.inputs = _in_ddr(lowered, branches, chip)
         work = Estimate(chip, {"piece": lowered}, {"piece": 1}).work | {"graph_run": 0}

@@ -17,6 +17,11 @@ from tvm_vx.relay_passes.canonical.recognise_tables import RecogniseTables
 from tvm_vx.relay_passes.canonical.separate_heads import SeparateHeads
 from tvm_vx.relay_passes.canonical.simplify import Simplify
 from tvm_vx.relay_passes.canonical.unroll_rnn import UnrollRNN
+from tvm_vx.relay_passes.delegates.convolve_for_teflon import ConvolveForTeflon
+from tvm_vx.relay_passes.delegates.fit_builtins import FitBuiltins
+from tvm_vx.relay_passes.delegates.limit_convolutions import LimitConvolutions
+from tvm_vx.relay_passes.delegates.part_by_scale import PartByScale
+from tvm_vx.relay_passes.delegates.ungroup_convolutions import UngroupConvolutions
 from tvm_vx.relay_passes.folds.fold_depthwise import FoldDepthwise
 from tvm_vx.relay_passes.folds.fold_focus import FoldFocus
 from tvm_vx.relay_passes.folds.fold_gates import FoldGates
@@ -49,10 +54,12 @@ __all__ = [
     "ContiguousCopies",
     "ConvertLayout",
     "ConvolveElementwise",
+    "ConvolveForTeflon",
     "Decompose",
     "DropClips",
     "Equalize",
     "FCToConv",
+    "FitBuiltins",
     "FoldAffine",
     "FoldColours",
     "FoldDepthwise",
@@ -64,6 +71,7 @@ __all__ = [
     "GroupChannels",
     "KeepCodes",
     "LayOutAttention",
+    "LimitConvolutions",
     "LowerDeconv",
     "LowerDilation",
     "LowerPerChannel",
@@ -73,6 +81,7 @@ __all__ = [
     "MovePointwise",
     "MoveToFixedPoint",
     "MoveToUint8",
+    "PartByScale",
     "Quantize",
     "RecogniseAttention",
     "RecogniseCells",
@@ -84,6 +93,7 @@ __all__ = [
     "SplitKernels",
     "TileChannels",
     "TrimKernels",
+    "UngroupConvolutions",
     "UnrollRNN",
     "WriteInPlace",
     "caffe_lstm",

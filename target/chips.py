@@ -4,10 +4,11 @@ import functools
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tvm_vx.errors import InputError, choices_hint
+from tvm_vx.target.delegates import Delegate
 from tvm_vx.target.faults import faults
 
 _SIMULATOR_ID = re.compile(r"[A-Z0-9_]+_PID0X[0-9A-F]+", re.ASCII)
@@ -36,6 +37,12 @@ class Chip:
     """Whether the simulator can run an NBG that was compiled for the board."""
     ignored_faults: frozenset[str] = frozenset()
     """Faults whose rules are not followed, so that a survey can see whether the driver still has them."""
+    delegate: Delegate | None = None
+    """The LiteRT delegate through which it is driven, if any."""
+
+    def through(self, delegate: Delegate) -> "Chip":
+        """A TFLite file can give the NN engine only uint8."""
+        return replace(self, delegate=delegate, convolutions={"uint8": ["uint8"]})
 
     @property
     def writes_fp16(self) -> bool:

@@ -56,7 +56,7 @@ PADDING = _list("{}.Quad()", lambda pads, _: [int(pads[side]) for side in (1, 3,
 
 _WINDOW = {"padding": PADDING, "strides": HEIGHT_WIDTH, "dilation": HEIGHT_WIDTH}
 _WITHOUT_PARAMETERS = """
-    Abs Add Cast Ceil DataConvert Div Equal Erf Exp Floor Greater GreaterOrEqual HardSwish Less LessOrEqual
+    Abs Add Cast Ceil DataConvert Div Equal Erf Exp Floor FloorDiv Greater GreaterOrEqual HardSwish Less LessOrEqual
     Log LogicalAnd LogicalNot LogicalOr Maximum Minimum Mish Multiply Neg NotEqual Pow Relu Round Rsqrt Select
     Sigmoid Sign Sin SoftRelu Sqrt Square Sub Swish Tanh
 """
@@ -90,6 +90,7 @@ CALLS: dict[str, dict[str, Kind]] = {
     "LeakyRelu": {"alpha": FLOAT},
     "Linear": {"gain": FLOAT, "offset": FLOAT},
     "Matmul": {},
+    "Pad": {"before": SIZES, "after": SIZES, "fill": INT},
     "Pool2d": {
         "type": _enum("tim::vx::PoolType", "MAX", "AVG", "L2", "AVG_ANDROID"),
         "padding": PADDING,

@@ -71,8 +71,8 @@ def compiling_driver(sdk: Sdk, simulator_id: str, graph: NpuGraph, for_a_board: 
 class DriverCompiler:
     """Compiles graphs as a board's driver would. Results are cached."""
 
-    def __init__(self, sdk: Sdk, simulator_id: str) -> None:
-        self._sdk, self._simulator_id = sdk, simulator_id
+    def __init__(self, sdk: Sdk, simulator_id: str, stock_flags: bool = False) -> None:
+        self._sdk, self._simulator_id, self._stock_flags = sdk, simulator_id, stock_flags
         self._driver: Driver | None = None
         self._memory = 0
 
@@ -88,7 +88,14 @@ class DriverCompiler:
         if self._driver is None or not self._driver.alive or graph.memory_needed > self._memory:
             self.__exit__()
             self._memory = max(2 * graph.memory_needed, 1 << 26)
-            self._driver = Driver(self._sdk, self._simulator_id, for_a_board=True, cycles=True, memory=self._memory)
+            self._driver = Driver(
+                self._sdk,
+                self._simulator_id,
+                for_a_board=True,
+                cycles=True,
+                stock_flags=self._stock_flags,
+                memory=self._memory,
+            )
         handle = open_graph(self._driver, graph, name)
         self._driver.compile(handle)
         blocks = parse(self._driver.last_log, graph, self._simulator_id)
@@ -99,7 +106,7 @@ class DriverCompiler:
         sources = json.dumps([operation.source for operation in graph.operations])
         content = (serialize(graph), graph.weights()[0], sources, templates.source_file("region/vx_region.h"))
         columns = " ".join(field.name for field in dataclasses.fields(Block))
-        driver = json.dumps([self._simulator_id, self._sdk.version, DRIVER_SETTINGS])
+        driver = json.dumps([self._simulator_id, self._sdk.version, DRIVER_SETTINGS, self._stock_flags])
         return cached_folder(kind, digest(driver, columns, *content), fill)
 
     def _stored_blocks(self, graph: NpuGraph, measure: Callable[[], list[Block]]) -> list[Block]:

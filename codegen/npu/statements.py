@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tvm_vx.codegen.npu.calls import CALLS, Value, timvx_order
+from tvm_vx.codegen.npu.calls import CALLS, Value, timvx_axis, timvx_order
 from tvm_vx.codegen.npu.graph import NpuGraph, Tensor
 
 DATA_TYPES = {
     "bool": "BOOL8",
     "uint8": "UINT8",
+    "int8": "INT8",
     "int16": "INT16",
     "int32": "INT32",
     "int64": "INT64",
@@ -41,6 +42,12 @@ def _scheme(tensor: Tensor) -> tuple[str, list[Value]]:
     number_format = tensor.format
     if number_format is None:
         return "Plain", []
+    if number_format.axis is not None:
+        return "PerChannel", [
+            timvx_axis(number_format.axis, len(tensor.shape)),
+            len(number_format.scales),
+            *number_format.scales,
+        ]
     if tensor.dtype == "int16" or number_format.dtype == "int64":
         assert number_format.fraction_bits is not None
         return "FixedPoint", [number_format.fraction_bits]

@@ -35,17 +35,23 @@ def _first_real(graph: Graph, port: Port, node: Node) -> Node:
 def peel_ports(
     graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], widening: bool = False
 ) -> tuple[Graph, list[Port], list[Port]]:
-    """With `widening`, the NPU itself takes and gives fp32, unless both it and the user have 8-bit codes."""
+    """With `widening`, the NPU itself takes and gives what the user does: fp32, or the same 8-bit codes as uint8."""
+
+    def users_format(port: Port) -> Format:
+        return port.format.as_uint8() if port.format else FP32
 
     def is_widened(port: Port, real: Node) -> bool:
-        return widening and real.format is not None and not (port.format and real.format.as_uint8().dtype == "uint8")
+        is_real = real.is_real and (real.format or port.format) is not None
+        return widening and is_real and (real.format or FP32).as_uint8() != users_format(port)
 
     parameters, new_inputs, replacements = [], [], {}
     for port, node in zip(inputs, graph.inputs):
         head = _first_real(graph, port, node)
         if is_widened(port, head):
-            port, node = replace(port, stored=FP32), parameter(port.name, port.shape, "float32")
-            replacements[head] = Builder(node.origin).op(ops.Convert(), node).with_format(head.format)
+            port = replace(port, stored=(given := users_format(port)))
+            node = parameter(port.name, port.shape, given.dtype)
+            real = node if given == FP32 else Builder(node.origin).op(ops.Dequantize(given), node)
+            replacements[head] = Builder(node.origin).op(ops.Convert(), real).with_format(head.format)
         elif head is not node and (stored := _storable(head)):
             port, node = replace(port, stored=stored), parameter(port.name, port.shape, stored.dtype)
             replacements[head] = node if stored == FP32 else Builder(node.origin).op(ops.Dequantize(stored), node)
@@ -59,7 +65,7 @@ def peel_ports(
         if encodes and real.is_a(ops.Convert) and not _storable(real):
             real = real.args[0]  # The host rounds to a format that the NPU lacks.
         if is_widened(port, real):
-            real = Builder(real.origin).op(ops.Convert(), real)
+            real = Builder(real.origin).op(ops.Convert(), real).with_format(port.format and users_format(port))
         if node.dtype == "int64" and is_index(node):
             port, node = replace(port, stored=Format("int32")), Builder(node.origin).astype(node, "int32")
         elif (stored := _storable(real)) and (stored != FP32 or real is not node) and not real.is_const:

@@ -58,6 +58,7 @@ def _after_shortfall(layer: Node, x: Node, limits: Array) -> Node:
     """The layer reads by how much each value falls short of its limit."""
     (clamp, weights, bias), stored = layer.args, layer.args[1].format
     assert stored is not None and x.format is not None
+    clamp = replace(clamp, origin=replace(clamp.origin, role="shortfall"))
     shortfall = _depthwise(clamp, x, -1, limits, replace(x.format, zero_points=(0,)))
     negated = const(-weights.value, replace(stored, zero_points=(255 - stored.zero_point,)))
     return layer.with_args(shortfall, negated, const(bias.value + response(weights.value, limits, layer)))

@@ -55,16 +55,22 @@ def has_native_form(node: Node) -> bool:
     return uint8 and simple and max(kernel) <= 7 and all(map(np.less, padding, kernel * 2)) and min(conv.strides) > 1
 
 
-def lower_deconv(graph: Graph, choices: Choices | None = None, default: str = "subpixel") -> Graph:
+def lower_deconv(graph: Graph, choices: Choices | None = None, default: str | None = "subpixel") -> Graph:
+    """With no `default`, the native form is not open."""
+
     def rule(node: Node, _: Node) -> Node | None:
         if not node.is_a(ops.Conv2dTranspose):
             return None
-        native = has_native_form(node) and (choices or Choices()).pick("deconv", node, ("subpixel", "native"), default)
+        native = (
+            default
+            and has_native_form(node)
+            and (choices or Choices()).pick("deconv", node, ("subpixel", "native"), default)
+        )
         return None if native == "native" else subpixel(node)
 
     lowered = graph.rewrite(rule)
     return graph if lowered is graph else convert_layout(lowered)
 
 
-def LowerDeconv(choices: Choices | None = None, default: str = "subpixel") -> GraphPass:
+def LowerDeconv(choices: Choices | None = None, default: str | None = "subpixel") -> GraphPass:
     return GraphPass("LowerDeconv", lambda graph: lower_deconv(graph, choices, default))

@@ -31,7 +31,7 @@ def _phases(node: Node, axis: int) -> Phases:
     return Phases(stride, reach % stride, reach // stride)
 
 
-def _space_to_depth(node: Node) -> Node:
+def space_to_depth(node: Node) -> Node:
     build, (x, weights, bias) = Builder(node.origin), node.args
     rows, columns, batch = _phases(node, 0), _phases(node, 1), x.shape[0]
     x = build.pad(x, [0] * 4, [0, 0, -x.shape[2] % rows.count, -x.shape[3] % columns.count])
@@ -60,7 +60,7 @@ def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None) -> G
         conv = node.as_(ops.Conv2d)
         x, weights, _ = node.args
         if max(weights.shape[2:]) > chip.kernel_limit and conv.groups == 1:
-            return _space_to_depth(node)
+            return space_to_depth(node)
         if not x.format or x.format.is_float:
             return None
         fuses = all(each.format and each.format.dtype == "uint8" for each in (x, node))
@@ -68,7 +68,7 @@ def lower_strides(graph: Graph, chip: Chip, choices: Choices | None = None) -> G
         if conv.strides == (2, 2) and fuses:
             forms["pool"] = lambda: [_pool(node)]
         if conv.groups == 1 and math.prod(conv.strides) <= 4 * math.prod(weights.shape[2:]):
-            forms["space_to_depth"] = lambda: [_space_to_depth(node)]
+            forms["space_to_depth"] = lambda: [space_to_depth(node)]
         if len(forms) == 1:
             return None
         if chip.native_strides:  # Its engine strides at no cost, which the estimate does not show.

@@ -23,7 +23,7 @@ _BUILD = f"CFLAGS='{STRICT}' cmake -B build -DCMAKE_BUILD_TYPE=Debug >/dev/null 
 _SELF_TEST = "build/main --self-test"
 _UNSUITED = "Use --output-format"
 # `compile` goes on after these, but each means that we have a fault to find.
-_ALARMS = ("is far from the twin's", "Please report")
+_ALARMS = ("is far from", "Please report")
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class Job:
     test: Path | None = None
     verify_flags: Sequence[str] = ()
     formats: Sequence[str] = ("c",)
-    """The first is "c". The model is verified if "tar" is among them."""
+    """The model is verified if "tar" is among them."""
     patience: float = 0.0
     """If the C project's self-test takes more seconds than this, the other formats' are not run."""
+    calibration_for_tflite: Path | None = None
+    """A TFLite file gains from samples even where the model is quantized already."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Outcome:
     test_seconds: float = 0.0
     inspection: dict[str, Any] = field(default_factory=dict)
     verification: dict[str, Any] = field(default_factory=dict)
+    tflite: dict[str, Any] = field(default_factory=dict)
+    """What `inspect` and `verify` say of the TFLite file."""
     failure: str = ""
 
 
@@ -79,7 +83,9 @@ class _Steps:
     def _export(self, kind: str) -> Path:
         job, output, plan = self._job, self._folder / _FILES[kind], self._folder / "plan.toml"
         flags: list[object] = [*job.flags, *["--precompile"] * (kind == "tar")]
-        if plan.exists():
+        if kind == "tflite":
+            flags += ["--calibration", job.calibration_for_tflite] if job.calibration_for_tflite else []
+        elif plan.exists():
             flags += ["--quantization", plan]
         elif job.calibration:
             flags += ["--calibration", job.calibration, "--save-quantization", plan]
@@ -122,30 +128,52 @@ class _Steps:
         content = _members(path) if path.suffix == ".tar" else path.read_bytes()
         return "same NBG" if graphs and all(graph in content for graph in graphs) else "untested"
 
+    def _verified(self, path: Path) -> dict[str, Any]:
+        job = self._job
+        return dict(
+            json.loads(
+                self._vxc("verify", job.model, path, "-i", job.test, *job.verify_flags, "--json", allowed=(0, 1))
+            )
+        )
+
+    def tflite(self) -> str | None:
+        """Exporting it has compared the simulator with LiteRT."""
+        if (file := self._if_suited("tflite")) is None:
+            return None
+        report = json.loads(self._vxc("inspect", file, "--json"))
+        self.outcome.tflite = {key: report[key] for key in ("npu_regions", "latency_ms", "fallbacks", "delegate")}
+        self.outcome.tflite["verification"] = self._verified(file)
+        self._vxc("selftest", file, "--device", "cpu")
+        return "passed"
+
     def tar(self) -> str:
-        job, package = self._job, self._export("tar")
+        package = self._export("tar")
         report = json.loads(self._vxc("inspect", package, "--json"))
         self.outcome.inspection = {key: report[key] for key in ("macs", "latency_ms", "fallbacks")}
-        said = self._vxc("verify", job.model, package, "-i", job.test, *job.verify_flags, "--json", allowed=(0, 1))
-        self.outcome.verification = json.loads(said)
+        self.outcome.verification = self._verified(package)
         return self._tested_file(package)
 
-    def one_graph(self, kind: str) -> str | None:
-        if self.outcome.inspection.get("fallbacks"):
-            return None
+    def nbg(self) -> str | None:
+        file = None if self.outcome.inspection.get("fallbacks") else self._if_suited("nbg")
+        return self._tested_file(file) if file else None
+
+    def _if_suited(self, kind: str) -> Path | None:
         try:
-            return self._tested_file(self._export(kind))
+            return self._export(kind)
         except StepFailed as error:
             if _UNSUITED in str(error):
                 return None
             raise
 
     def take(self) -> None:
-        steps = {"c": self.c, "tar": self.tar, "cpp": self.cpp}
+        steps = {"c": self.c, "tar": self.tar, "cpp": self.cpp, "nbg": self.nbg, "tflite": self.tflite}
         for kind in self._job.formats:
-            if result := steps[kind]() if kind in steps else self.one_graph(kind):
+            if result := steps[kind]():
                 self.outcome.formats[kind] = result
-        if not self.outcome.verification.get("passed", True):
+        if not all(
+            each.get("passed", True)
+            for each in (self.outcome.verification, self.outcome.tflite.get("verification", {}))
+        ):
             raise StepFailed("vxc verify: FAIL")
 
 

@@ -36,8 +36,9 @@ def _job(recipe: Recipe, sources: Sources, arguments: argparse.Namespace) -> Job
         calibration if recipe.calibrate else None,
         test,
         shlex.split(recipe.verify_flags),
-        ("c",) if arguments.c_only else whole_way.FORMATS,
+        (arguments.only,) if arguments.only else whole_way.FORMATS,
         math.inf if arguments.every_self_test else _PATIENCE_SECONDS,
+        calibration,
     )
 
 
@@ -61,7 +62,7 @@ def _accuracy(verification: dict[str, Any]) -> str:
 
 def _print_table(rows: list[tuple[Recipe, Outcome]]) -> None:
     print_header(["Model", "Task", "Million MACs", "Score", "Estimated ms", "On the CPU", "Self-tests"])
-    for recipe, outcome in sorted(rows, key=lambda row: GROUPS.index(row[0].group)):
+    for recipe, outcome in rows:
         report, passed = outcome.inspection, [f"{kind}{_MARKS[how]}" for kind, how in outcome.formats.items()]
         print_row(
             f"[{recipe.title}](../examples/zoo/{recipe.name}.toml)",
@@ -74,6 +75,19 @@ def _print_table(rows: list[tuple[Recipe, Outcome]]) -> None:
         )
 
 
+def _print_files(rows: list[tuple[Recipe, Outcome]]) -> None:
+    print_header(["Model", "Score in LiteRT", "Partitions", "On the CPU", "Estimated ms", "With its NBG"])
+    for recipe, outcome in rows:
+        if not (report := outcome.tflite):
+            print_row(recipe.title, "**failed**" if outcome.failure else "refused", None, None, None, None)
+            continue
+        estimates = (report, (report["delegate"]["nbg"] or {}).get("estimate"))
+        times = (each and f"{each['latency_ms']['likely']:.3g}" for each in estimates)
+        print_row(
+            recipe.title, _accuracy(report["verification"]), report["npu_regions"], len(report["fallbacks"]), *times
+        )
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="by default, all")
@@ -81,7 +95,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--from", dest="folders", type=Path, action="append", default=[], help="look here for files")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "zoo")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--c-only", action="store_true", help="export, build and test only the C project")
+    parser.add_argument("--only", choices=("c", "tflite"), help="export and test only this format")
     parser.add_argument("--every-self-test", action="store_true", help="even where it repeats a long run")
     parser.add_argument("--write", action="store_true", help="write the manual's table, if every recipe was run")
     return parser.parse_args()
@@ -99,9 +113,14 @@ def main() -> int:
         except Unavailable as error:
             print(f"{name} is left out: {error}", file=sys.stderr)
     outcomes = list(whole_way.outcomes(jobs, arguments.work, arguments.jobs))
-    is_whole = len(jobs) == len(known) and not arguments.c_only and arguments.target == "imx8mp"
-    with section(ROOT / "docs" / "zoo.md", "zoo", arguments.write and is_whole):
-        _print_table([(known[job.name], outcome) for job, outcome in zip(jobs, outcomes)])
+    is_whole = len(jobs) == len(known) and arguments.target == "imx8mp"
+    rows = sorted(((known[job.name], x) for job, x in zip(jobs, outcomes)), key=lambda row: GROUPS.index(row[0].group))
+    if arguments.only != "tflite":
+        with section(ROOT / "docs" / "zoo.md", "zoo", arguments.write and is_whole and not arguments.only):
+            _print_table(rows)
+    if arguments.only != "c":
+        with section(ROOT / "docs" / "tflite.md", "zoo", arguments.write and is_whole):
+            _print_files(rows)
     return int(len(jobs) < len(names) or any(outcome.failure for outcome in outcomes))
 
 

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from tvm_vx import stages
+from tvm_vx import delegation, stages
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
@@ -24,11 +24,12 @@ from tvm_vx.inspection.report import Report, inspect_package
 from tvm_vx.ir.garbage import collecting_rarely, give_back_memory
 from tvm_vx.notes import Notes, explained
 from tvm_vx.options import OptionKeywords, Options, Unstated
-from tvm_vx.package.archive import PLAN_FILE, Package
+from tvm_vx.package.archive import Package
 from tvm_vx.package.decoders.task import StoredTask
 from tvm_vx.parallel import Job
 from tvm_vx.pipeline import PassTimer
 from tvm_vx.quantization.evaluation.evaluator import is_worth_a_fork
+from tvm_vx.quantization.stored.writing import plan_text
 from tvm_vx.runtime.inputs.photos import files_in
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
@@ -91,6 +92,50 @@ def _explain_fitting(lowered: Lowered, output_format: str) -> None:
         log.info("Frames of %dx%d are fitted to the model on %s, because %s.", *photos.camera_size, place, why)
 
 
+class _Written(NamedTuple):
+    package: Package
+    lowered: Lowered
+    findings: Findings
+    planned: Planned
+    """What gives the same result again."""
+
+
+def _package(
+    request: outputs.Request, imported: Imported, given: Options, records: Records, to: Destinations
+) -> _Written:
+    finder = TaskFinder(imported)
+    with getting_ready(imported.target.chip):
+        finder.task()  # Its refusals come before the time for calibration.
+        best, samples = _planned(records, imported)
+    notes, is_slow = explained(best.planned), is_worth_a_fork(best.planned.graph, len(samples))
+    task = _task(finder, best.planned, given, notes)
+    with Job(partial(_accuracy_by_layer, best.planned, samples), bool(samples) and is_slow) as by_layer:
+        taken = request.accepted(stages.quantize(best.planned), best.choices, notes)
+        accuracy = by_layer.result()
+    schedules = tuned_schedules(records, taken.lowered.partitioned.main, machine_for(imported.target.host))
+    if records.folder is not None and not (schedules or best.is_known):
+        notes.add(
+            f"The tuning records '{records.folder}' hold nothing for this model on this target, so the defaults stand."
+        )
+    findings = Findings(notes.all, accuracy, schedules, taken.schedules, task)
+    package = request.fulfil(package_of(taken.lowered, findings), taken, to)
+    return _Written(package, taken.lowered, findings, best.planned)
+
+
+def _tflite_file(
+    request: outputs.Request, imported: Imported, given: Options, records: Records, to: Destinations
+) -> _Written:
+    finder = TaskFinder(imported)
+    finder.task()
+    chosen = delegation.choose(request, imported, records)
+    if records.folder is not None and not chosen.nbg:
+        chosen.notes.add(f"The tuning records '{records.folder}' serve only an NBG, and this file has none.")
+    findings = Findings(chosen.notes.all, task=_task(finder, chosen.planned, given, chosen.notes))
+    package = chosen.file.finished(findings, chosen.nbg)
+    request.write_tflite(package, to)
+    return _Written(package, chosen.file.lowered, findings, chosen.planned)
+
+
 @np.errstate(all="ignore")
 @collecting_rarely()
 def compile(
@@ -103,6 +148,7 @@ def compile(
     nbg_version: int | str | None = None,
     precompile: bool | None = None,
     name: str | None = None,
+    delegate: str | None = None,
     tuning_records: PathLike | None = None,
     save_quantization: PathLike | None = None,
     dump_code: Sequence[str] = (),
@@ -114,10 +160,11 @@ def compile(
 
     `board_api` and `nbg_version` default to the chip's. `precompile` stores each region's NBG in a package, and by
     default does so if the target or a cross compiler names a board's CPU. `name` is the prefix of a C or C++
-    project's symbols. `pass_times` is filled with the seconds that each pass took. `force` replaces files that the
-    user changed, or that are no results. A result under the floor raises `AccuracyError`, and nothing is written.
+    project's symbols, and `delegate` what a TFLite file is for. `pass_times` is filled with the seconds that each pass
+    took. `force` replaces files that the user changed, or that are no results. A result under the floor raises
+    `AccuracyError`, and nothing is written.
     """
-    request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name)
+    request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name, delegate)
     request.check(parse_target(target), dump_code)
     given = Options(**options)
     records, imported = Records(tuning_records), stages.import_model(model, target, given)
@@ -130,28 +177,13 @@ def compile(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
         )
 
-    finder = TaskFinder(imported)
-    with getting_ready(imported.target.chip):
-        finder.task()  # Its refusals come before the time for calibration.
-        best, samples = _planned(records, imported)
-    notes, is_slow = explained(best.planned), is_worth_a_fork(best.planned.graph, len(samples))
-    task = _task(finder, best.planned, given, notes)
-    with Job(partial(_accuracy_by_layer, best.planned, samples), bool(samples) and is_slow) as by_layer:
-        taken = request.accepted(stages.quantize(best.planned), best.choices, notes)
-        accuracy = by_layer.result()
-    schedules = tuned_schedules(records, taken.lowered.partitioned.main, machine_for(imported.target.host))
-    if tuning_records is not None and not (schedules or best.is_known):
-        notes.add(
-            f"The tuning records '{tuning_records}' hold nothing for this model on this target, so the defaults stand."
-        )
-
-    _explain_fitting(taken.lowered, output_format)
-    findings = Findings(notes.all, accuracy, schedules, taken.schedules, task)
-    package = request.fulfil(package_of(taken.lowered, findings), taken, destinations)
+    make = _tflite_file if output_format == "tflite" else _package
+    package, lowered, findings, plan = make(request, imported, given, records, destinations)
+    _explain_fitting(lowered, output_format)
     for kind, path in dump_paths.items():
-        destinations.write({path: dumps.content(kind, package, taken.lowered, findings)})
+        destinations.write({path: dumps.content(kind, package, lowered, findings)})
     if save_quantization is not None:
-        destinations.write({save_quantization: package.files[PLAN_FILE]})
+        destinations.write({save_quantization: plan_text(plan.stored_plan).encode()})
     return package
 
 

@@ -117,8 +117,8 @@ class Destinations:
                 "or give --force to replace it."
             )
 
-    def write(self, files: Mapping[PathLike, bytes]) -> None:
+    def write(self, files: Mapping[PathLike, bytes], removed: Iterable[Path] = ()) -> None:
         """All of them or none. They are checked again, since the work may have taken long."""
         for path in files:
             self._check(path)
-        write_together(files)
+        write_together(files, removed)

@@ -20,12 +20,13 @@ from tvm_vx.quantization.rounding.weights import is_integer
 from tvm_vx.relay_passes.canonical.recognise_composites import is_one_call
 from tvm_vx.target import Chip, find_chip
 from tvm_vx.target.cost import rules
+from tvm_vx.target.delegates import Delegate
 
 Made = TypeVar("Made")
 DEFAULT_OPT_LEVEL = 2
 _SLOW_NODES = 3_000
 # Without these, the result would not be the kind of package that was asked for.
-_REQUIRED = ("Quantize", "UnrollRNN")
+_REQUIRED = ("PartByScale", "Quantize", "UnrollRNN")
 
 
 def _stays_whole(calibrated: bool, node: Node) -> bool:
@@ -36,10 +37,21 @@ def _stays_whole(calibrated: bool, node: Node) -> bool:
 
 
 def _channel_passes(plan: Arrangement) -> list[GraphPass]:
-    return [passes.Balance(plan.factors), passes.GroupChannels(plan.groups, plan.whole_layers)]
+    return [
+        passes.Balance(plan.factors),
+        passes.GroupChannels(plan.groups, plan.whole_layers),
+        passes.PartByScale(plan.orders, plan.runs),
+    ]
 
 
 def _format_passes(plan: Plan, fallback: str, chip: Chip | None, optimize: bool = True) -> list[GraphPass]:
+    if chip and chip.delegate:
+        return [
+            passes.Quantize(plan.without_16_bits(), "fp32"),
+            passes.MoveToUint8(),
+            passes.DropClips(),
+            passes.FitBuiltins(),
+        ]
     return [
         passes.Quantize(plan, fallback),
         passes.MoveToUint8(),
@@ -101,7 +113,17 @@ def optional_passes() -> list[str]:
     return sorted({str(each.info.name) for each in every} - set(_REQUIRED))
 
 
+def _delegates_layer_passes(chip: Chip, delegate: Delegate, choices: Choices) -> list[GraphPass]:
+    """A file has no partial sums for a split kernel, and its writer makes a dense layer a convolution."""
+    first = [passes.LowerDeconv(choices, None), passes.TrimKernels(), passes.UngroupConvolutions(delegate)]
+    if delegate.limits:
+        return [*first, passes.ConvolveForTeflon(delegate.limits), passes.LimitConvolutions(delegate.limits)]
+    return [*first, passes.LowerStrides(chip, choices), passes.LowerDilation(chip)]
+
+
 def _layer_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass]:
+    if chip.delegate:
+        return _delegates_layer_passes(chip, chip.delegate, choices)
     native = rules.prefers_native_deconv(chip)
     return [
         passes.LowerDeconv(choices, "subpixel" if opt_level and not native else "native"),
@@ -116,8 +138,15 @@ def _layer_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPas
 
 def _form_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass]:
     """These change no number, so tuning tries their choices on one quantized graph."""
+    if chip.delegate and chip.delegate.limits:
+        # Teflon keeps nothing in SRAM, and has no shader for the forms to weigh against.
+        return [
+            passes.ConvolveElementwise(Choices(usual={"clamp": "convolution"})),
+            *_layer_passes(chip, choices, opt_level),
+        ]
     return [
-        passes.KeepCodes(),
+        # A file's inputs keep the source's formats.
+        *([] if chip.delegate else [passes.KeepCodes()]),
         passes.ConvolveElementwise(choices),
         passes.WriteInPlace(choices),
         passes.TileChannels(chip, choices),

@@ -46,6 +46,7 @@ from tvm_vx.target import Chip, Target, parse_target
 from tvm_vx.target.cost import rules
 from tvm_vx.target.cost.estimate import Estimate, converted_elements
 from tvm_vx.target.cost.schedule import Block
+from tvm_vx.target.delegates import Delegate
 from tvm_vx.tasks.detect.heads import check_kind
 
 Fixed = Mapping[Decision, str]
@@ -62,6 +63,18 @@ class Imported:
     pipeline: Pipeline
     data: CalibrationData
     saved: SavedPlan | None
+    weight_tolerance: float | None = None
+    """The error that new weights may add to each per-channel layer, in steps of its result. It is for a delegate."""
+
+    def through(self, delegate: Delegate, weight_tolerance: float | None = None) -> "Imported":
+        assert self.target.chip is not None
+        chip = self.target.chip.through(delegate)
+        target, pipeline = replace(self.target, chip=chip), replace(self.pipeline, chip=chip)
+        return replace(self, target=target, pipeline=pipeline, weight_tolerance=weight_tolerance)
+
+    @property
+    def delegate(self) -> Delegate | None:
+        return self.target.chip.delegate if self.target.chip else None
 
     @property
     def is_quantized(self) -> bool:
@@ -93,10 +106,11 @@ class Imported:
             min_sqnr=options.min_sqnr,
             method=options.calibration_method,
             narrow_weights=level > 1,
-            requantize=level > 0 and not options.keep_numbers,
+            requantize=level > 0 and not options.keep_numbers and not self.delegate,
             is_thorough=level > 2,
             task=self.data.task,
             stated_task=None if options.task == "auto" else options.task,
+            only_in_8_bits=self.delegate.title if self.delegate and self.delegate.limits else None,
         )
 
 
@@ -260,7 +274,9 @@ def _by_saved_plan(prepared: Prepared, saved: SavedPlan) -> Planned:
 @one_blas_thread()
 def _by_calibration(prepared: Prepared) -> Planned:
     imported = prepared.imported
-    calibrated = calibrate(prepared.graph, prepared.structure, imported.model, imported.data, imported.pipeline)
+    calibrated = calibrate(
+        prepared.graph, prepared.structure, imported.model, imported.data, imported.pipeline, imported.weight_tolerance
+    )
     give_back_memory(calibrated.graph)
     planner = Planner(calibrated, imported.pipeline)
     outcome = planner.plan(imported.goal)
@@ -315,10 +331,10 @@ def lower(
     photos = _preprocessing(imported, placement)
     graph = frame_fit.with_fit(quantized.graph, photos) if photos and photos.fits_on_the_npu else quantized.graph
     graph, choices = imported.pipeline.lower(graph, fixed or {}, by_cost)
-    if (chip := imported.target.chip) is None:
-        whole = Partitioned(graph, {}, {}, graph)
-        return Lowered(planned, graph, whole, {}, list(model.inputs), list(model.outputs), choices.offers, photos)
     ports = [replace(port, shape=node.shape) for port, node in zip(model.inputs, graph.inputs)]
+    if (chip := imported.target.chip) is None or chip.delegate:
+        whole = Partitioned(graph, {}, {}, graph)
+        return Lowered(planned, graph, whole, {}, ports, list(model.outputs), choices.offers, photos)
     peeled, inputs, outputs = peel_ports(graph, ports, model.outputs, placement.widens_ports)
     ending = partial(_head_on_the_cpu, imported, placement, choices)
     parts = partition(peeled, chip, ending=ending, choices=choices, avoided=placement.avoided)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 _WIDTH_IN_A_PIPE = 400
@@ -42,6 +45,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], footer: S
     (console if console.is_terminal else Console(width=_WIDTH_IN_A_PIPE)).print(table)
 
 
+def placement(regions: int, fallbacks: int, delegate: str | None) -> str:
+    return f"{regions} {f'partition(s) for {delegate}' if delegate else 'NPU region(s)'}, {fallbacks} fallback(s)"
+
+
 def print_fallbacks(fallbacks: Sequence[dict[str, str]]) -> None:
     """Of many with one reason, only the first few."""
     seen: Counter[str] = Counter()
@@ -51,3 +58,17 @@ def print_fallbacks(fallbacks: Sequence[dict[str, str]]) -> None:
             print(printable(f"On the CPU: '{each['node']}' ({each['op']}), because {each['reason']}. {each['remedy']}"))
     if more := sum(max(count - _FALLBACKS_OF_A_KIND, 0) for count in seen.values()):
         print(f"On the CPU for the same reasons: {more} more, which `vxc inspect --json` lists.")
+
+
+@contextlib.contextmanager
+def quiet_stderr() -> Iterator[None]:
+    """LiteRT announces its delegate on the process's stderr."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

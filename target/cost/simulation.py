@@ -3,7 +3,7 @@
 from tvm_vx.target.cost.graph import Call, Graph, is_view, products
 
 # Fitted to the zoo's models for imx8mp, on one core of a desktop computer.
-_PRODUCTS_A_SECOND = {"uint8": 24e6, "int16": 11e6, "float16": 10e6, "float32": 4e6}
+_PRODUCTS_A_SECOND = {"uint8": 24e6, "int8": 4e6, "int16": 11e6, "float16": 10e6, "float32": 4e6}
 _WEIGHTS_A_SECOND, _ELEMENTS_A_SECOND, _CALLS_A_SECOND = 1.5e6, 1e6, 1800
 
 

@@ -1,4 +1,4 @@
-"""The NBG's versions, and the TFLite file around it."""
+"""The NBG's versions."""
 
 import json
 import struct
@@ -6,15 +6,11 @@ import zlib
 
 import numpy as np
 import pytest
-import tflite
-from ai_edge_litert import interpreter, schema_py_generated
 
 import tvm_vx
 from scripts.common.onnx_graphs import Net
-from tests.support import load_nbg, saved
+from tests.support import saved
 from tvm_vx.export import nbg_versions
-from tvm_vx.runtime.driver import sdk
-from tvm_vx.runtime.driver.process import Driver
 from tvm_vx.target import chips
 
 pytestmark = pytest.mark.sim
@@ -97,82 +93,12 @@ def test_a_graph_that_a_version_cannot_hold_is_refused_at_compile_time(layers, t
         (["-f", "cpp", "--precompile"], "holds no NBG"),
         (["-f", "c", "--no-precompile"], "leaves the NBG out"),
         (["-f", "tflite", "--target", "llvm"], "is for an NPU"),
+        (["--delegate", "vx"], "goes with --output-format tflite"),
+        (["-f", "tflite", "--delegate", "teflon", "--precompile"], "loads no NBG"),
+        (["-f", "tflite", "--delegate", "teflon", "--target", "a733"], "and not a733"),
+        (["-f", "tflite", "--dump-code", "cpp"], "holds no cpp code"),
     ],
 )
 def test_flags_that_do_not_go_together_are_refused(vxc, layers, flags, sentence):
     code, _, said = vxc("compile", layers[0], "--target", "imx8mp", *flags)
     assert (code, sentence in said) == (2, True), said
-
-
-def _as_the_delegate_describes(tensor):
-    dtype = {value: name.lower() for name, value in vars(tflite.TensorType).items() if name.isupper()}[tensor.type]
-    coding = tensor.quantization and {"scale": tensor.quantization.scale, "zero_point": tensor.quantization.zeroPoint}
-    return {"shape": tensor.shape.tolist(), "dtype": dtype, "npu_format": coding and {"dtype": dtype, **coding}}
-
-
-def _builtins(content, operators, inputs, outputs, arrays):
-    """Runs part of the file in LiteRT."""
-    model = schema_py_generated.ModelT.InitFromPackedBuf(content)
-    graph, model.signatureDefs = model.subgraphs[0], None
-    graph.operators, graph.inputs, graph.outputs = graph.operators[operators], inputs, outputs
-    for code in model.operatorCodes:
-        if code.customCode:
-            code.customCode, code.builtinCode, code.deprecatedBuiltinCode = None, 0, 0
-    builder = schema_py_generated.flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    runtime = interpreter.Interpreter(model_content=bytes(builder.Output()))
-    runtime.allocate_tensors()
-    for at, array in zip(inputs, arrays):
-        runtime.set_tensor(at, array)
-    runtime.invoke()
-    return [runtime.get_tensor(at) for at in outputs]
-
-
-@pytest.mark.parametrize(("precision", "dtype"), [("uint8", "float32"), ("int16", "float32"), ("uint8", "int8")])
-def test_the_tflite_file_runs_with_its_tensors_in_the_delegates_order(net, precision, dtype, tmp_path):
-    def layer(name, *shape):
-        x, grid = net.input(1, shape[0], name=name, dtype=dtype), (np.float32(0.05), np.int8(3))
-        if dtype == "int8":
-            return net.QuantizeLinear(net.MatMul(net.DequantizeLinear(x, *grid), net.weights(*shape)), *grid)
-        return net.MatMul(x, net.weights(*shape))
-
-    late, early = layer("a", 6, 5), layer("b", 9, 2)
-    path, samples, file = saved(net, [early, late]), net.samples(3), tmp_path / "model.tflite"
-    package = tvm_vx.compile(path, "imx8mp", file, output_format="tflite", calibration=samples, precision=precision)
-    content = file.read_bytes()
-    model = schema_py_generated.ModelT.InitFromPackedBuf(content)
-    graph, details = model.subgraphs[0], interpreter.Interpreter(model_content=content)
-    for ports, found in (
-        (package.inputs, details.get_input_details()),
-        (package.outputs, details.get_output_details()),
-    ):
-        assert [(each["name"], tuple(each["shape"]), each["dtype"]) for each in found] == [
-            (port.name, port.shape, np.dtype(dtype)) for port in ports
-        ]
-    codes = [model.operatorCodes[each.opcodeIndex].customCode for each in graph.operators]
-    custom = graph.operators[at := codes.index(b"vsi-npu")]
-    # The delegate builds the operator only if it is alone in its graph, and declines int16 results and int64 operands.
-    assert tflite.TensorType.INT16 not in [graph.tensors[i].type for i in custom.outputs]
-    for other in graph.operators:
-        if {*other.outputs} & {*custom.inputs} or {*other.inputs} & {*custom.outputs}:
-            assert tflite.TensorType.INT64 in [graph.tensors[i].type for i in other.inputs]
-    sides = {"inputs": custom.inputs, "outputs": custom.outputs}
-    region = {side: [_as_the_delegate_describes(graph.tensors[i]) for i in places] for side, places in sides.items()}
-    first = {name: each[0] for name, each in samples.items()}
-    operands = _builtins(content, slice(at), graph.inputs, custom.inputs, first.values())
-    with Driver(sdk.require(), package.manifest.simulator_id) as driver:
-        handle = load_nbg(driver, custom.customOptions.tobytes(), **region)
-        results = driver.run(handle, operands, [(each["shape"], each["dtype"]) for each in region["outputs"]])
-    got = _builtins(content, slice(at + 1, None), custom.outputs, graph.outputs, results)
-    for ours, expected in zip(got, tvm_vx.run(package, first, device="sim").values(), strict=True):
-        np.testing.assert_allclose(ours, expected, rtol=1e-6)
-    assert tvm_vx.selftest(file, device="sim").passed
-    place = content.index(b"VPMN") + 600
-    file.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
-    with pytest.raises(tvm_vx.InputError, match="is damaged"):
-        tvm_vx.selftest(file, device="sim")
-
-
-def test_an_input_that_the_delegate_would_decline_is_refused(net, tmp_path):
-    with pytest.raises(tvm_vx.InputError, match="at most 6 axes of 65,535"):
-        tvm_vx.compile(saved(net, net.Neg(net.input(1, 70_000))), "imx8mp", tmp_path / "m", output_format="tflite")

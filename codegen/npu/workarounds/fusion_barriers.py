@@ -19,7 +19,7 @@ _MAY_BECOME_CONVOLUTIONS = (*CONVOLUTIONS, *_SUMS, "Pool2d")
 _FUSING = (*_AFFINE, "Elu", "Erf", "Exp", "HardSwish", "Linear", "Mish", "Rsqrt", "Sigmoid", "Sqrt", "Swish", "Tanh")
 
 
-class _Neighbours:
+class Neighbours:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self._makers = {tensor: call for call in operations for tensor in call.outputs}
         self._sums: dict[Tensor, set[Operation]] = defaultdict(set)
@@ -155,7 +155,7 @@ def _copy_on_the_shader(x: Tensor, source: str) -> Operation:
     return Operation("Maximum", [x, lowest], [x.like(x.shape)], {}, source)
 
 
-def _needs_a_copy(neighbours: _Neighbours, call: Operation, at: int, chip: Chip) -> bool:
+def _needs_a_copy(neighbours: Neighbours, call: Operation, at: int, chip: Chip) -> bool:
     widens, narrows = (neighbours.follows_a_mixed_convolution(call, at, *types) for types in permutations(_CODES))
     return (
         (chip.has_fault("repeated-operand") and neighbours.is_repeated_and_summed(call, at))
@@ -171,14 +171,22 @@ def _needs_a_copy(neighbours: _Neighbours, call: Operation, at: int, chip: Chip)
     )
 
 
+def _needs_the_shader(neighbours: Neighbours, call: Operation, at: int, chip: Chip) -> bool:
+    return (chip.has_fault("function-after-concat") and neighbours.would_fuse_with_one_part(call, at)) or (
+        chip.has_fault("long-fused-sum") and neighbours.would_fuse_across_tiles(call, at)
+    )
+
+
+def needs_a_barrier(neighbours: Neighbours, call: Operation, at: int, chip: Chip) -> bool:
+    return _needs_the_shader(neighbours, call, at, chip) or _needs_a_copy(neighbours, call, at, chip)
+
+
 def with_fusion_barriers(operations: Sequence[Operation], chip: Chip) -> list[Operation]:
-    neighbours, result = _Neighbours(operations), []
+    neighbours, result = Neighbours(operations), []
     for call in operations:
         inputs = list(call.inputs)
         for at, tensor in enumerate(call.inputs):
-            if (chip.has_fault("function-after-concat") and neighbours.would_fuse_with_one_part(call, at)) or (
-                chip.has_fault("long-fused-sum") and neighbours.would_fuse_across_tiles(call, at)
-            ):
+            if _needs_the_shader(neighbours, call, at, chip):
                 result.append(_copy_on_the_shader(tensor, call.source))
             elif _needs_a_copy(neighbours, call, at, chip):
                 result.append(_copy(tensor, call.source))

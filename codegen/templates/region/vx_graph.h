@@ -42,7 +42,8 @@ struct Format {
   DataType type;
   tim::vx::QuantType scheme = tim::vx::QuantType::NONE;
   float scale = 0;
-  int parameter = 0;  // The zero point, or the fraction bits.
+  int parameter = 0;  // The zero point, the fraction bits, or the axis of the channels.
+  List<float> scales = {};
 };
 
 inline Format Plain(DataType type) { return {type}; }
@@ -137,6 +138,8 @@ class Graph final : public Region {
         return {format.scheme, format.scale, format.parameter};
       case tim::vx::QuantType::DYNAMIC_FIXED_POINT:
         return {format.scheme, int8_t(format.parameter)};
+      case tim::vx::QuantType::SYMMETRIC_PER_CHANNEL:
+        return {format.scheme, format.parameter, format.scales.As<float>(), std::vector<int32_t>(format.scales.size)};
       default:
         return {};
     }

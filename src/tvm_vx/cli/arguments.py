@@ -130,7 +130,7 @@ def _remote_flags(command: argparse.ArgumentParser) -> None:
 
 def _running_flags(command: argparse.ArgumentParser, inputs_required: bool) -> None:
     add = command.add_argument
-    add("package", metavar="PACKAGE")
+    add("package", metavar="PACKAGE", help="or an exported .tflite file")
     add("-i", "--inputs", required=inputs_required, metavar="PATH", help=_INPUTS_HELP)
     add("--device", choices=_DEVICES, default="cpu", help="the twin, the vendor's simulator, or this board's NPU")
     add("--target", help="refuse a package that was compiled for another chip")
@@ -169,8 +169,9 @@ def parser() -> argparse.ArgumentParser:
         "--output-format",
         choices=("tar", "c", "cpp", "nbg", "tflite"),
         default="tar",
-        help="a package, a C or C++ project, a precompiled graph (NBG), or that in a file for the VX delegate",
+        help="a package, a C or C++ project, a precompiled graph (NBG), or a TFLite file of builtin operators",
     )
+    add("--delegate", choices=("vx", "teflon"), help="what runs a tflite export on the board (default: vx)")
     add(
         "--board-api",
         choices=("openvx", "viplite"),
@@ -184,7 +185,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--precompile",
         action=argparse.BooleanOptionalAction,
-        help="store NBGs in a package, so that a board needs no compiler (default: if a board's CPU is named)",
+        help="store NBGs in a package (default: if a board's CPU is named) or beside a TFLite file (if it is faster)",
     )
     add("--tuning-records", metavar="PATH", help="what `vxc tune` wrote")
     add("--save-quantization", metavar="FILE", help="write the plan as text, for editing and --quantization")
@@ -234,7 +235,7 @@ def parser() -> argparse.ArgumentParser:
 
     inspecting = command("inspect", "show a package's layers, fallbacks, and estimated time and memory")
     add = inspecting.add_argument
-    add("package", metavar="PACKAGE")
+    add("package", metavar="PACKAGE", help="or an exported .tflite file")
     add("--sort", choices=("model", "time"), default="model", help="time puts the costliest layer first")
     add("--json", action="store_true", help="print everything as JSON")
     add("--csv", metavar="FILE", help="write the layer table")

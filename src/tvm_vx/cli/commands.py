@@ -22,7 +22,7 @@ from tvm_vx.errors import AccuracyError, InputError, SdkError
 from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
 from tvm_vx.package.typed_json import as_json
-from tvm_vx.runtime import timing
+from tvm_vx.runtime import tflite_backends, timing
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.inputs.frames import Layout
 from tvm_vx.runtime.inputs.photos import files_in
@@ -64,19 +64,20 @@ def _package(arguments: Namespace) -> Package:
 def compile_command(arguments: Namespace) -> None:
     output, seconds = arguments.output or _DEFAULT_OUTPUTS[arguments.output_format], dict[str, float]()
     extras = _given(arguments, "output_format", "tuning_records", "save_quantization", "dump_code")
-    extras |= _given(arguments, "board_api", "nbg_version", "precompile", "name", "force")
+    extras |= _given(arguments, "board_api", "nbg_version", "precompile", "name", "delegate", "force")
     package = tvm_vx.compile(
         arguments.model, arguments.target, output, pass_times=seconds, **extras, **_options(arguments)
     )
     manifest = package.manifest
     if arguments.print_pass_times:
         terminal.print_table(["pass", "ms"], ([name, 1000 * taken] for name, taken in seconds.items()))
-    placed = (
-        f": {len(manifest.regions)} NPU region(s), {len(manifest.fallbacks)} fallback(s)"
-        if package.target != "llvm"
-        else ""
+    delegation = manifest.delegate
+    placed = terminal.placement(
+        len(manifest.regions), len(manifest.fallbacks), delegation.title if delegation else None
     )
-    print(terminal.printable(f"Wrote {output} for {package.target}{placed}"))
+    print(terminal.printable(f"Wrote {output} for {package.target}" + f": {placed}" * (package.target != "llvm")))
+    if delegation and delegation.nbg:
+        print(terminal.printable(tflite_backends.how_to_load(Path(output), delegation)))
     terminal.print_fallbacks(as_json(manifest.fallbacks))
     if summary := timing.compile_summary(package):
         print(summary)

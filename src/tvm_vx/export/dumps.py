@@ -23,7 +23,11 @@ def beside(output: PathLike, kind: str) -> str:
 def _code(kind: str, package: Package, lowered: Lowered, findings: Findings) -> str:
     target, main = lowered.planned.imported.target, lowered.partitioned.main
     if kind == "relax":
-        return str((as_module(lowered.partitioned, target.chip) if target.chip else module_of(main)).script())
+        return str(
+            (
+                as_module(lowered.partitioned, target.chip) if lowered.npu_graphs and target.chip else module_of(main)
+            ).script()
+        )
     if kind == "cpp":
         return "\n".join(text.decode() for name, text in package.folder("regions").items() if name.endswith(".cc"))
     twin = build_functions(

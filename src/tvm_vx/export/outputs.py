@@ -10,7 +10,7 @@ from tvm_vx.codegen.host.c_program import CProgram
 from tvm_vx.codegen.npu.workarounds.unknown_faults import Avoided
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import DriverError, InputError, SdkError, UnsupportedError, choices_hint, first_line
-from tvm_vx.export import dumps, nbg, tflite_file
+from tvm_vx.export import dumps, nbg
 from tvm_vx.export.acceptance import Accepted, Wanted, accepted
 from tvm_vx.export.nbg_versions import parse_version
 from tvm_vx.export.projects import folders, project
@@ -19,17 +19,19 @@ from tvm_vx.export.self_tests import with_self_test
 from tvm_vx.files import PathLike
 from tvm_vx.ir.garbage import give_back_memory
 from tvm_vx.notes import Notes
+from tvm_vx.package import tflite_files
 from tvm_vx.package.archive import Package
 from tvm_vx.runtime import exported_files
 from tvm_vx.runtime.driver import precompiled, sdk
 from tvm_vx.stages import Fixed, Imported, Lowered, Placement, Quantized
 from tvm_vx.target import Chip, Target
+from tvm_vx.target.delegates import Delegate, find_delegate
 
 OUTPUT_FORMATS = ("tar", "c", "cpp", "nbg", "tflite")
 NPU_ONLY = ("nbg", "tflite")
 _PROJECTS = ("c", "cpp")
 _FOR_EITHER_API = ("c", "nbg")
-_PRECOMPILED = ("c", *NPU_ONLY)
+_PRECOMPILED = ("c", "nbg")
 _LARGEST_SAFE_NBG_MB = 118
 
 
@@ -41,9 +43,16 @@ class Request:
     nbg_version: int | str | None = None
     precompile: bool | None = None
     name: str | None = None
+    delegate: str | None = None
+
+    def version_for(self, chip: Chip) -> int | None:
+        return chip.nbg_version if self.nbg_version is None else parse_version(self.nbg_version)
+
+    def delegate_for(self, chip: Chip) -> Delegate:
+        return find_delegate(self.delegate or "vx", chip.name)
 
     @property
-    def _needs_nbgs(self) -> bool:
+    def needs_nbgs(self) -> bool:
         return self.output_format in _PRECOMPILED or bool(self.precompile) or self.nbg_version is not None
 
     def _board_api(self, chip: Chip) -> str:
@@ -65,6 +74,18 @@ class Request:
                 raise InputError("--name goes with --output-format c or cpp.")
             check_name(self.name)
         self._check_board_flags(target)
+        self._check_delegate(target, dump_code)
+
+    def _check_delegate(self, target: Target, dump_code: Sequence[str]) -> None:
+        if self.output_format != "tflite" or target.chip is None:
+            if self.delegate:
+                raise InputError("--delegate goes with --output-format tflite.")
+            return
+        delegate = self.delegate_for(target.chip)
+        if self.needs_nbgs and not delegate.uses_the_vendors_driver:
+            raise InputError(f"{delegate.title} loads no NBG. Leave out --precompile and --nbg-version.")
+        if unlike := set(dump_code) - {"relax"}:
+            raise InputError(f"A TFLite file holds no {min(unlike)} code. Only --dump-code relax goes with it.")
 
     def claim(self, destinations: Destinations, chip: Chip | None) -> None:
         if self.output is None:
@@ -77,42 +98,39 @@ class Request:
         destinations.claim(path, is_ours)
         if self.output_format == "nbg":
             destinations.claim(exported_files.beside(path), nbg.is_an_untouched_description)
-        if self.output_format in NPU_ONLY and chip and not chip.simulates_its_nbgs:
+        if self.output_format == "nbg" and chip and not chip.simulates_its_nbgs:
             destinations.claim(exported_files.stand_in_beside(path), is_ours)
+        for member in tflite_files.BESIDE if self.output_format == "tflite" else ():
+            destinations.claim(tflite_files.beside(path, member), is_ours)
 
     def _check_board_flags(self, target: Target) -> None:
         if self.nbg_version is not None:
             parse_version(self.nbg_version)
         if self.board_api and self.output_format not in _FOR_EITHER_API:
             raise InputError("--board-api goes with --output-format c or nbg.")
-        if self._needs_nbgs and self.output_format == "cpp":
+        if self.needs_nbgs and self.output_format == "cpp":
             raise InputError("A cpp project holds no NBG, so --precompile and --nbg-version do not apply. Use c.")
-        if self._needs_nbgs and self.precompile is False:
+        if self.needs_nbgs and self.precompile is False:
             raise InputError("--no-precompile leaves the NBG out, and --output-format or --nbg-version asks for one.")
-        if target.chip is None and (self._needs_nbgs or self.output_format != "tar"):
+        if target.chip is None and (self.needs_nbgs or self.output_format != "tar"):
             asked = "An NBG" if self.output_format == "tar" else f"--output-format {self.output_format}"
             raise InputError(f"{asked} is for an NPU. Name a chip in --target.")
-        if self._needs_nbgs:
+        if self.needs_nbgs:
             sdk.require()
 
     def _wanted(self, imported: Imported, chip: Chip) -> Wanted:
         """An NBG holds the weights again, so a package gets one only if it is for a board."""
         options = imported.options
         is_for_a_board = bool(imported.target.host.triple or options.cross_compiler or options.sysroot)
-        nbgs = self._needs_nbgs or (self.output_format == "tar" and self.precompile is None and is_for_a_board)
-        version = chip.nbg_version if self.nbg_version is None else parse_version(self.nbg_version)
-        return Wanted(nbgs, version, self._board_api(chip), self.output_format in NPU_ONLY)
+        nbgs = self.needs_nbgs or (self.output_format == "tar" and self.precompile is None and is_for_a_board)
+        return Wanted(nbgs, self.version_for(chip), self._board_api(chip), self.output_format in NPU_ONLY)
 
     def accepted(self, quantized: Quantized, fixed: Fixed, notes: Notes) -> Accepted:
         """The model as the driver takes it, wherever there is a driver to ask."""
 
         def lower(avoided: Avoided) -> Lowered:
-            # The VX delegate declines an operator that gives int16, and runs each conversion as a graph of its own.
-            widens_ports = self.output_format == "tflite"
             has_a_host = self.output_format not in NPU_ONLY
-            return stages.lower(
-                quantized, fixed, Placement(has_a_host, widens_ports, avoided, None if has_a_host else True)
-            )
+            return stages.lower(quantized, fixed, Placement(has_a_host, False, avoided, None if has_a_host else True))
 
         imported = quantized.planned.imported
         if (chip := imported.target.chip) is None:
@@ -130,12 +148,12 @@ class Request:
         try:
             return accepted(lower, installed, chip, wanted)
         except UnsupportedError as error:
-            if self._needs_nbgs or not wanted.nbgs:
+            if self.needs_nbgs or not wanted.nbgs:
                 raise
             notes.add(f"Nothing is precompiled, so a board needs TIM-VX. {first_line(error)}")
             return accepted(lower, installed, chip, replace(wanted, nbgs=False))
         except SdkError as error:
-            if self._needs_nbgs or isinstance(error, DriverError):
+            if self.needs_nbgs or isinstance(error, DriverError):
                 raise
             notes.add(f"The driver could not be asked whether it takes the model. {first_line(error)}")
             return Accepted(lower({}))
@@ -151,8 +169,6 @@ class Request:
         # A format's refusals come before the time on the simulator.
         if self.output_format in _PROJECTS:
             code = project.code_for(package, lowered)
-        elif self.output_format == "tflite":
-            tflite_file.check(package)
         elif self.output_format == "nbg":
             nbg.OneGraph.of(package)
         give_back_memory(lowered.graph)  # The self-test runs the whole model.
@@ -165,8 +181,15 @@ class Request:
         elif self.output_format == "tar":
             to.write({path: package.to_bytes()})
         else:
-            to.write((nbg if self.output_format == "nbg" else tflite_file).files_of(package, path))
+            to.write(nbg.files_of(package, path))
         return package
+
+    def write_tflite(self, package: Package, to: Destinations) -> None:
+        """An NBG from an earlier export would give the earlier model's results, so it goes."""
+        assert self.output is not None
+        files = package.files_at(path := Path(self.output))
+        places = (tflite_files.beside(path, member) for member in tflite_files.BESIDE)
+        to.write(files, [place for place in places if place not in files and place.is_file()])
 
 
 def _notes_on_size(taken: Accepted, chip: Chip) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from tvm_vx.package.ports import Port
 from tvm_vx.package.typed_json import as_json
 from tvm_vx.progress import waiting
 from tvm_vx.quantization.interpreter import InterpretedGraphs
+from tvm_vx.runtime import tflite_backends
 from tvm_vx.runtime.backends import Backend, HostProgram
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.runner import Runner
@@ -66,6 +68,15 @@ def _patterns(port: Port, package: Package, random: np.random.Generator) -> list
     return [_short(np.clip(values + step * nudge, low, high).astype(port.dtype)) for nudge in nudges]
 
 
+def _inputs(package: Package) -> tuple[list[dict[str, Any]], int]:
+    """The patterns, and then those that are nudged; and for how many steps each is run."""
+    random, state = np.random.default_rng(0), package.manifest.state
+    fed = {port.name: _patterns(port, package, random) for port in package.inputs if port.name not in state.values()}
+    return [
+        {name: each[at] for name, each in fed.items()} for at in range(1 + _NUDGES)
+    ], _STEPS_WITH_STATE if state else 1
+
+
 def _check(name: str, output: int, shape: Any, **more: str) -> Check:
     size = math.prod(shape)
     stride = next(n for n in range(-(-size // _CHECKED_VALUES), size + 1) if math.gcd(n, size) == 1)
@@ -77,6 +88,14 @@ def _results(runner: Runner, patterns: dict[str, Any], steps: int, checks: list[
     for _ in range(steps):
         runner.step(sample_of(runner.package, patterns))
     return [observed(runner, check) for check in checks]
+
+
+def _with_jitters(
+    runner: Runner, inputs: list[dict[str, Any]], steps: int, checks: list[Check]
+) -> tuple[list[Array], list[float]]:
+    """Rounding differs between a CPU and an NPU. What a nudge does to each result shows how much that may matter."""
+    expected, *others = (_results(runner, each, steps, checks) for each in inputs)
+    return expected, [3 * max(distance(values, each[at]) for each in others) for at, values in enumerate(expected)]
 
 
 def _simulated(
@@ -92,7 +111,8 @@ def _simulated(
             np.savez(folder / "results.npz", *_results(simulator, patterns, steps, checks))
 
     described = json.dumps([patterns, steps, checks, as_json([manifest.inputs, manifest.outputs]), manifest.state])
-    folder = cached_folder("self-tests", digest(sdk.require().version, described, *package.files.values()), fill)
+    driver = sdk.require().version, os.environ.get(tflite_backends.VARIABLE, "")
+    folder = cached_folder("self-tests", digest(*driver, described, *package.files.values()), fill)
     with np.load(folder / "results.npz") as results:
         return list(results.values())
 
@@ -139,10 +159,7 @@ def _twin(package: Package, lowered: Lowered) -> Runner:
 
 def _record(package: Package, lowered: Lowered, precompiled: bool) -> dict[str, Any]:
     device = "sim" if precompiled else "cpu"
-    random, state = np.random.default_rng(0), package.manifest.state
-    fed = {port.name: _patterns(port, package, random) for port in package.inputs if port.name not in state.values()}
-    patterns, *nudged = ({name: each[at] for name, each in fed.items()} for at in range(1 + _NUDGES))
-    steps = _STEPS_WITH_STATE if state else 1
+    (patterns, *nudged), steps = _inputs(package)
     lengths = {port.length[1] for port in package.outputs if port.length}
     ports = {
         at: port
@@ -150,12 +167,10 @@ def _record(package: Package, lowered: Lowered, precompiled: bool) -> dict[str, 
         if (not port.internal or port.name in lengths) and 0 not in port.shape
     }
     checks = [_check(port.name, at, port.shape) for at, port in ports.items()]
-    # Rounding differs between the twin and an NPU. What a nudge does to the twin shows how much that may matter.
     jitters, expected = [0.0] * len(checks), None
     try:
         with _twin(package, lowered) as twin:
-            expected, *others = (_results(twin, each, steps, checks) for each in (patterns, *nudged))
-        jitters = [3 * max(distance(values, each[at]) for each in others) for at, values in enumerate(expected)]
+            expected, jitters = _with_jitters(twin, [patterns, *nudged], steps, checks)
     except VxError:
         if device == "cpu":
             raise
@@ -186,6 +201,35 @@ def _record(package: Package, lowered: Lowered, precompiled: bool) -> dict[str, 
         kept.append(_finished(check, values, float(bool(stored and not stored.is_float)), 0.0))
     made_by = "simulator" if device == "sim" else "twin"
     return {"format_version": FORMAT_VERSION, "made_by": made_by, "steps": steps, "inputs": patterns, "checks": kept}
+
+
+def file_record(package: Package, graphs: Mapping[str, NpuGraph], simulates: bool) -> dict[str, Any]:
+    """For a TFLite file. LiteRT gives what a CPU should, and the simulator, if it `simulates`, what the NPU should."""
+    (inputs, steps), ports = _inputs(package), package.outputs
+    checks = [_check(port.name, at, port.shape) for at, port in enumerate(ports)]
+    whole = [check | {"stride": 1} for check in checks]
+    with Runner(package, checks=False) as litert:
+        expected, jitters = _with_jitters(litert, inputs, steps, whole)
+
+    def finished(results: list[Array], are_exact: bool) -> list[Check]:
+        return [
+            _finished(check, values[:: check["stride"]], _step(port), jitter)
+            for check, port, values, jitter in zip(checks, ports, results, jitters)
+            if are_exact or jitter <= max(_spread(values), 3 * _step(port))
+        ]
+
+    record = {"format_version": FORMAT_VERSION, "made_by": "CPU", "steps": steps, "inputs": inputs[0]}
+    record["checks"] = finished(expected, False)
+    if not simulates:
+        return record
+    simulated = _simulated(package, graphs, inputs[0], steps, whole)
+    for port, ours, theirs, jitter in zip(ports, simulated, expected, jitters):
+        if _leaves_the_twin(ours, theirs, _step(port), jitter):
+            raise DriverError(
+                f"On the self-test's input, the simulator's '{port.name}' is far from LiteRT's, so the driver "
+                "computes this file wrongly.\nUse --output-format c, whose graphs get the flags that cure the driver."
+            )
+    return record | {"on_the_npu": {"made_by": "simulator", "checks": finished(simulated, True)}}
 
 
 def with_self_test(package: Package, lowered: Lowered, precompiled: bool) -> Package:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tvm_vx.target import chips
+from tvm_vx.target.delegates import Delegate, delegates
 from tvm_vx.target.faults import Fault, faults
 
 _INTRODUCTION = """\
@@ -73,6 +74,19 @@ def _row(fault: Fault) -> str:
     return f"| `{fault.name}` | {fault.symptom} | {rule} | {followed_on} | {_seen_on(fault)} |"
 
 
+def _of_a_delegate(delegate: Delegate) -> list[str]:
+    return [
+        "",
+        f"## Faults under {delegate.title}",
+        "",
+        delegate.faults_found.strip(),
+        "",
+        "| Fault | What happens | Rule |",
+        "|---|---|---|",
+        *(f"| `{name}` | {fault['symptom']} | {fault['rule']} |" for name, fault in delegate.faults.items()),
+    ]
+
+
 def faults_page() -> str:
     lines = [
         *(_row(fault) for fault in faults().values() if not fault.reported_in),
@@ -91,5 +105,6 @@ def faults_page() -> str:
         "| Fault | What the chip does | Rule | Followed on | Reported on GitHub in |",
         "|---|---|---|---|---|",
         *(_row(fault) for fault in faults().values() if fault.reported_in),
+        *(line for delegate in delegates().values() for line in _of_a_delegate(delegate)),
     ]
     return _INTRODUCTION.format(count=len(chips())) + "\n".join(lines) + "\n"

@@ -11,6 +11,7 @@ from tvm_vx.codegen.npu.driver_compiler import DriverCompiler
 from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.export.stored_graphs import npu_graphs
+from tvm_vx.export.tflite.delegated import Delegated
 from tvm_vx.inspection.advice import advice_on
 from tvm_vx.inspection.estimate import package_estimate
 from tvm_vx.package.archive import Package
@@ -24,7 +25,18 @@ CAVEAT = "Cycles are the vendor model's estimates, and are not board time; nothi
 LAYER_ORDERS = ("model", "time")
 COLUMNS = ("name", "op", "engine", "format", "cycles", "macs", "ddr_bytes", "steps", "sqnr_db", "ms", "share")
 OVERHEADS = {"graph_runs": "graph runs", "conversion": "host conversion", "copies": "port copies"}
-_COPIED = ("format_version", "producer", "model", "target", "options", "state", "fallbacks", "calibration", "notes")
+_COPIED = (
+    "format_version",
+    "producer",
+    "model",
+    "target",
+    "options",
+    "state",
+    "fallbacks",
+    "calibration",
+    "notes",
+    "delegate",
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,8 @@ def _schedules(package: Package, graphs: dict[str, NpuGraph]) -> dict[str, list[
 def _estimate(package: Package) -> Estimate | None:
     if package.target == "llvm":
         return None
+    if package.manifest.delegate:
+        return Delegated.of(package).estimate()
     graphs = npu_graphs(package)
     return package_estimate(package, graphs, _schedules(package, graphs))
 

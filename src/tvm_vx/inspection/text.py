@@ -12,7 +12,8 @@ from rich.text import Text
 
 from tvm_vx.inspection.report import OVERHEADS, Report
 from tvm_vx.runtime import timing
-from tvm_vx.terminal import print_fallbacks, printable
+from tvm_vx.runtime.tflite_backends import VENDORS
+from tvm_vx.terminal import placement, print_fallbacks, printable
 
 _WORDS = {"name": "layer", "op": "op", "engine": "engine", "format": "format"}
 _FIGURES = {"ms": "est. ms", "share": "share", "sqnr_db": "dB"}
@@ -74,7 +75,11 @@ def _remarks(report: Report) -> Iterator[str]:
         yield timing.NOT_ON_SILICON
         if report.latency_scaled:
             yield timing.SCALED
-        if report.cycles:
+        if report.delegate and (nbg := report.delegate["nbg"]):
+            yield f"These are for the file's own operators. With the NBG beside it: {timing.headline(nbg['estimate'])}"
+        if report.delegate and report.delegate["name"] != VENDORS:
+            yield "They are what the vendor's driver would take for the same layers, and this driver may be slower."
+        elif report.cycles:
             engines = ", ".join(f"{engine} {cycles:,}" for engine, cycles in report.cycles.items())
             yield f"They come from the driver's schedule. Its cycles, which are not board time: {engines}."
         else:
@@ -93,7 +98,7 @@ def print_report(report: Report) -> None:
     def say(text: str) -> None:
         print(textwrap.fill(printable(text), console.width, subsequent_indent="  ", break_on_hyphens=False))
 
-    placed = f"{report.npu_regions} NPU region(s), {len(report.fallbacks)} fallback(s)"
+    placed = placement(report.npu_regions, len(report.fallbacks), report.delegate and report.delegate["title"])
     say(f"{report.model['name']} for {report.target}: {placed}")
     for kind in ("inputs", "outputs"):
         for port in report[kind]:

@@ -71,11 +71,14 @@ class Choices:
     """Every decision that the passes have come to."""
     price: Price | None = None
     """Without it, a layer for which nothing is fixed stays as it is given."""
+    usual: Mapping[str, str] = field(default_factory=dict)
+    """For a knob, the option of every layer for which nothing else says one."""
     _taken: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def _wanted(self, knob: str, node: Node, options: Sequence[str]) -> str | None:
         named = self.of_layers.get(knob, {}).get(node.origin.source)
         wanted = named or self.fixed.get((knob, _singled_out(node))) or self.fixed.get((knob, describe(node)))
+        wanted = wanted or self.usual.get(knob)
         return wanted if wanted in options else None
 
     def pick(self, knob: str, node: Node, options: Sequence[str], default: str, costs: Costs | None = None) -> str:

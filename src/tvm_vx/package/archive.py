@@ -12,12 +12,14 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from tvm_vx import limits
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.formats import Array
+from tvm_vx.package import tflite_files
 from tvm_vx.package.manifest import FORMAT_VERSION, Manifest
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing
@@ -36,6 +38,11 @@ _MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
 
 class _OtherVersionError(InputError):
     """The package may be sound, and a newer tvm-vx may read it."""
+
+
+def _check_version(manifest: Mapping[str, object]) -> None:
+    if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise _OtherVersionError(f"it has format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}")
 
 
 def _checksums(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -123,6 +130,8 @@ class Package:
         return {path: content for path, content in inside.items() if "/" not in path}
 
     def to_bytes(self) -> bytes:
+        if self.manifest.delegate:
+            return self.files[tflite_files.MODEL]
         manifest = as_json(replace(self.manifest, format_version=FORMAT_VERSION))
         files = {MANIFEST: json.dumps(manifest, indent=1).encode(), **self.files}
         stream = io.BytesIO()
@@ -135,16 +144,30 @@ class Package:
         return gzip.compress(stream.getbuffer(), 6, mtime=0) if is_worth_it else stream.getvalue()
 
     def save(self, path: PathLike, force: bool = False) -> None:
-        Destinations(force=force).write({path: self.to_bytes()})
+        Destinations(force=force).write(self.files_at(Path(path)))
+
+    def files_at(self, path: Path) -> dict[PathLike, bytes]:
+        """A TFLite file may have NBGs beside it."""
+        members = [name for name in tflite_files.BESIDE if self.manifest.delegate and name in self.files]
+        return {path: self.to_bytes(), **{tflite_files.beside(path, name): self.files[name] for name in members}}
+
+    @staticmethod
+    def _from_tflite(content: bytes) -> Package:
+        entry = tflite_files.entry_in(content)
+        if "manifest" not in entry:
+            raise InputError("it wraps an NBG, as tvm-vx did in version 0.1.0, and only `vxc selftest` takes that")
+        _check_version(entry["manifest"])
+        files = {tflite_files.MODEL: content, SELF_TEST: json.dumps(entry["test"]).encode()}
+        return Package(from_json(Manifest, upgraded(entry["manifest"])), files)
 
     @staticmethod
     def from_bytes(content: bytes) -> Package:
+        if tflite_files.is_tflite(content):
+            return Package._from_tflite(content)
         files = _members(content)
         if MANIFEST not in files:
             raise InputError(f"it has no {MANIFEST}, so it is not a tvm-vx package")
-        manifest = json.loads(files[MANIFEST])
-        if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
-            raise _OtherVersionError(f"it has format version {version!r}, and this tvm-vx reads up to {FORMAT_VERSION}")
+        _check_version(manifest := json.loads(files[MANIFEST]))
         recorded = json.loads(files.pop(_CHECKSUMS, b"{}"))
         found = _checksums(files)
         if damaged := sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name)):
@@ -164,7 +187,10 @@ class Package:
         content = read_bytes(source, "package")
         remedy = "Compile"
         try:
-            return Package.from_bytes(content)
+            package = Package.from_bytes(content)
+            return replace(
+                package, files={**package.files, **tflite_files.members_beside(Path(source), package.manifest)}
+            )
         except _OtherVersionError as error:
             cause, remedy = str(error), "Upgrade tvm-vx, or compile"
         except InputError as error:

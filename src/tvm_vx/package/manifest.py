@@ -13,7 +13,7 @@ from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.package.program import Program
 from tvm_vx.package.state import feeds_of
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MAIN = "main"
 
 
@@ -119,6 +119,25 @@ class StoredEstimate(TypedDict):
 
 
 @dataclass(frozen=True)
+class NbgBeside:
+    """It lies beside a TFLite file, and the VX delegate loads it in place of the file's operators."""
+
+    sha256: str
+    stand_in_sha256: Optional[str]
+    estimate: StoredEstimate
+
+
+@dataclass(frozen=True)
+class Delegation:
+    """The delegate that a TFLite file is for."""
+
+    name: str
+    title: str
+    library: str
+    nbg: Optional[NbgBeside] = None
+
+
+@dataclass(frozen=True)
 class EntryPoint:
     """One way to call a package. All share its regions, its CPU code and its weights."""
 
@@ -167,10 +186,16 @@ class Manifest:
     """These two are the host's steps before the program and after it."""
     notes: list[str] = field(default_factory=list)
     estimate: Optional[StoredEstimate] = None
+    delegate: Optional[Delegation] = None
+    """Only a TFLite file has one. Its regions are then the delegate's partitions, and it has no program."""
 
     @property
     def feeds(self) -> dict[str, int]:
         return feeds_of(self.state, self.outputs)
+
+    @property
+    def estimate_as_deployed(self) -> Optional[StoredEstimate]:
+        return self.delegate.nbg.estimate if self.delegate and self.delegate.nbg else self.estimate
 
     @property
     def chip_model(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -77,6 +77,10 @@ class Arrangement:
     """Both have an entry for each output channel of a layer."""
     whole_layers: tuple[str, ...] = ()
     """Those that are not split themselves: their groups begin after them."""
+    orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For a delegate: the new order of the channels that a quantized layer makes."""
+    runs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For a delegate: how many channels each part of a per-channel layer has."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,13 @@ class Plan:
     made_for: Provenance | None = field(default=None, compare=False)
     known_as: str | None = field(default=None, compare=False)
     """The text by which tuning records know it, where its fields do not give that."""
+
+    def without_16_bits(self) -> "Plan":
+        """With fp32 in their place."""
+        exact = TensorPlan("fp32")
+        tensors = {name: each if each.precision == "uint8" else exact for name, each in self.tensors.items()}
+        layers = {name: x if x.input.precision == "uint8" else LayerPlan(exact) for name, x in self.layers.items()}
+        return replace(self, tensors=tensors, layers=layers)
 
 
 _NAMES: WeakKeyDictionary[Graph, Mapping[Node, str]] = WeakKeyDictionary()

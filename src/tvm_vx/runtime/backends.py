@@ -12,7 +12,7 @@ from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import TWIN_GRAPH, Package
 from tvm_vx.package.program import Program
-from tvm_vx.runtime import twin_cache
+from tvm_vx.runtime import tflite_backends, twin_cache
 from tvm_vx.runtime.cpu_code import CpuCode, build_for_this_machine
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.regions import Regions
@@ -69,7 +69,7 @@ def _check_device(package: Package, device: str, driver_log: PathLike | None) ->
             f"The package was compiled for llvm, so it has nothing for --device {device}. Use "
             "--device cpu, or compile for a chip."
         )
-    if device == "cpu" and find_spec("tvm") is None:
+    if device == "cpu" and find_spec("tvm") is None and not package.manifest.delegate:
         raise InputError("--device cpu needs TVM, which is not installed. Use --device npu, or install all of tvm-vx.")
     if package.manifest.program.functions and find_spec("tvm") is None:
         raise InputError(
@@ -84,6 +84,8 @@ def open_backend(
     package: Package, device: str, threads: int | None = None, driver_log: PathLike | None = None
 ) -> Backend:
     _check_device(package, device, driver_log)
+    if package.manifest.delegate:
+        return tflite_backends.open_file(package, device, threads, driver_log)
     if device == "cpu":
         return _twin(package, threads)
     regions = Regions(package, sdk.require() if device == "sim" else sdk.on_board(), device == "sim", driver_log)

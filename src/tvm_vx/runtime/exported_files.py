@@ -1,4 +1,4 @@
-"""An exported .nb or .tflite file, opened as a package of one precompiled region, so that it can test itself."""
+"""An exported NBG, opened as a package of one precompiled region, so that it can test itself."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from tvm_vx.destinations import TFLITE_OPENING
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes, read_text
+from tvm_vx.package import tflite_files
 from tvm_vx.package.archive import SELF_TEST, Package
 from tvm_vx.package.manifest import Manifest
 from tvm_vx.package.typed_json import as_json, from_json
@@ -26,7 +27,6 @@ _KEPT = (
     *("program", "estimate", "nbgs_suit_a_board", "simulates_its_nbgs", "entry_point"),
 )
 _SIMULATORS = "simulator_nbg_sha256"
-_TFLITE_MAGIC = b"TFL3"
 
 
 def beside(path: Path) -> Path:
@@ -66,15 +66,13 @@ def manifest_in(entry: dict[str, Any]) -> Manifest:
     return manifest
 
 
-def tflite_metadata(description: dict[str, Any]) -> bytes:
-    """Its opening lets a board find it with no FlatBuffers library."""
-    return TFLITE_OPENING + json.dumps(description).encode() + b"}"
+def _wraps_an_nbg(content: bytes) -> bool:
+    """As the TFLite files of tvm-vx did in version 0.1.0."""
+    return tflite_files.is_tflite(content) and b"vsi-npu\0" in content and TFLITE_OPENING in content
 
 
 def _in_tflite(content: bytes) -> tuple[dict[str, Any], bytes]:
-    # A FlatBuffers vector follows its length.
-    start = content.index(TFLITE_OPENING)
-    entry = json.loads(content[start : start + int.from_bytes(content[start - 4 : start], "little")])["tvm_vx"][KEY]
+    entry = tflite_files.entry_in(content)[KEY]
     size = entry["nbg"]["bytes"]
     start = content.index(size.to_bytes(4, "little") + nbg.MAGIC) + 4
     return entry, content[start : start + size]
@@ -90,7 +88,7 @@ def _stand_in(path: Path, sha256: str) -> bytes:
 def open_any(path: PathLike, simulated: bool) -> Package:
     content = read_bytes(path, "package")
     is_nbg = content.startswith(nbg.MAGIC)
-    if not is_nbg and content[4:8] != _TFLITE_MAGIC:
+    if not is_nbg and not _wraps_an_nbg(content):
         return Package.open(path)
     text = read_text(beside(Path(path)), "NBG's description") if is_nbg else ""
     try:

@@ -20,6 +20,7 @@ from tvm_vx.runtime.driver import board, precompiled, sdk
 from tvm_vx.runtime.driver.nbg import Header
 from tvm_vx.runtime.driver.process import Driver
 from tvm_vx.runtime.runner import Runner
+from tvm_vx.runtime.tflite_backends import VENDORS, libraries_for
 
 FORMAT_VERSION = 1
 STAND_IN = "a stand-in, since the simulator cannot run this chip's own NBG"
@@ -86,18 +87,22 @@ def _verdict(runner: Runner, record: Mapping[str, Any]) -> tuple[bool, str]:
 
 
 def _describe_driver(package: Package, device: str, lines: dict[str, str]) -> None:
+    if (delegation := package.manifest.delegate) and delegation.name != VENDORS:
+        lines["driver"] = f"{delegation.title}, in '{libraries_for(delegation, device).lib}'"
+        return
     libraries = sdk.require() if device == "sim" else sdk.on_board()
     simulated = device == "sim" or board.is_simulated()
     lines["driver"] = f"OpenVX {libraries.driver_version}" + " (the simulator)" * simulated
     with Driver(libraries, package.manifest.simulator_id if device == "sim" else None) as driver:
         found = driver.chip_id()
     lines["chip id"] = "not told by the driver" if found is None else f"0x{found:X}"
-    if simulated and not package.manifest.simulates_its_nbgs:
+    if simulated and not package.manifest.simulates_its_nbgs and not (delegation and delegation.nbg is None):
         lines["graph"] = STAND_IN
 
 
 def _run(package: Package, record: Mapping[str, Any], device: str, test: SelfTest) -> None:
     sample = sample_of(package, record["inputs"])
+    record = record if device == "cpu" else {**record, **record.get("on_the_npu", {})}
     with Runner(package, device, checks=False) as runner:
 
         def step() -> None:
@@ -126,7 +131,7 @@ def model_line(package: Package) -> str:
 
 
 def estimate_line(package: Package) -> str:
-    if not (estimate := package.manifest.estimate):
+    if not (estimate := package.manifest.estimate_as_deployed):
         return "none"
     return "{likely:.3f} ms ({low:.3f} to {high:.3f}), not made on silicon".format(**estimate["latency_ms"])
 
@@ -137,8 +142,8 @@ def selftest(package: PathLike | Package, *, device: str | None = None) -> SelfT
     is_simulated = device == "sim" or board.is_simulated()
     opened = package if isinstance(package, Package) else exported_files.open_any(package, is_simulated)
     device = device or ("cpu" if opened.target == "llvm" else "npu")
-    if device == "cpu" and not opened.manifest.builds:
-        raise InputError("An exported file holds no twin. Use --device npu or --device sim.")
+    if device == "cpu" and not (opened.manifest.builds or opened.manifest.delegate):
+        raise InputError("An exported NBG holds no twin. Use --device npu or --device sim.")
     record = stored_test(opened)
     machine = f"{platform.machine()}, {platform.system()} {platform.release()}, Python {platform.python_version()}"
     test = SelfTest({"model": model_line(opened), "machine": machine})

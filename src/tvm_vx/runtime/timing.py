@@ -52,7 +52,7 @@ def _decibels(sqnr_db: float) -> str:
 
 def compile_summary(package: Package) -> str | None:
     """Without an NPU there is no estimate, and without calibration no accuracy."""
-    estimate, calibration = package.manifest.estimate, package.manifest.calibration
+    estimate, calibration = package.manifest.estimate_as_deployed, package.manifest.calibration
     accuracy = f"{_decibels(calibration.sqnr_db)} on calibration samples" if calibration else ""
     if calibration and calibration.scores:
         scores = " and ".join(f"{each['metric']} of {each['score']:.3f}" for each in calibration.scores)
@@ -72,7 +72,7 @@ def compile_summary(package: Package) -> str | None:
 
 def comparison(package: Package, times_ms: Sequence[float]) -> str:
     """A board's times beside the estimate that was stored with the package."""
-    median, estimate = statistics.median(times_ms), package.manifest.estimate
+    median, estimate = statistics.median(times_ms), package.manifest.estimate_as_deployed
     if not estimate:
         return f"Measured {figure(median)} ms. This package holds no estimate; `vxc inspect` makes one."
     inside = estimate["latency_ms"]["low"] <= median <= estimate["latency_ms"]["high"]
@@ -85,12 +85,12 @@ def comparison(package: Package, times_ms: Sequence[float]) -> str:
 def check_recordable(package: Package, device: str) -> None:
     if device != "npu":
         raise InputError("--save-timing needs --device npu: only a board's times can refit the estimates.")
-    if not package.manifest.estimate:
+    if not package.manifest.estimate_as_deployed:
         raise InputError("--save-timing needs a package that holds an estimate. Compile the model again, for a chip.")
 
 
 def timing_record(package: Package, times_ms: Sequence[float]) -> bytes:
     """All that `scripts/fit_prices.py` needs. It has no weights or layer names, so it can be shared."""
     named = {key: as_json(getattr(package.manifest, key)) for key in ("format_version", "producer", "model", "target")}
-    record = {**named, "times_ms": list(times_ms), **(package.manifest.estimate or {}), "seal": SEAL}
+    record = {**named, "times_ms": list(times_ms), **(package.manifest.estimate_as_deployed or {}), "seal": SEAL}
     return sealed(f"{json.dumps(record, indent=1)}\n".encode())

@@ -86,18 +86,18 @@ def _as_json(record: Record, module: Any, schedule: Any, target: Any) -> tuple[A
 class Records:
     def __init__(self, folder: PathLike | None = None, create: bool = False) -> None:
         """With `create`, a folder that does not exist yet is an empty database."""
-        self._folder = None if folder is None else Path(folder)
+        self.folder = None if folder is None else Path(folder)
         self.all: list[Record] = []
-        if self._folder is None or (create and (not self._folder.exists() or self._is_empty(self._folder))):
+        if self.folder is None or (create and (not self.folder.exists() or self._is_empty(self.folder))):
             return
-        if not (self._folder / _VERSION_FILE).is_file():
+        if not (self.folder / _VERSION_FILE).is_file():
             raise InputError(
                 f"'{folder}' does not hold tuning records. Give a folder that `vxc tune -o` wrote, or a new name."
             )
         where = _VERSION_FILE
         try:
             if (
-                version := json.loads(read_text(self._folder / _VERSION_FILE, _WHAT))["format_version"]
+                version := json.loads(read_text(self.folder / _VERSION_FILE, _WHAT))["format_version"]
             ) != FORMAT_VERSION:
                 raise InputError(
                     f"The tuning records '{folder}' have format version {version!r}, and this tvm-vx reads "
@@ -119,8 +119,8 @@ class Records:
         return folder.is_dir() and not any(folder.iterdir())
 
     def _lines(self, name: str) -> list[str]:
-        assert self._folder is not None
-        text = read_text(self._folder / name, _WHAT) if (self._folder / name).exists() else ""
+        assert self.folder is not None
+        text = read_text(self.folder / name, _WHAT) if (self.folder / name).exists() else ""
         return [line.strip() for line in text.split("\n") if line.strip()]
 
     def of(self, kind: str, machine: str, subject: str | None = None) -> list[Record]:
@@ -132,8 +132,8 @@ class Records:
 
     def touch(self) -> None:
         """Make the folder a database, even if nothing is ever added."""
-        if self._folder is not None and not (self._folder / _VERSION_FILE).exists():
-            write_text(self._folder / _VERSION_FILE, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+        if self.folder is not None and not (self.folder / _VERSION_FILE).exists():
+            write_text(self.folder / _VERSION_FILE, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
 
     def add(self, record: Record, options: Mapping[str, Sequence[Any]]) -> None:
         """`options` lists what each choice was chosen from."""
@@ -143,17 +143,17 @@ class Records:
     def add_traced(self, record: Record, module: Any, schedule: Any, target: Any) -> None:
         """With the schedule of a workload. It is saved at once, so that an interrupt loses nothing."""
         self.all.append(record)
-        if self._folder is None:
+        if self.folder is None:
             return
         workload, made = _as_json(record, module, schedule, target)
         (locks := cache_root() / "locks").mkdir(parents=True, exist_ok=True)
-        with FileLock(locks / digest(str(self._folder.resolve()))):
+        with FileLock(locks / digest(str(self.folder.resolve()))):
             self.touch()
             workloads, line = self._lines(_WORKLOADS), json.dumps(workload)
             if line not in workloads:
                 workloads.append(line)
-                write_text(self._folder / _WORKLOADS, "\n".join(workloads) + "\n")
+                write_text(self.folder / _WORKLOADS, "\n".join(workloads) + "\n")
             write_text(
-                self._folder / _RECORDS,
+                self.folder / _RECORDS,
                 "\n".join([*self._lines(_RECORDS), json.dumps([workloads.index(line), made])]) + "\n",
             )

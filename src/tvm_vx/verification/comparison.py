@@ -29,7 +29,7 @@ from tvm_vx.tasks.recognition import OF_OBJECTS
 from tvm_vx.verification.labels.reading import read_labels
 from tvm_vx.verification.labels.scores import LabelledScore, Labels
 from tvm_vx.verification.layers.errors import layer_errors
-from tvm_vx.verification.layers.quantized_layers import check_layers
+from tvm_vx.verification.layers.quantized_layers import check_file, check_layers
 from tvm_vx.verification.measure.decisions import OverHalf
 from tvm_vx.verification.measure.levels import Levels
 from tvm_vx.verification.outputs import OutputComparison, SampleResults
@@ -37,7 +37,7 @@ from tvm_vx.verification.rebuilt import Rebuilt
 from tvm_vx.verification.result import LayerCheck, Verification
 from tvm_vx.verification.sources.source import Source
 from tvm_vx.verification.text import summary
-from tvm_vx.verification.verdict import verdict_on
+from tvm_vx.verification.verdict import ABOUT_AS_CLOSE_DB, verdict_on
 
 if TYPE_CHECKING:
     from tvm_vx.verification.gallery import Gallery
@@ -61,6 +61,8 @@ class Settings:
     draw: PathLike | None
     html: PathLike | None
     task: str = "auto"
+    leeway_db: float = ABOUT_AS_CLOSE_DB
+    """How much farther from a quantized source a result may be than that source's own kernel sets are."""
 
 
 def _bands(source: Source) -> list[int]:
@@ -95,7 +97,8 @@ def _in_runs(
 
 def _task_name(asked: str, package: Package, rebuilt: Rebuilt) -> str:
     """Unless one is asked for, the task that the package was compiled for."""
-    recorded = rebuilt.imported.saved.plan.task if rebuilt.imported.saved else None
+    made_by = rebuilt.imported.saved.plan if rebuilt.imported.saved else package.manifest.calibration
+    recorded = made_by.task if made_by else None
     if asked != "auto":
         return asked
     return recorded or (
@@ -138,6 +141,8 @@ def _gallery(package: Package, batch: Batch, settings: Settings, destinations: D
 
 def _layer_check(source: Source, rebuilt: Rebuilt, device: str) -> LayerCheck:
     samples = rebuilt.complete_samples(source.batch, _SAMPLES_TRACED)
+    if source.package.manifest.delegate:
+        return check_file(source.package, source.runtime(traced=True), samples)
     return check_layers(source.package, rebuilt, source.runtime(traced=True), samples, device)
 
 
@@ -179,6 +184,8 @@ def compare(
 ) -> Verification:
     package = runner.package
     labels = None if settings.labels is None else read_labels(settings.labels, package, batch)
+    if settings.per_layer and package.manifest.delegate:
+        raise InputError("--per-layer needs a package, and this is a TFLite file. Compile without --output-format.")
     check_kind(settings.detections)
     check_choice("--task", settings.task, TASKS)
     gallery = _gallery(package, batch, settings, destinations)
@@ -202,7 +209,9 @@ def compare(
             _add_labelled(labels, source, results)
 
     floor = settings.min_sqnr
-    verdict = verdict_on(compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings.device))
+    verdict = verdict_on(
+        compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings.device), settings.leeway_db
+    )
     result = Verification(runtime.name, settings.device, batch.count, float(floor), verdict.outputs)
     result.detections, result.layer_check = verdict.detections, verdict.layer_check
     result.scores = verdict.scores

@@ -14,13 +14,10 @@ from flatbuffers.table import Table
 
 from tvm_vx.formats import Shape
 from tvm_vx.frontend.metadata import Metadata, entries_in, of_entries
+from tvm_vx.frontend.tflite import metadata_schema as fields
 
 _LARGEST_FILE = 1 << 22
 _OF_ULTRALYTICS = ("metadata.json", "temp_meta.txt")
-# Numbers of fields and of kinds in the metadata's schema, for which LiteRT ships no reader.
-_SUBGRAPHS, _INPUTS, _OUTPUTS, _PROCESS_UNITS, _FILES = 3, 2, 3, 4, 6
-_UNIT_KIND, _UNIT_OPTIONS, _NORMALIZATION = 0, 1, 1
-_FILE_NAME, _FILE_KIND, _LABELS = 0, 2, (2, 3)
 
 
 def _field(table: Table, number: int) -> int:
@@ -38,9 +35,9 @@ def _byte(table: Table, number: int) -> int:
 
 
 def _normalization(tensor: Table) -> dict[str, Any]:
-    for unit in _tables(tensor, _PROCESS_UNITS):
-        if _byte(unit, _UNIT_KIND) == _NORMALIZATION:
-            options = Table(unit.Bytes, unit.Indirect(unit.Pos + _field(unit, _UNIT_OPTIONS)))
+    for unit in _tables(tensor, fields.PROCESS_UNITS):
+        if _byte(unit, fields.UNIT_KIND) == fields.NORMALIZATION:
+            options = Table(unit.Bytes, unit.Indirect(unit.Pos + _field(unit, fields.UNIT_OPTIONS)))
             mean, std = (options.GetVectorAsNumpy(Float32Flags, _field(options, at)) for at in (0, 1))
             return {"mean": mean.tolist(), "std": std.tolist()} if std.size and np.all(std) else {}
     return {}
@@ -55,12 +52,17 @@ def _packed_files(content: bytes) -> dict[str, bytes]:
 
 def _described(buffer: bytes, files: dict[str, bytes], shapes: Sequence[Shape]) -> Metadata:
     root = Table(buffer, flatbuffers.encode.Get(flatbuffers.packer.uoffset, buffer, 0))
-    graph = _tables(root, _SUBGRAPHS)[0]
-    outputs = _tables(graph, _OUTPUTS)
-    listed = [each for tensor in outputs for each in _tables(tensor, _FILES) if _byte(each, _FILE_KIND) in _LABELS]
-    labels = [files.get(each.String(each.Pos + _field(each, _FILE_NAME)).decode()) for each in listed]
+    graph = _tables(root, fields.SUBGRAPHS)[0]
+    outputs = _tables(graph, fields.OUTPUTS)
+    listed = [
+        each
+        for tensor in outputs
+        for each in _tables(tensor, fields.FILES)
+        if _byte(each, fields.FILE_KIND) in fields.LABELS
+    ]
+    labels = [files.get(each.String(each.Pos + _field(each, fields.NAME)).decode()) for each in listed]
     names = labels[0].decode("utf-8-sig").splitlines() if labels and labels[0] else []
-    pixels = next(filter(None, map(_normalization, _tables(graph, _INPUTS))), {})
+    pixels = next(filter(None, map(_normalization, _tables(graph, fields.INPUTS))), {})
     axes = sum(extent > 1 for extent in shapes[0]) if names and len(shapes) == 1 else 0
     return Metadata({1: "classify", 3: "mask"}.get(axes), names, preprocessing=pixels)
 
@@ -73,7 +75,7 @@ def metadata_of(model: Any, content: bytes, shapes: Sequence[Shape]) -> Metadata
             if (found := of_entries(entries_in(files[name]))).is_ultralytics:
                 return found
         for entry in map(model.Metadata, range(model.MetadataLength())):
-            if entry.Name() == b"TFLITE_METADATA":
+            if entry.Name() == fields.ENTRY.encode():
                 return _described(bytes(model.Buffers(entry.Buffer()).DataAsNumpy()), files, shapes)
     except (EOFError, LookupError, RuntimeError, TypeError, ValueError, struct.error, zipfile.BadZipFile, zlib.error):
         pass

@@ -11,6 +11,8 @@ from tvm_vx.ir.graph import Graph, Node
 
 Carried = Callable[[Node], Sequence[Node]]
 """The operands whose channels a node carries on. None for a node that mixes them or is unknown."""
+IsLayer = Callable[[Node], bool]
+"""Whether a node's weights can take up a change of the channels."""
 
 
 @dataclass
@@ -48,14 +50,15 @@ def moves_pixels(node: Node) -> bool:
     return node.is_a(ops.Pool, ops.Resize2d)
 
 
-def _set_around(graph: Graph, first: Node, carried: Carried, seen: set[Node]) -> ChannelSet | None:
+def _set_around(graph: Graph, first: Node, carried: Carried, is_layer: IsLayer, seen: set[Node]) -> ChannelSet | None:
     members, readers, pending, closed = {first}, set[Node](), [first], True
     while pending:
         node = pending.pop()
         onwards = [user for user in graph.users[node] if node in carried(user)]
         others = [user for user in graph.users[node] if user not in onwards]
-        closed &= bool(carried(node) or is_float_layer(node)) and all(map(is_float_layer, others))
-        closed &= not graph.is_output(node) and node.format is None and node.shape[1:2] == first.shape[1:2]
+        closed &= bool(carried(node) or is_layer(node)) and all(map(is_layer, others))
+        closed &= not graph.is_output(node) and node.shape[1:2] == first.shape[1:2]
+        closed &= node.format is None or first.format is not None
         readers.update(others)
         pending += (fresh := {*onwards, *carried(node)} - members)
         members |= fresh
@@ -65,7 +68,7 @@ def _set_around(graph: Graph, first: Node, carried: Carried, seen: set[Node]) ->
     return ChannelSet(makers, tensors, sorted(readers, key=graph.position)) if closed else None
 
 
-def channel_sets(graph: Graph, carried: Carried) -> list[ChannelSet]:
+def channel_sets(graph: Graph, carried: Carried, is_layer: IsLayer = is_float_layer) -> list[ChannelSet]:
     seen: set[Node] = set()
-    starts = (node for node in graph.nodes if is_float_layer(node) and node.shape[1] > 1 and node not in seen)
-    return [found for node in starts if (found := _set_around(graph, node, carried, seen))]
+    starts = (node for node in graph.nodes if is_layer(node) and node.shape[1] > 1 and node not in seen)
+    return [found for node in starts if (found := _set_around(graph, node, carried, is_layer, seen))]

@@ -14,9 +14,9 @@ from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.plan import Arrangement, Plan, Structure
 from tvm_vx.quantization.search.data import CalibrationData
 from tvm_vx.quantization.search.learned_rounding import LearnedRounding
-from tvm_vx.quantization.statistics.channels import plan_channels
+from tvm_vx.quantization.statistics.channels import Watch, plan_channels
 from tvm_vx.quantization.statistics.observation import Observed, observe
-from tvm_vx.quantization.statistics.samples import Given
+from tvm_vx.quantization.statistics.scale_runs import plan_runs
 from tvm_vx.quantization.statistics.state import unbounded_tensors
 from tvm_vx.quantization.statistics.stream import first_few, watch
 from tvm_vx.quantization.statistics.unvaried import following
@@ -43,21 +43,30 @@ class Calibrated:
 
 
 def _arrangement(
-    prepared: Graph, model: Model, first: Sequence[Given], variations: Variations, kernels: Kernels, price: Price | None
+    prepared: Graph, watching: Watch, kernels: Kernels, price: Price | None, weight_tolerance: float | None
 ) -> Arrangement:
     def interpreter() -> Interpreter:
         return Interpreter(prepared, kernels, read_only=True, reuse_buffers=True)
 
-    return plan_channels(prepared, interpreter, partial(watch, first, model, variations), price)
+    if weight_tolerance:
+        return plan_runs(prepared, interpreter(), watching, weight_tolerance)
+    return plan_channels(prepared, interpreter, watching, price)
 
 
 def calibrate(
-    prepared: Graph, structure: Structure, model: Model, data: CalibrationData, pipeline: Pipeline
+    prepared: Graph,
+    structure: Structure,
+    model: Model,
+    data: CalibrationData,
+    pipeline: Pipeline,
+    weight_tolerance: float | None = None,
 ) -> Calibrated:
+    """With a `weight_tolerance`, per-channel layers are parted by their scales, as `plan_runs` says."""
     samples, kernels = data.samples(model), Kernels()
     first, photos = first_few(samples, prepared), data.preprocessing if data.count else None
     variations = Variations(model, prepared, [each.sample for each in first], photos, data.count)
-    arrangement = _arrangement(prepared, model, first, variations, kernels, pipeline.fold_prices)
+    watching = partial(watch, first, model, variations)
+    arrangement = _arrangement(prepared, watching, kernels, pipeline.fold_prices, weight_tolerance)
     graph = pipeline.arrange(prepared, arrangement)
 
     outputs = ObservedOutputs(graph, model.outputs, readings(model.graph, model.feeds.values()))

@@ -27,6 +27,8 @@ class Goal:
     """If the model turns out to have such a task, its score takes the place of `min_sqnr` for what it reads."""
     stated_task: str | None = None
     """The one that the user named, by which the package is verified."""
+    only_in_8_bits: str | None = None
+    """What allows no wider layer, if anything does."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ def missed(accuracy: AccuracyResult, goal: Goal, reaches_its_task: bool) -> str 
 def shortfall(sentence: str, is_wrong: bool, noisiest: Sequence[str], goal: Goal) -> str:
     layers = ", ".join(f"'{name}'" for name in noisiest) or "that the model quantized"
     remedy = "Calibrate on more samples, use the slow --precision fp32, or lower --min-sqnr"
+    if goal.only_in_8_bits:
+        remedy = f"{goal.only_in_8_bits} computes only in 8 bits. Use --delegate vx, or --output-format c"
     return (
         f"{sentence}{' The result is likely to be wrong.' * is_wrong} The most noise comes from the layers {layers}. "
         f"{remedy if goal.precision == 'auto' else 'Try --precision auto'}."

@@ -190,9 +190,16 @@ class Planner:
         judge = self._judge_for(goal)
         return self._outcome(judge, goal, self._checked(judge, plan, fixed))
 
+    def through(self, pipeline: Pipeline) -> "Planner":
+        """For the same samples and the same graph, on their way to another target."""
+        return Planner(self._calibrated, pipeline)
+
     def plan(self, goal: Goal) -> Outcome:
         with self._calibrated.rounding.learning_meanwhile(goal.precision in ("auto", "uint8")):
             judge = self._judge_for(goal)
+        if self._calibrated.blank.arrangement.runs:  # Its formats are the source's, and its parts are chosen.
+            space = self._new_space(judge, goal, "minmax")
+            return self.measured(space.plan(space.uniform(WIDE)), {}, goal)
         if goal.precision == "auto":
             return self._outcome(judge, goal, self._searched(judge, goal))
         space, in_uint8 = self._space(judge, goal)[0], goal.precision == "uint8"

@@ -72,6 +72,9 @@ class Space:
         inputs = (self.groups.own.get(self.groups.names.get(step.args[0], "")) for step in steps)
         if steps[0] in self._exact or any(each and each.unbounded for each in inputs):
             return (EXACT,)
+        if delegate := self.chip.delegate:
+            # A layer in fp32 would run on the shader, or on Teflon's CPU, where only a dense one may.
+            return (NARROW, EXACT) if delegate.limits and steps[0].is_a(ops.Dense) else (NARROW,)
         return (NARROW, WIDE, EXACT) if "int16" in self.chip.convolutions else (NARROW, EXACT)
 
     def _variables(self) -> list[PrecisionVariable]:
@@ -117,6 +120,8 @@ class Space:
         of_readers = [decisions[each] for each in self._readers[group]]
         if own == EXACT or EXACT in of_readers or any(decisions[each] == EXACT for each in self._writers[group]):
             return "fp32"
+        if self.chip.delegate and (group.pinned or own == WIDE):
+            return "fp32"
         if group.pinned:
             return group.widest
         if own != WIDE:
@@ -127,6 +132,8 @@ class Space:
         group = self.groups.of[name]
         precision = self._group_precision(group, decisions, wide)
         by_nn = name in self.layers.steps and decisions[self._of_layer[name]] != EXACT
+        if by_nn and precision == "fp32" and self.chip.delegate:
+            return self.groups.own[name].plan("uint8")
         if by_nn and (precision == "fp32" or (precision == "fp16" and not self.chip.writes_fp16)):
             # The NN engine writes no fp32, on some chips no fp16, and the twin has to round as it does.
             group = replace(self.groups.own[name], exact=False)

@@ -46,6 +46,8 @@ def _lines(plan: Plan, means: Mapping[str, Sequence[float]], clips: Sequence[str
     yield from (f"factors {_quoted(name)} {list(each)}" for name, each in plan.arrangement.factors.items())
     yield from (f"groups {_quoted(name)} {list(each)}" for name, each in plan.arrangement.groups.items())
     yield from (f"whole {_quoted(name)}" for name in plan.arrangement.whole_layers)
+    yield from (f"order {_quoted(name)} {list(each)}" for name, each in plan.arrangement.orders.items())
+    yield from (f"runs {_quoted(name)} {list(each)}" for name, each in plan.arrangement.runs.items())
     yield from (f"unreached {_quoted(name)}" for name in clips)
 
 

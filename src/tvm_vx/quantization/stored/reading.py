@@ -30,6 +30,7 @@ from tvm_vx.quantization.rounding.weights import keeps_its_numbers
 from tvm_vx.quantization.stored import schema, upgrade
 from tvm_vx.quantization.stored.identity import identity_of
 from tvm_vx.quantization.stored.writing import FORMAT_VERSION
+from tvm_vx.relay_passes.delegates.part_by_scale import can_be_parted, movable_sets
 from tvm_vx.relay_passes.quantize.balance import scalable_sets
 from tvm_vx.relay_passes.quantize.group_channels import chains
 from tvm_vx.relay_passes.quantize.lower_per_channel import FORMS, is_per_channel
@@ -53,6 +54,7 @@ class SavedPlan:
     def arrangement_for(self, prepared: Graph) -> Arrangement:
         with self.named_in_errors():
             _check_channels(self.plan.arrangement, prepared)
+            _check_parts(self.plan.arrangement, prepared)
         return self.plan.arrangement
 
     def for_graph(self, graph: Graph) -> Plan:
@@ -106,7 +108,9 @@ def _layers(file: schema.File) -> dict[str, LayerPlan]:
 def _arrangement(file: schema.File) -> Arrangement:
     digits = _entries(file, "channel_groups", schema.Digits)
     groups = {name: tuple(map(int, each)) for name, each in digits.items()}
-    return Arrangement(_entries(file, "channel_factors", tuple[schema.Positive, ...]), groups, file.whole_layers)
+    factors = _entries(file, "channel_factors", tuple[schema.Positive, ...])
+    parts = (_entries(file, section, tuple[schema.Count, ...]) for section in ("channel_orders", "channel_runs"))
+    return Arrangement(factors, groups, file.whole_layers, *parts)
 
 
 def _provenance(file: schema.File) -> Provenance | None:
@@ -212,3 +216,20 @@ def _check_channels(plan: Arrangement, prepared: Graph) -> None:
                     f"[channel_{section}] names '{name}' with {len(values)} channels, which this model lacks at "
                     "this -O level. Save the plan again"
                 )
+
+
+def _check_parts(plan: Arrangement, prepared: Graph) -> None:
+    movable = movable_sets(prepared) if plan.orders else {}
+    layers = {name: node for node, name in names(prepared).items() if is_per_channel(node)}
+    wrong = [
+        name
+        for name, order in plan.orders.items()
+        if name not in movable or sorted(order) != [*range(movable[name].makers[0].shape[1])]
+    ]
+    for name, lengths in plan.runs.items():
+        fits = name in layers and all(lengths) and sum(lengths) == layers[name].shape[1]
+        wrong += [] if fits and (len(lengths) == 1 or can_be_parted(layers[name])) else [name]
+    if wrong:
+        raise InputError(
+            f"[channel_orders] or [channel_runs] does not fit this model's '{wrong[0]}'. Save the plan again"
+        )

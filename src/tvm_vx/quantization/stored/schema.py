@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Number = Annotated[float, Meta(gt=-1e30, lt=1e30)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 Correlation = Annotated[float, Meta(ge=0, lt=1)]
+Count = Annotated[int, Meta(ge=0)]
 Digits = Annotated[str, Meta(pattern=r"\A[0-9]+\Z")]
 
 
@@ -70,6 +71,8 @@ class File(_Table):
     bias_corrections: dict[str, Any] = {}
     channel_factors: dict[str, Any] = {}
     channel_groups: dict[str, Any] = {}
+    channel_orders: dict[str, Any] = {}
+    channel_runs: dict[str, Any] = {}
     rounding: dict[str, Any] = {}
     # Only earlier versions have these.
     graph_version: Literal[1, 2] = 1

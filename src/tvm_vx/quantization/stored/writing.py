@@ -17,16 +17,16 @@ from tvm_vx.quantization.plan import (
     TensorPlan,
 )
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _HEADER = """\
 # A tvm-vx quantization plan. Compile with --quantization FILE to use it; no calibration data is needed.
 # A precision is uint8, int16, fp16 or fp32. A layer's precision is that of its input and its weights.
 """
 
 
-def _array(values: Iterable[float]) -> Array:
+def _array(values: Iterable[float], kind: type = float) -> Array:
     # In one go: tomlkit indexes an array anew for each value that is appended.
-    parts: list[Item] = [part for value in values for part in (Whitespace(", "), tomlkit.item(float(value)))]
+    parts: list[Item] = [part for value in values for part in (Whitespace(", "), tomlkit.item(kind(value)))]
     return Array(parts[1:], Trivia())
 
 
@@ -81,6 +81,8 @@ def plan_text(plan: Plan) -> str:
         "bias_corrections": {name: [*map(_base64, layer.corrections)] for name, layer in layers if layer.corrections},
         "channel_factors": {name: _array(values) for name, values in arrangement.factors.items()},
         "channel_groups": {name: "".join(map(str, labels)) for name, labels in arrangement.groups.items()},
+        "channel_orders": {name: _array(order, int) for name, order in arrangement.orders.items()},
+        "channel_runs": {name: _array(lengths, int) for name, lengths in arrangement.runs.items()},
         "rounding": {name: _base64(layer.rounding_offsets) for name, layer in layers if layer.rounding_offsets},
     }
     settings = {

@@ -1,4 +1,4 @@
-"""The process that holds the vendor's driver. Started by `driver.py`; uses only the standard library.
+"""The process that holds the vendor's driver. Only a delegate needs more than the standard library.
 
 A message is a count of parts, then each part's size and bytes. A request's first part is JSON.
 """
@@ -16,8 +16,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tvm_vx.runtime.driver.litert import Delegated
 from tvm_vx.runtime.driver.openvx import Context, Precompiled, RefusedError
 
+STOCK_FLAGS = "TVM_VX_STOCK_FLAGS"
 _PR_SET_PDEATHSIG = 1
 _SKIPS_EXECUTION = "_ZN11StateParser18m_SkippedExecutionE"
 _SIZE = struct.Struct("<Q")
@@ -88,8 +90,8 @@ class Graphs:
     """The open graphs. Each method answers the request of its name."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Built | Precompiled] = {}
-        self._context = functools.cache(Context)
+        self._open: dict[int, Built | Precompiled | Delegated] = {}
+        self._context = functools.cache(functools.partial(Context, stock_flags=STOCK_FLAGS in os.environ))
 
     def open(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
         self._open[request["id"]] = Built(request["library"], request["symbol"], parts)
@@ -98,6 +100,11 @@ class Graphs:
     def load(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
         context = self._context(request["library"])
         self._open[request["id"]] = Precompiled(context, parts[0], request["inputs"], request["outputs"])
+        return []
+
+    def delegate(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
+        sys.path += request["import_path"]
+        self._open[request["id"]] = Delegated(request["library"], *parts)
         return []
 
     def identify(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:

@@ -14,6 +14,7 @@ from ctypes import byref, c_float, c_int8, c_int32, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 _TYPES = {
+    "int8": (0x2, 1),
     "uint8": (0x3, 1),
     "int16": (0x4, 2),
     "int32": (0x6, 4),
@@ -71,8 +72,9 @@ def _set_driver_flags() -> None:
 
 
 class Context:
-    def __init__(self, path: str) -> None:
-        _set_driver_flags()
+    def __init__(self, path: str, stock_flags: bool = False) -> None:
+        if not stock_flags:
+            _set_driver_flags()
         self.library = ctypes.CDLL(path)
         self.handle = self.create("vxCreateContext")
         self._size_type = self._find_size_type()

@@ -78,7 +78,8 @@ def _timeout(usual: float) -> float:
 class Driver:
     """One driver process. `simulator_id` picks the simulated chip; None means this board's own.
 
-    With `for_a_board` the simulator compiles and exports as the board's driver would, and cannot run a graph.
+    With `for_a_board` the simulator compiles and exports as the board's driver would, and cannot run a graph. With
+    `stock_flags` the driver gets none of the flags that cure its faults, as under a delegate.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Driver:
         *,
         for_a_board: bool = False,
         cycles: bool = False,
+        stock_flags: bool = False,
         memory: int = 0,
         seconds: float = _DEFAULT_TIMEOUT_SECONDS,
         listener: Callable[[str], None] | None = None,
@@ -102,7 +104,10 @@ class Driver:
         self.last_log = ""
         """What the driver printed during the latest call."""
         environment = os.environ | sdk.environment(simulator_id, memory, for_a_board) | (CYCLE_MODEL if cycles else {})
-        environment["TVM_VX_OWN_PROCESS"] = "1"
+        environment |= {"TVM_VX_OWN_PROCESS": "1"} | ({child.STOCK_FLAGS: "1"} if stock_flags else {})
+        if stock_flags and for_a_board:
+            # Pipelining changes no cycles, and loses the numbers by which the log names each call.
+            environment["VIV_VX_ENABLE_GRAPH_TRANSFORM"] = "-swPipeline:0"
         their_requests, self._requests = os.pipe()
         self._replies, their_replies = os.pipe()
         theirs = (their_requests, their_replies)
@@ -122,6 +127,8 @@ class Driver:
             os.close(descriptor)
         ours = self._requests, self._replies
         self.stop = weakref.finalize(self, _stop, self._process, ours, self._scratch, os.getpid())
+        if stock_flags:
+            self.chip_id()  # The driver reads its flags with the first context, before any graph can set them.
 
     def __enter__(self) -> Driver:
         return self
@@ -147,6 +154,13 @@ class Driver:
         """Create a graph from its precompiled (NBG) form."""
         graph = GraphHandle(next(self._ids), name)
         self._call(graph, "load", [binary], library=str(self.sdk.openvx), inputs=inputs, outputs=outputs)
+        return graph
+
+    def delegate(self, content: bytes, library: str, nbg: bytes | None) -> GraphHandle:
+        """Hand a TFLite file to the delegate in `library`."""
+        graph = GraphHandle(next(self._ids), "of the delegate")
+        import_path = [os.path.abspath(each) for each in sys.path]
+        self._call(graph, "delegate", [content, nbg or b""], library=library, import_path=import_path)
         return graph
 
     def chip_id(self) -> int | None:

@@ -134,6 +134,16 @@ class Batch:
             yield {name: np.asarray(array[at % len(array)]) for name, array in self._arrays.items()}
 
 
+class Listed(Batch):
+    """Of samples that are known to fit."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples, self.count, self.stacked = samples, len(samples), True
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self._samples)
+
+
 def batch_of(data: Any, *model: Any) -> Batch:
     """A `Batch` from a file or from arrays; errors name the file."""
     if not isinstance(data, (str, Path)):

@@ -5,21 +5,29 @@ source runtime's own operands, and the package has to be what those layers make.
 """
 
 import itertools
+import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import tvm
+from scipy.optimize import linear_sum_assignment
 
+from tvm_vx import stages
 from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.export.stored_graphs import npu_graphs
+from tvm_vx.files import write_bytes
 from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
 from tvm_vx.quantization.interpreter import Interpreter
+from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.interpreter.storage import execute
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
@@ -31,7 +39,7 @@ from tvm_vx.verification.sources.source import for_the_source
 
 # A layer is right within one step, or within this share of its spread where it rounds inside or has new codes.
 _STEPS, _SHARE = 1.0, 0.05
-_MOST_PERMUTED_AXES = 4
+_MOST_PERMUTED_AXES, _MOST_MATCHED_CHANNELS = 4, 4096
 _IDLE = (ops.Input, ops.Constant, ops.Movement, ops.Coding, ops.Convert)
 
 
@@ -67,17 +75,27 @@ def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
     return {node: _real(traced[source], node) for source, node in last.items()}
 
 
-def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array]) -> str | None:
+def _matched(expected: Array, ours: Array) -> Array:
+    """With its channels in the order of ours. A reader that took another order shows as a wrong layer."""
+    theirs, own = (np.moveaxis(each, 1, 0).reshape(each.shape[1], -1).astype(np.float64) for each in (expected, ours))
+    return expected[:, linear_sum_assignment(own @ theirs.T, maximize=True)[1]]
+
+
+def _nearest(candidates: Iterator[Array], ours: Array) -> tuple[float, Array]:
+    return min(((float(np.sqrt(np.mean((each - ours) ** 2))), each) for each in candidates), key=lambda pair: pair[0])
+
+
+def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array], reordered: bool) -> str | None:
     twin.run(sample)
     for node, steps in twin.steps.items():
         execute(steps)
         if node in results:
-            errors = [
-                (float(np.sqrt(np.mean((each - twin[node]) ** 2))), each) for each in _layouts(results[node], node)
-            ]
-            error, expected = min(errors, key=lambda pair: pair[0])
+            error, expected = _nearest(_layouts(results[node], node), twin[node])
             step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
-            if error <= max(_STEPS * step, _SHARE * float(expected.std())):
+            allowed = max(_STEPS * step, _SHARE * float(expected.std()))
+            if error > allowed and reordered and node.rank > 1 and node.shape[1] <= _MOST_MATCHED_CHANNELS:
+                error, expected = _nearest((_matched(x, twin[node]) for x in _layouts(results[node], node)), twin[node])
+            if error <= allowed:
                 twin[node][...] = expected
             elif not node.is_a(ops.Concat):  # A fold may have reordered its parts. The next layer shows a wrong one.
                 return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
@@ -131,11 +149,8 @@ def _complaint(package: Package, rebuilt: Rebuilt, samples: Sequence[Sample], de
     return None
 
 
-def check_layers(
-    package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample], device: str
-) -> LayerCheck:
-    """`samples` hold every input, and `runtime` is traced."""
-    twin, checked = Interpreter(rebuilt.quantized.graph, rebuilt.kernels), 0
+def _check(package: Package, twin: Interpreter, runtime: SourceRuntime, samples: Sequence[Sample]) -> LayerCheck:
+    checked = 0
     for sample in samples:
         runtime.reset()
         first = sample | {port.name: port.start() for port in package.all_inputs if port.internal}
@@ -145,6 +160,23 @@ def check_layers(
         )
         if not (checked := len(results)):
             return LayerCheck(0, f"{runtime.name} shows none of its layers' results")
-        if wrong := _wrong_layer(twin, first, results):
+        if wrong := _wrong_layer(twin, first, results, package.manifest.delegate is not None):
             return LayerCheck(checked, wrong)
-    return LayerCheck(checked, _complaint(package, rebuilt, samples, device))
+    return LayerCheck(checked, None)
+
+
+def check_layers(
+    package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample], device: str
+) -> LayerCheck:
+    """`samples` hold every input, and `runtime` is traced."""
+    found = _check(package, Interpreter(rebuilt.quantized.graph, rebuilt.kernels), runtime, samples)
+    return found if found.complaint else replace(found, complaint=_complaint(package, rebuilt, samples, device))
+
+
+def check_file(package: Package, runtime: SourceRuntime, samples: Sequence[Sample]) -> LayerCheck:
+    """A TFLite file is imported as any other would be. Its tensors have the names of the source's layers."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_bytes(path := Path(folder, "model.tflite"), package.to_bytes())
+        imported = stages.import_model(path, "llvm", Options(opt_level=0))
+    graph = stages.quantize(stages.plan(stages.prepare(imported))).graph
+    return _check(package, Interpreter(graph, Kernels()), runtime, samples)

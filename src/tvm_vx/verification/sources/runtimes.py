@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from tvm_vx.frontend.onnx import importer as onnx_importer
 from tvm_vx.frontend.tflite import importer as tflite_importer
 from tvm_vx.frontend.tflite import signatures
 from tvm_vx.runtime.inputs.samples import Sample
+from tvm_vx.terminal import quiet_stderr
 from tvm_vx.verification.sources.model_operators import onnx_operators, tflite_custom_operators
 
 _INTEGER_PRODUCTS = {
@@ -92,20 +92,6 @@ class OnnxRuntime:
         return {layer: results[tensor] for layer, tensor in self._layers.items()}
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """LiteRT announces its delegate on the process's stderr."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
 def _part_of_tflite(content: bytes, key: str | None, tensors: Sequence[str]) -> bytes:
     """A file whose first subgraph is the signature's, ending at `tensors` if there are any."""
     tables = tflite.Model.GetRootAsModel(content, 0)
@@ -173,7 +159,7 @@ class LiteRt:
         for each in interpreter.get_input_details():
             if tuple(each["shape"]) != sample[each["name"]].shape:
                 interpreter.resize_tensor_input(each["index"], sample[each["name"]].shape)
-        with _quiet():
+        with quiet_stderr():
             interpreter.allocate_tensors()
         self._slots = [(each["name"], each["index"]) for each in interpreter.get_input_details()]
         self._results = [(each["name"], each["index"]) for each in interpreter.get_output_details()]

@@ -1,0 +1,1 @@
+"""A quantized graph as a TFLite file of builtin operators, within what a delegate gets right."""
