@@ -132,6 +132,7 @@ def operator_verdict(op: str, in_uint8: bool, given: argparse.Namespace) -> Verd
 
 
 def recipe_verdict(recipe: Recipe, given: argparse.Namespace) -> Verdict:
+    recipe = replace(recipe, scale=1.0, unit=1.0)  # Faults of extreme numbers are the other fuzzer's.
     (net, outputs), is_calibrated = recipe.net(), recipe.seed % 4 > 0
     samples = recipe.samples(net)
     with tempfile.TemporaryDirectory() as folder:
@@ -171,7 +172,7 @@ def main() -> int:
         for precision in ("uint8", "fp32"):
             report(f"{op} in {precision}", operator_verdict(op, precision == "uint8", given))
     for recipe in varied(recipes(range(given.first_seed, given.first_seed + given.graphs), [given.chip]), False):
-        report(*_shrunk(replace(recipe, scale=1.0, unit=1.0), given))
+        report(*_shrunk(recipe, given))
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     return int(counts[Outcome.WRONG] > 0)
 

@@ -107,19 +107,16 @@ def _in_8_bits(imported: Imported, delegate: Delegate) -> Planned | None:
 def _why_not_in_8_bits(imported: Imported) -> str:
     if imported.options.keep_numbers:
         return "Leave out --keep-numbers."
-    if imported.saved or imported.options.precision != "auto":
-        return "Leave out --quantization and --precision, and give --calibration."
+    if imported.saved:
+        return "Give --calibration in place of --quantization."
     return _ELSEWHERE if imported.calibrates else "Give --calibration, so that they can be quantized for it."
 
 
 def _for_teflon(imported: Imported, delegate: Delegate) -> Chosen:
+    if imported.options.precision not in ("auto", "uint8"):
+        raise InputError(f"{delegate.title} computes only in uint8. Leave out --precision.")
     planned = _in_8_bits(imported, delegate)
-    if (
-        planned is None
-        and imported.calibrates
-        and imported.options.precision == "auto"
-        and not imported.options.keep_numbers
-    ):
+    if planned is None and imported.calibrates and not imported.options.keep_numbers:
         raise AccuracyError(
             f"{delegate.title} takes only one scale for a layer's weights, and with that the model's results are not "
             f"kept. {_ELSEWHERE} Nothing was written."

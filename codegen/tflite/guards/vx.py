@@ -192,7 +192,7 @@ class _Hazards:
         places = [
             (call, n) for call in self._readers[x] if call.call == "Concat" for n, y in enumerate(call.inputs) if y is x
         ]
-        is_borrowed = self._maker(x) in ("", "Reshape") or x in self._calls.graph.outputs
+        is_borrowed = self._maker(x) in ("", "Reshape", "Resize") or x in self._calls.graph.outputs
         return is_borrowed or places[0] != (concat, at)
 
     def _would_hide(self, call: Operation, x: Tensor) -> bool:

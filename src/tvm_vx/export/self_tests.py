@@ -14,6 +14,7 @@ import numpy as np
 from tvm_vx.codegen.host.program import host_code
 from tvm_vx.codegen.npu.graph import NpuGraph
 from tvm_vx.errors import DriverError, VxError, first_line
+from tvm_vx.export.tflite.delegated import Delegated
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import SELF_TEST, TWIN_GRAPH, Package
@@ -203,7 +204,7 @@ def _record(package: Package, lowered: Lowered, precompiled: bool) -> dict[str, 
     return {"format_version": FORMAT_VERSION, "made_by": made_by, "steps": steps, "inputs": patterns, "checks": kept}
 
 
-def file_record(package: Package, graphs: Mapping[str, NpuGraph], simulates: bool) -> dict[str, Any]:
+def file_record(package: Package, file: Delegated, simulates: bool) -> dict[str, Any]:
     """For a TFLite file. LiteRT gives what a CPU should, and the simulator, if it `simulates`, what the NPU should."""
     (inputs, steps), ports = _inputs(package), package.outputs
     checks = [_check(port.name, at, port.shape) for at, port in enumerate(ports)]
@@ -213,18 +214,18 @@ def file_record(package: Package, graphs: Mapping[str, NpuGraph], simulates: boo
 
     def finished(results: list[Array], are_exact: bool) -> list[Check]:
         return [
-            _finished(check, values[:: check["stride"]], _step(port), jitter)
-            for check, port, values, jitter in zip(checks, ports, results, jitters)
-            if are_exact or jitter <= max(_spread(values), 3 * _step(port))
+            _finished(check, values[:: check["stride"]], step, jitter)
+            for check, step, values, jitter in zip(checks, file.output_steps, results, jitters)
+            if are_exact or jitter <= max(_spread(values), 3 * step)
         ]
 
     record = {"format_version": FORMAT_VERSION, "made_by": "CPU", "steps": steps, "inputs": inputs[0]}
     record["checks"] = finished(expected, False)
     if not simulates:
         return record
-    simulated = _simulated(package, graphs, inputs[0], steps, whole)
-    for port, ours, theirs, jitter in zip(ports, simulated, expected, jitters):
-        if _leaves_the_twin(ours, theirs, _step(port), jitter):
+    simulated = _simulated(package, file.npu_graphs, inputs[0], steps, whole)
+    for port, ours, theirs, step, jitter in zip(ports, simulated, expected, file.output_steps, jitters):
+        if distance(theirs, ours) > max(_LEAST_SHARE * _spread(theirs), 2 * jitter, 2 * step, _NEGLIGIBLE):
             raise DriverError(
                 f"On the self-test's input, the simulator's '{port.name}' is far from LiteRT's, so the driver "
                 "computes this file wrongly.\nUse --output-format c, whose graphs get the flags that cure the driver."

@@ -67,6 +67,15 @@ class Delegated:
                 found[node.origin.source].append(node)
         return found
 
+    @cached_property
+    def output_steps(self) -> list[float]:
+        """For each output, about the coarsest rounding that is left in it, in its own units."""
+        steps: dict[Node, float] = {}
+        for node in self.graph.nodes:
+            inherited = 0.0 if kind(node) in CONVOLUTIONS else max((steps[x] for x in node.args), default=0.0)
+            steps[node] = 0.0 if node.is_const else node.format.scale if node.format else inherited
+        return [1.0 if node.format else steps[node] * (node.dtype == "float32") for node in self.graph.outputs]
+
     @property
     def slow_layers(self) -> list[str]:
         """The layers that the driver gives to the shader for their formats."""

@@ -114,7 +114,7 @@ class BuiltinFile:
             package, manifest=replace(package.manifest, estimate=Delegated.of(package).estimate().stored())
         )
         simulates = self.delegated.delegate.uses_the_vendors_driver and sdk.find() is not None
-        record = file_record(package, self.delegated.npu_graphs, simulates)
+        record = file_record(package, self.delegated, simulates)
         entries = {
             metadata_schema.ENTRY: metadata.description_of(package),
             tflite_files.ENTRY: tflite_files.entry_of(package.manifest, record),

@@ -111,7 +111,9 @@ class Graphs:
         return [json.dumps(self._context(request["library"]).chip_id()).encode()]
 
     def compile(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
-        self._open[request["id"]].compile()
+        graph = self._open[request["id"]]
+        with _without_computing() if isinstance(graph, Delegated) else contextlib.nullcontext():
+            graph.compile()
         return []
 
     def export(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:

@@ -73,6 +73,7 @@ class Delegated(LiteRt):
 
     def compile(self) -> None:
         """A delegate compiles in its first run."""
+        self._interpreter.invoke()
 
     def export(self) -> bytes:
         raise RefusedError

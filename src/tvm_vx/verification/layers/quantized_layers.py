@@ -97,6 +97,8 @@ def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array], 
                 error, expected = _nearest((_matched(x, twin[node]) for x in _layouts(results[node], node)), twin[node])
             if error <= allowed:
                 twin[node][...] = expected
+            elif reordered and _nearest(iter([np.sort(expected, None)]), np.sort(twin[node], None))[0] <= allowed:
+                continue  # Its pixels are still to be put in their places. The next layer shows a wrong one.
             elif not node.is_a(ops.Concat):  # A fold may have reordered its parts. The next layer shows a wrong one.
                 return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
     return None
