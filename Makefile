@@ -48,6 +48,8 @@ fuzz: sdk
 	$(BIN)/python -m scripts.fuzz.differential --graphs 2000 --large 10 --jobs 2
 	$(BIN)/python -m scripts.fuzz.differential --graphs 700 --large 3 --simulator --jobs 2
 	$(BIN)/python -m scripts.fuzz.differential --graphs 70 --large 3 --exported --jobs 2
+	$(BIN)/python -m scripts.fuzz.delegates --operators --graphs 300 --simulator
+	$(BIN)/python -m scripts.fuzz.delegates --graphs 300 --delegate teflon
 	$(BIN)/python -m scripts.boards.survey_neighbours
 	$(BIN)/python -m scripts.fuzz.mutations --inputs 10000
 

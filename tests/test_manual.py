@@ -20,7 +20,7 @@ from tests.support import DIGITS, ROOT, stateful_net
 from tests.support.detector import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
-PAGES += ["deployment", "tuning", "tasks", "results", "pictures-in-c"]
+PAGES += ["deployment", "tflite", "tuning", "tasks", "results", "pictures-in-c"]
 RELEASED = json.loads((ROOT / "tests" / "fixtures" / "released-manual.json").read_text())
 """What the manual of version 0.1.0 shows. Never write it anew."""
 NUMBER = r"(?<![\w.])\d[\d,]*(?:\.\d+)?"

@@ -7,6 +7,8 @@ from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.target.delegates import Delegate
 
+_KEPT_FROM_TEFLON = ("ADD_N", "EXPAND_DIMS", "GATHER_ND", "PADV2", "SQUEEZE")
+
 
 def _declined_by_teflon(node: Node, delegate: Delegate) -> str | None:
     assert delegate.limits is not None
@@ -28,6 +30,8 @@ def _declined_by_teflon(node: Node, delegate: Delegate) -> str | None:
 
 def why_declined(node: Node, delegate: Delegate) -> str | None:
     """None for an operator that the delegate takes."""
+    if delegate.limits and kind(node) in _KEPT_FROM_TEFLON:
+        return f"{delegate.title} would take it in its plain form, and get it wrong"
     if kind(node) not in delegate.operators:
         return f"{delegate.title} has no {kind(node)}"
     if types := [x.dtype for x in (node, *node.args) if x.dtype in delegate.declined_types]:

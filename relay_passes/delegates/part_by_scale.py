@@ -45,6 +45,11 @@ def movable_sets(graph: Graph) -> dict[str, ChannelSet]:
     return {named[x.makers[0]]: x for x in channel_sets(graph, _channelwise_operands, _mixes_all_channels)}
 
 
+def orders_by_source(graph: Graph, orders: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    sets = ((each, orders[name]) for name, each in movable_sets(graph).items() if name in orders)
+    return {node.origin.source: order for each, order in sets for node in each.tensors}
+
+
 def _picked(layer: Node, x: Node, channels: Array) -> Node:
     """Some of a layer's output channels."""
     _, weights, bias = layer.args

@@ -16,6 +16,8 @@ from unittest import mock
 
 from scripts.common import corpus
 from scripts.common.reporting import print_header, print_row
+from tvm_vx.export.tflite.delegated import Delegated
+from tvm_vx.package.archive import Package
 from tvm_vx.runtime import tflite_backends
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.driver.process import Driver, without_start_up_work
@@ -49,6 +51,8 @@ def main() -> None:
     print_header(["File", "Original, ms", "Ours, ms", "Times faster"])
     for original, ours in (map(Path, pair.split("=")) for pair in arguments.pairs):
         sides = [_milliseconds(_log(path, arguments.target, x)) for path, x in ((original, _PER_CHANNEL), (ours, {}))]
+        if Delegated.of(Package.open(ours)).slow_layers:
+            sides[1] = sides[0]  # The lists price a convolution on the shader far too low, so it counts as no gain.
         gains.append([before / after for before, after in zip(*sides)])
         print_row(f"`{original.name}`", *("{:.2f} / {:.2f}".format(*each) for each in (*sides, gains[-1])))
     print_row("Geometric mean", "", "", "{:.2f} / {:.2f}".format(*map(statistics.geometric_mean, zip(*gains))))

@@ -193,7 +193,8 @@ class _Hazards:
             (call, n) for call in self._readers[x] if call.call == "Concat" for n, y in enumerate(call.inputs) if y is x
         ]
         is_borrowed = self._maker(x) in ("", "Reshape", "Resize") or x in self._calls.graph.outputs
-        return is_borrowed or places[0] != (concat, at)
+        is_hidden = self._maker(x) == "Conv2d" and self._is_shared(x)
+        return is_borrowed or is_hidden or places[0] != (concat, at)
 
     def _would_hide(self, call: Operation, x: Tensor) -> bool:
         """Whether the call may be fused with what makes `x`, although a call that pipelining misses reads it too."""

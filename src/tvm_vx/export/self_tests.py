@@ -13,12 +13,14 @@ import numpy as np
 
 from tvm_vx.codegen.host.program import host_code
 from tvm_vx.codegen.npu.graph import NpuGraph
+from tvm_vx.codegen.tflite.flatbuffer import content_of
 from tvm_vx.errors import DriverError, VxError, first_line
 from tvm_vx.export.tflite.delegated import Delegated
 from tvm_vx.files import cached_folder, digest
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import SELF_TEST, TWIN_GRAPH, Package
 from tvm_vx.package.ports import Port
+from tvm_vx.package.tflite_files import MODEL
 from tvm_vx.package.typed_json import as_json
 from tvm_vx.progress import waiting
 from tvm_vx.quantization.interpreter import InterpretedGraphs
@@ -204,12 +206,20 @@ def _record(package: Package, lowered: Lowered, precompiled: bool) -> dict[str, 
     return {"format_version": FORMAT_VERSION, "made_by": made_by, "steps": steps, "inputs": patterns, "checks": kept}
 
 
+def _with_inner_outputs(package: Package, file: Delegated) -> Package:
+    added = file.graph.outputs[len(package.outputs) :]
+    ports = [*package.outputs, *(Port(f"{x.origin.source} ({at})", x.shape, x.dtype) for at, x in enumerate(added))]
+    files = {**package.files, MODEL: content_of(file.graph, package.all_inputs, ports)}
+    return Package(replace(package.manifest, outputs=ports), files) if added else package
+
+
 def file_record(package: Package, file: Delegated, simulates: bool) -> dict[str, Any]:
     """For a TFLite file. LiteRT gives what a CPU should, and the simulator, if it `simulates`, what the NPU should."""
-    (inputs, steps), ports = _inputs(package), package.outputs
-    checks = [_check(port.name, at, port.shape) for at, port in enumerate(ports)]
-    whole = [check | {"stride": 1} for check in checks]
-    with Runner(package, checks=False) as litert:
+    (inputs, steps), file = _inputs(package), file.with_inner_outputs()
+    checks = [_check(port.name, at, port.shape) for at, port in enumerate(package.outputs)]
+    probed = _with_inner_outputs(package, file)
+    whole = [{"name": port.name, "output": at, "stride": 1} for at, port in enumerate(probed.outputs)]
+    with Runner(probed, checks=False) as litert:
         expected, jitters = _with_jitters(litert, inputs, steps, whole)
 
     def finished(results: list[Array], are_exact: bool) -> list[Check]:
@@ -223,11 +233,12 @@ def file_record(package: Package, file: Delegated, simulates: bool) -> dict[str,
     record["checks"] = finished(expected, False)
     if not simulates:
         return record
-    simulated = _simulated(package, file.npu_graphs, inputs[0], steps, whole)
-    for port, ours, theirs, step, jitter in zip(ports, simulated, expected, file.output_steps, jitters):
-        if distance(theirs, ours) > max(_LEAST_SHARE * _spread(theirs), 2 * jitter, 2 * step, _NEGLIGIBLE):
+    simulated = _simulated(probed, file.npu_graphs, inputs[0], steps, whole)
+    for at, (node, ours, theirs) in enumerate(zip(file.graph.outputs, simulated, expected)):
+        allowed = max(_LEAST_SHARE * _spread(theirs), 2 * jitters[at], 2 * file.output_steps[at], _NEGLIGIBLE)
+        if node not in file.chosen and distance(theirs, ours) > allowed:
             raise DriverError(
-                f"On the self-test's input, the simulator's '{port.name}' is far from LiteRT's, so the driver "
+                f"On the self-test's input, the simulator's '{whole[at]['name']}' is far from LiteRT's, so the driver "
                 "computes this file wrongly.\nUse --output-format c, whose graphs get the flags that cure the driver."
             )
     return record | {"on_the_npu": {"made_by": "simulator", "checks": finished(simulated, True)}}

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +25,7 @@ CAVEAT = "Cycles are the vendor model's estimates, and are not board time; nothi
 LAYER_ORDERS = ("model", "time")
 COLUMNS = ("name", "op", "engine", "format", "cycles", "macs", "ddr_bytes", "steps", "sqnr_db", "ms", "share")
 OVERHEADS = {"graph_runs": "graph runs", "conversion": "host conversion", "copies": "port copies"}
-_COPIED = (
-    "format_version",
-    "producer",
-    "model",
-    "target",
-    "options",
-    "state",
-    "fallbacks",
-    "calibration",
-    "notes",
-    "delegate",
-)
+_COPIED = ("format_version", "producer", "model", "target", "options", "state", "fallbacks", "calibration", "notes")
 
 
 @dataclass(frozen=True)
@@ -158,6 +147,7 @@ def inspect_package(package: Package, sort: str = "model") -> Report:
     return Report(
         {
             **{key: as_json(getattr(manifest, key)) for key in _COPIED},
+            "delegate": manifest.delegate and as_json(replace(manifest.delegate, channel_orders={})),
             "task": manifest.task and manifest.task.name,
             "inputs": [port.to_json() for port in package.inputs],
             "outputs": [port.to_json() for port in package.outputs],

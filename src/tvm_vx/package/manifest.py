@@ -135,6 +135,8 @@ class Delegation:
     title: str
     library: str
     nbg: Optional[NbgBeside] = None
+    channel_orders: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For each source layer whose channels were sorted, the source's channel in each place."""
 
 
 @dataclass(frozen=True)

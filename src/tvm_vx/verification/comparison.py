@@ -142,7 +142,7 @@ def _gallery(package: Package, batch: Batch, settings: Settings, destinations: D
 def _layer_check(source: Source, rebuilt: Rebuilt, device: str) -> LayerCheck:
     samples = rebuilt.complete_samples(source.batch, _SAMPLES_TRACED)
     if source.package.manifest.delegate:
-        return check_file(source.package, source.runtime(traced=True), samples)
+        return check_file(source.package, rebuilt, source.runtime(traced=True), samples)
     return check_layers(source.package, rebuilt, source.runtime(traced=True), samples, device)
 
 

@@ -22,6 +22,7 @@ from tvm_vx.target.cost.schedule import Block
 from tvm_vx.target.cost.work import Work, total
 from tvm_vx.target.delegates import Delegate, find_delegate
 
+_CHOOSING = ("ARG_MAX", "ARG_MIN", "NON_MAX_SUPPRESSION_V5", "TOPK_V2")
 _VIEWS = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
 
 
@@ -66,6 +67,17 @@ class Delegated:
             for node in filter(kind, () if each.is_delegated else each.nodes):
                 found[node.origin.source].append(node)
         return found
+
+    @cached_property
+    def chosen(self) -> set[Node]:
+        """What follows from a choice between values, which one step of rounding can turn."""
+        return self.graph.onwards([node for node in self.graph.nodes if kind(node) in _CHOOSING], lambda _: True)
+
+    def with_inner_outputs(self) -> "Delegated":
+        """What the NPU hands to the CPU comes out too. The partitions stay as they are."""
+        inner = [x for each in self.partitions.values() if each.is_delegated for x in each.outputs]
+        added = [x for x in inner if not self.graph.is_output(x) and x not in self.chosen]
+        return replace(self, graph=Graph(self.graph.inputs, (*self.graph.outputs, *added)))
 
     @cached_property
     def output_steps(self) -> list[float]:

@@ -24,8 +24,9 @@ from tvm_vx.package import tflite_files
 from tvm_vx.package.archive import SELF_TEST, Package
 from tvm_vx.package.manifest import Delegation, NbgBeside
 from tvm_vx.package.program import Program
+from tvm_vx.relay_passes.delegates.part_by_scale import orders_by_source
 from tvm_vx.runtime.driver import sdk
-from tvm_vx.stages import Lowered
+from tvm_vx.stages import Lowered, prepare
 
 
 def check_ports(model: Model) -> None:
@@ -74,6 +75,12 @@ class BuiltinFile:
         )
         return Delegated(graph, chip, chip.delegate)
 
+    @cached_property
+    def _channel_orders(self) -> dict[str, tuple[int, ...]]:
+        planned = self.lowered.planned
+        orders = planned.plan.arrangement.orders
+        return orders_by_source(prepare(planned.imported).graph, orders) if orders else {}
+
     def _content(self, package: Package, entries: dict[str, bytes]) -> bytes:
         manifest = package.manifest
         names = manifest.inputs, manifest.outputs, manifest.signature or "serving_default"
@@ -87,7 +94,9 @@ class BuiltinFile:
         beside = NbgBeside(_sha256(nbg.binary), stand_in, nbg.estimate) if nbg else None
         manifest = replace(
             manifest,
-            delegate=Delegation(file.delegate.name, file.delegate.title, file.delegate.library, beside),
+            delegate=Delegation(
+                file.delegate.name, file.delegate.title, file.delegate.library, beside, self._channel_orders
+            ),
             regions=[region_of(name, graph, 1) for name, graph in file.npu_graphs.items()],
             layers=[*map(file.placed, manifest.layers)],
             fallbacks=file.fallbacks(manifest.layers),

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from scipy.optimize import linear_sum_assignment
 
 from tvm_vx import stages
 from tvm_vx.codegen.cpu.build import build
@@ -26,8 +25,8 @@ from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.options import Options
 from tvm_vx.package.archive import Package
+from tvm_vx.package.manifest import Delegation
 from tvm_vx.quantization.interpreter import Interpreter
-from tvm_vx.quantization.interpreter.kernels import Kernels
 from tvm_vx.quantization.interpreter.storage import execute
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.runtime.runner import Runner
@@ -39,7 +38,7 @@ from tvm_vx.verification.sources.source import for_the_source
 
 # A layer is right within one step, or within this share of its spread where it rounds inside or has new codes.
 _STEPS, _SHARE = 1.0, 0.05
-_MOST_PERMUTED_AXES, _MOST_MATCHED_CHANNELS = 4, 4096
+_MOST_PERMUTED_AXES = 4
 _IDLE = (ops.Input, ops.Constant, ops.Movement, ops.Coding, ops.Convert)
 
 
@@ -59,13 +58,16 @@ def _real(values: Array, node: Node) -> Array:
     return node.format.decode(values.astype(np.int32) + 128 * moved)
 
 
-def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
+def _computing(graph: Graph) -> set[str]:
+    computing = {node.origin.source for node in graph.nodes if node.is_a(ops.Concat) or not node.is_a(*_IDLE)}
+    return computing - {node.origin.source for node in postprocessing(graph)}
+
+
+def _results(graph: Graph, computing: set[str], traced: Sample) -> dict[Node, Array]:
     """The last node of each source layer that computes or joins, with the source runtime's result.
 
     The parts of a concat are rounded once more, in a way of the runtime's own, and a wide layer adds that up.
     """
-    computing = {node.origin.source for node in graph.nodes if node.is_a(ops.Concat) or not node.is_a(*_IDLE)}
-    computing -= {node.origin.source for node in postprocessing(graph)}
     last: dict[str, Node] = {}
     for node in graph.nodes:
         values = traced.get(source := node.origin.source)
@@ -75,30 +77,30 @@ def _results(graph: Graph, traced: Sample) -> dict[Node, Array]:
     return {node: _real(traced[source], node) for source, node in last.items()}
 
 
-def _matched(expected: Array, ours: Array) -> Array:
-    """With its channels in the order of ours. A reader that took another order shows as a wrong layer."""
-    theirs, own = (np.moveaxis(each, 1, 0).reshape(each.shape[1], -1).astype(np.float64) for each in (expected, ours))
-    return expected[:, linear_sum_assignment(own @ theirs.T, maximize=True)[1]]
+def _reordered(values: Array, order: Sequence[int] | None) -> Iterator[Array]:
+    """Along each axis that may be its channels."""
+    axes = [axis for axis, extent in enumerate(values.shape) if order and extent == len(order)]
+    yield from (values.take(np.array(order), axis) for axis in axes) if axes else [values]
 
 
 def _nearest(candidates: Iterator[Array], ours: Array) -> tuple[float, Array]:
     return min(((float(np.sqrt(np.mean((each - ours) ** 2))), each) for each in candidates), key=lambda pair: pair[0])
 
 
-def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array], reordered: bool) -> str | None:
+def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array], file: Delegation | None) -> str | None:
     twin.run(sample)
     for node, steps in twin.steps.items():
         execute(steps)
         if node in results:
-            error, expected = _nearest(_layouts(results[node], node), twin[node])
+            ordered = _reordered(results[node], file.channel_orders.get(node.origin.source) if file else None)
+            error, expected = _nearest((each for values in ordered for each in _layouts(values, node)), twin[node])
             step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
             allowed = max(_STEPS * step, _SHARE * float(expected.std()))
-            if error > allowed and reordered and node.rank > 1 and node.shape[1] <= _MOST_MATCHED_CHANNELS:
-                error, expected = _nearest((_matched(x, twin[node]) for x in _layouts(results[node], node)), twin[node])
             if error <= allowed:
                 twin[node][...] = expected
-            elif reordered and _nearest(iter([np.sort(expected, None)]), np.sort(twin[node], None))[0] <= allowed:
-                continue  # Its pixels are still to be put in their places. The next layer shows a wrong one.
+            elif file and _nearest(iter([np.sort(expected, None)]), np.sort(twin[node], None))[0] <= allowed:
+                # Its pixels are still to be put in their places. The next layer shows a wrong one.
+                twin[node].flat[np.argsort(twin[node], None, "stable")] = np.sort(expected, None)
             elif not node.is_a(ops.Concat):  # A fold may have reordered its parts. The next layer shows a wrong one.
                 return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
     return None
@@ -151,18 +153,21 @@ def _complaint(package: Package, rebuilt: Rebuilt, samples: Sequence[Sample], de
     return None
 
 
-def _check(package: Package, twin: Interpreter, runtime: SourceRuntime, samples: Sequence[Sample]) -> LayerCheck:
+def _check(
+    package: Package, twin: Interpreter, computing: set[str], runtime: SourceRuntime, samples: Sequence[Sample]
+) -> LayerCheck:
     checked = 0
     for sample in samples:
         runtime.reset()
         first = sample | {port.name: port.start() for port in package.all_inputs if port.internal}
         results = _results(
             twin.graph,
+            computing,
             runtime.trace(for_the_source(package, {port.name: sample[port.name] for port in package.inputs})),
         )
         if not (checked := len(results)):
             return LayerCheck(0, f"{runtime.name} shows none of its layers' results")
-        if wrong := _wrong_layer(twin, first, results, package.manifest.delegate is not None):
+        if wrong := _wrong_layer(twin, first, results, package.manifest.delegate):
             return LayerCheck(checked, wrong)
     return LayerCheck(checked, None)
 
@@ -171,14 +176,21 @@ def check_layers(
     package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample], device: str
 ) -> LayerCheck:
     """`samples` hold every input, and `runtime` is traced."""
-    found = _check(package, Interpreter(rebuilt.quantized.graph, rebuilt.kernels), runtime, samples)
+    graph = rebuilt.quantized.graph
+    found = _check(package, Interpreter(graph, rebuilt.kernels), _computing(graph), runtime, samples)
     return found if found.complaint else replace(found, complaint=_complaint(package, rebuilt, samples, device))
 
 
-def check_file(package: Package, runtime: SourceRuntime, samples: Sequence[Sample]) -> LayerCheck:
+def check_file(package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample]) -> LayerCheck:
     """A TFLite file is imported as any other would be. Its tensors have the names of the source's layers."""
     with tempfile.TemporaryDirectory() as folder:
         write_bytes(path := Path(folder, "model.tflite"), package.to_bytes())
         imported = stages.import_model(path, "llvm", Options(opt_level=0))
     graph = stages.quantize(stages.plan(stages.prepare(imported))).graph
-    return _check(package, Interpreter(graph, Kernels()), runtime, samples)
+    return _check(
+        package,
+        Interpreter(graph, rebuilt.kernels),
+        _computing(graph) & _computing(rebuilt.imported.source.graph),
+        runtime,
+        samples,
+    )
