@@ -9,6 +9,7 @@ from tvm_vx.relay_passes.canonical.fold_affine import FoldAffine
 from tvm_vx.relay_passes.canonical.fold_colours import FoldColours
 from tvm_vx.relay_passes.canonical.fuse_activations import FuseActivations
 from tvm_vx.relay_passes.canonical.lay_out_attention import LayOutAttention
+from tvm_vx.relay_passes.canonical.leave_caches_in_place import LeaveCachesInPlace
 from tvm_vx.relay_passes.canonical.merge_fc import MergeFC
 from tvm_vx.relay_passes.canonical.recognise_attention import RecogniseAttention
 from tvm_vx.relay_passes.canonical.recognise_cells import RecogniseCells
@@ -16,6 +17,7 @@ from tvm_vx.relay_passes.canonical.recognise_composites import RecogniseComposit
 from tvm_vx.relay_passes.canonical.recognise_tables import RecogniseTables
 from tvm_vx.relay_passes.canonical.separate_heads import SeparateHeads
 from tvm_vx.relay_passes.canonical.simplify import Simplify
+from tvm_vx.relay_passes.canonical.sum_by_products import SumByProducts
 from tvm_vx.relay_passes.canonical.unroll_rnn import UnrollRNN
 from tvm_vx.relay_passes.delegates.convolve_for_teflon import ConvolveForTeflon
 from tvm_vx.relay_passes.delegates.fit_builtins import FitBuiltins
@@ -71,6 +73,7 @@ __all__ = [
     "GroupChannels",
     "KeepCodes",
     "LayOutAttention",
+    "LeaveCachesInPlace",
     "LimitConvolutions",
     "LowerDeconv",
     "LowerDilation",
@@ -91,6 +94,7 @@ __all__ = [
     "SeparateOffsets",
     "Simplify",
     "SplitKernels",
+    "SumByProducts",
     "TileChannels",
     "TrimKernels",
     "UngroupConvolutions",

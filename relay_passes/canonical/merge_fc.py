@@ -50,7 +50,7 @@ def _merge_rows(graph: Graph) -> Graph:
     return redirect(graph, replacements)
 
 
-def _merge_columns(graph: Graph) -> Graph:
+def _merge_columns(graph: Graph, by_row: bool) -> Graph:
     def key(layer: Node) -> Hashable:
         # One scale will serve all the weights, and a ReLU is free only when it is next to its layer.
         rectified = any(clip_limits(user) for user in graph.users[layer])
@@ -61,7 +61,7 @@ def _merge_columns(graph: Graph) -> Graph:
     replacements: dict[Node, Node] = {}
     for family in _families(graph, key):
         peaks = [np.abs(layer.args[1].value).max() for layer in family]
-        if max(peaks) <= 2 * min(peaks):
+        if by_row or max(peaks) <= 2 * min(peaks):
             build = Builder(family[0].origin)
             weights, bias = (const(np.concatenate([layer.args[at].value for layer in family])) for at in (1, 2))
             merged = build.like(family[0], family[0].args[0], weights, bias)
@@ -69,9 +69,10 @@ def _merge_columns(graph: Graph) -> Graph:
     return redirect(graph, replacements)
 
 
-def merge_fc(graph: Graph) -> Graph:
-    return simplify(_merge_columns(_merge_rows(graph)))
+def merge_fc(graph: Graph, by_row: bool = False) -> Graph:
+    """With `by_row`, each row of weights will have its own scale."""
+    return simplify(_merge_columns(graph if by_row else _merge_rows(graph), by_row))
 
 
-def MergeFC() -> GraphPass:
-    return GraphPass("MergeFC", merge_fc, opt_level=1)
+def MergeFC(by_row: bool = False) -> GraphPass:
+    return GraphPass("MergeFC", lambda graph: merge_fc(graph, by_row), opt_level=1)

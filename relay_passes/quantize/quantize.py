@@ -5,7 +5,6 @@ conv(x, w)      becomes      conv(x[uint8], w[uint8])[uint8]        a format is 
 
 import math
 from collections.abc import Hashable
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tvm_vx.formats import FP16, FP16_SMALLEST, Array, Format, sqnr_db
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.builders.builder import Builder, const
+from tvm_vx.ir.builders.digits import in_8_bit_rows, in_digits
 from tvm_vx.ir.builders.rounding import tidy_rounding
 from tvm_vx.ir.builders.weights import amplified
 from tvm_vx.ir.graph import Graph, Node, weights_key
@@ -23,10 +23,7 @@ from tvm_vx.quantization.rounding.weights import in_fp16, keeps_its_numbers, rou
 _FP16_LARGEST = 2.0**15
 # Rounding alone leaves over 60 dB; weights that fall under this have lost values to zero.
 _FP16_WEIGHTS_DB = 40
-_WHOLE_STEPS = Format.of("uint8", 1, 128)
 _LARGE_TABLE = 1 << 16
-# The search quantizes one graph many times.
-_TABLES: WeakKeyDictionary[Node, tuple[Node, Node]] = WeakKeyDictionary()
 
 
 def _survives_fp16(values: Array) -> bool:
@@ -65,13 +62,10 @@ def _with_fp32_result(layer: Node) -> Node:
     return build.add(build.linear(sums, 1 / gain), offsets)
 
 
-def _from_8_bit_rows(node: Node, wanted: Format) -> Node:
+def _from_8_bit_rows(node: Node, wanted: Format | None) -> Node:
     """An embedding, from a table with a scale for each row."""
     build, (table, indices) = Builder(node.origin), node.args
-    if table not in _TABLES:
-        steps = np.maximum(table.value.max(1), -table.value.min(1))[:, None].clip(1e-30) / 127
-        _TABLES[table] = const(np.rint(codes := table.value / steps, codes), _WHOLE_STEPS), const(steps)
-    rows, scales = (build.op(node.operator, each, indices) for each in _TABLES[table])
+    rows, scales = (build.op(node.operator, each, indices) for each in in_8_bit_rows(table))
     return build.multiply(rows, scales).with_format(wanted)
 
 
@@ -116,6 +110,11 @@ class Quantizer:
             self._weights[key] = rounded_weights(old, None if lost else wanted, plan)
         return node.with_args(self._convert(x, wanted), *self._weights[key])
 
+    def _peak_in_digits(self, node: Node) -> float | None:
+        planned = self._plan.layers.get(self._names[node]) if self._plan.structure.is_a_decoder else None
+        is_wide = planned and planned.input.precision == "fp32" and node.is_a(ops.Dense)
+        return max(-planned.input.low, planned.input.high) if planned and is_wide else None
+
     def _operand(self, arg: Node, user: Node, result: Format | None) -> Node:
         if not arg.is_const or not _suits_fp16(arg, user, result):
             return arg
@@ -137,6 +136,8 @@ class Quantizer:
         planned = self._plan.tensors.get(self._names[old])
         unplanned = TensorPlan("fp32") if old in self._exact else self._fallback
         wanted = old.format or (planned or unplanned).format if node.is_real else None
+        if peak := self._peak_in_digits(old):
+            return Builder(node.origin).rounded(in_digits(node, peak), wanted)
         if node.is_a(ops.Weighted):
             node = self._layer(node, old)
             if planned and wanted is None and keeps_its_numbers(old) and _is_rescalable(node):
@@ -145,7 +146,13 @@ class Quantizer:
             node = node.with_args(*(self._operand(arg, node, wanted) for arg in node.args))
         if not node.is_real or self._is_rounded_by_the_model(old):
             return node
-        if planned and wanted and self._plan.structure.compresses_embeddings and _is_an_embedding(node):
+        structure = self._plan.structure
+        if (
+            planned
+            and (wanted or structure.is_a_decoder)
+            and structure.compresses_embeddings
+            and _is_an_embedding(node)
+        ):
             return _from_8_bit_rows(node, wanted)
         if node.copies_values:
             inherits = planned is None and not old.format and not node.is_a(ops.Concat) and not node.args[0].is_const

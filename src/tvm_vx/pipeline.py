@@ -76,6 +76,16 @@ def _folding_passes(choices: Choices) -> list[GraphPass]:
 
 
 def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices: Choices | None) -> list[GraphPass]:
+    if structure.is_a_decoder:
+        # Nothing is folded into a weight, so that a tied one stays the embedding's.
+        plain = [passes.Simplify(), passes.Decompose(), passes.Simplify()]
+        return [
+            *plain,
+            passes.LeaveCachesInPlace(),
+            passes.SumByProducts(),
+            passes.MergeFC(by_row=True),
+            passes.ContiguousCopies(),
+        ]
     recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
     return [
         passes.Simplify(),
@@ -106,6 +116,8 @@ def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices:
 def optional_passes() -> list[str]:
     every = [
         *_real_passes(Structure(keeps_composites=True), calibrated=True, for_npu=True, choices=Choices()),
+        passes.LeaveCachesInPlace(),
+        passes.SumByProducts(),
         *_channel_passes(Arrangement()),
         *_format_passes(Plan(), "fp16", chip=None),
         *_form_passes(find_chip("imx8mp"), Choices(), DEFAULT_OPT_LEVEL),

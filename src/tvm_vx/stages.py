@@ -36,6 +36,7 @@ from tvm_vx.quantization.plan import Plan, Structure
 from tvm_vx.quantization.rounding.weights import is_integer
 from tvm_vx.quantization.search.calibration import calibrate
 from tvm_vx.quantization.search.data import CalibrationData
+from tvm_vx.quantization.search.decoders import is_a_large_decoder, plan_decoder
 from tvm_vx.quantization.search.outcome import Goal, Outcome
 from tvm_vx.quantization.search.planner import Planner
 from tvm_vx.quantization.search.without_data import plan_without_data
@@ -230,6 +231,9 @@ def _fuses_cells(graph: Graph, chip: Chip, choices: Choices) -> bool:
 def _usual_structure(imported: Imported, choices: Choices) -> Structure:
     if (chip := imported.target.chip) is None or imported.options.opt_level < 2:
         return Structure()
+    is_free = imported.calibrates and imported.options.precision == "auto" and chip.writes_fp16
+    if is_free and is_a_large_decoder(imported.model.graph):
+        return Structure(compresses_embeddings=True, is_a_decoder=True)
     fuses_cells = imported.calibrates and _fuses_cells(imported.model.graph, chip, choices)
     return Structure(
         keeps_composites=True, compresses_embeddings=True, fuses_cells=fuses_cells, parts_directions_once=True
@@ -274,6 +278,10 @@ def _by_saved_plan(prepared: Prepared, saved: SavedPlan) -> Planned:
 @one_blas_thread()
 def _by_calibration(prepared: Prepared) -> Planned:
     imported = prepared.imported
+    if prepared.structure.is_a_decoder:
+        model, samples = imported.model, imported.data.samples(imported.model)
+        found = plan_decoder(prepared.graph, prepared.structure, model, samples, imported.pipeline, imported.goal)
+        return Planned(imported, prepared.graph, found.plan, found)
     calibrated = calibrate(
         prepared.graph, prepared.structure, imported.model, imported.data, imported.pipeline, imported.weight_tolerance
     )

@@ -9,6 +9,7 @@ from tvm_vx.formats import FP32
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.activations import elu
 from tvm_vx.ir.builders.builder import Builder, const
+from tvm_vx.ir.builders.digits import DIGITS
 from tvm_vx.ir.graph import Graph, Node, in_order
 from tvm_vx.target import Chip
 
@@ -135,6 +136,7 @@ def inexact_before_a_step(graph: Graph, chip: Chip) -> list[Node]:
         node
         for node in graph.nodes
         if node.is_a(ops.Ceil, ops.Floor, ops.Equal, ops.NotEqual) or (node.is_a(ops.Cast) and "int" in node.dtype)
+        if node.origin.role != DIGITS  # The next digit makes up for it.
     ]
 
     def ends_the_chain(node: Node) -> bool:

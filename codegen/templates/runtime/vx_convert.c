@@ -104,6 +104,9 @@ vx_fitness vx_fitness_of(const void* source, vx_encoding from, size_t count, con
     for (size_t i = 0; i < size; ++i) outside |= !((reals[i] >= limits[0]) & (reals[i] <= limits[1]));
   }
   if (!outside) return VX_FITS;
+  if (from.type != VX_MODEL_FLOAT32 && from.type != VX_MODEL_FLOAT16 && from.type != VX_MODEL_FLOAT64) {
+    return VX_SATURATES; /* It is an index, which is right or wrong. */
+  }
   for (size_t done = 0; done < count; done += BLOCK) {
     const size_t size = count - done < BLOCK ? count - done : BLOCK;
     decode((const char*)source + done * width, from, reals, size);

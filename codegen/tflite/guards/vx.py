@@ -176,8 +176,13 @@ class _Hazards:
             and self._is_followed(call.outputs[0], *also)
         )
 
+    def _has_followed_makers(self, x: Tensor) -> bool:
+        if self._maker(x) in ("Concat", "StridedSlice"):
+            return all(map(self._has_followed_makers, self._makers[x].inputs))
+        return self._maker(x) in _FOLLOWED
+
     def _is_lost(self, view: Operation) -> bool:
-        is_unfollowed = view.call == "StridedSlice" and self._maker(view.inputs[0]) not in (*_FOLLOWED, "Concat")
+        is_unfollowed = view.call == "StridedSlice" and not self._has_followed_makers(view.inputs[0])
         return _is_a_view(view) and (self._is_cautious or is_unfollowed or not self._is_a_followed_view(view))
 
     def _is_a_private_copy(self, x: Tensor) -> bool:
@@ -193,7 +198,7 @@ class _Hazards:
             (call, n) for call in self._readers[x] if call.call == "Concat" for n, y in enumerate(call.inputs) if y is x
         ]
         is_borrowed = self._maker(x) in ("", "Reshape", "Resize") or x in self._calls.graph.outputs
-        is_hidden = self._maker(x) == "Conv2d" and self._is_shared(x)
+        is_hidden = self._maker(x) == "Conv2d" and any(call.call == "Conv2d" for call in self._readers[x])
         return is_borrowed or is_hidden or places[0] != (concat, at)
 
     def _would_hide(self, call: Operation, x: Tensor) -> bool:

@@ -10,6 +10,7 @@ from tvm_vx.codegen.npu.graph import NpuGraph, Tensor
 from tvm_vx.codegen.partition.placement import working_nodes
 from tvm_vx.export.range_graph import calibrated_limits, has_ranges
 from tvm_vx.formats import precision_name
+from tvm_vx.ir.analysis.indices import index_limits
 from tvm_vx.ir.graph import Node
 from tvm_vx.package.input_limits import limits_of
 from tvm_vx.package.manifest import (
@@ -107,11 +108,14 @@ def _input_ranges(planned: Planned) -> dict[str, tuple[float, ...]]:
 def _input_limits(lowered: Lowered) -> dict[str, list[Any]]:
     """The CPU alone treats a NaN as the source does, and so does a model that looks for it."""
     planned, imported = lowered.planned, lowered.planned.imported
+    source, visible = imported.model.graph, {port.name for port in lowered.inputs if not port.internal}
+    integers = (node for node in source.inputs if node.dtype.startswith(("int", "uint")) and node.name in visible)
+    indices = {node.name: list(ends) for node in integers if (ends := index_limits(source, node))}
     if imported.target.chip is None and not has_ranges(planned.plan):
-        return {}
+        return indices
     looks_for_nan = any(node.name == "relax.isnan" for node in planned.graph.nodes)
     checked = [port for port in lowered.inputs if port.stored or not looks_for_nan]
-    return limits_of(checked, calibrated_limits(planned.graph, planned.plan, set(imported.model.feeds)))
+    return indices | limits_of(checked, calibrated_limits(planned.graph, planned.plan, set(imported.model.feeds)))
 
 
 def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float]) -> Manifest:

@@ -79,5 +79,7 @@ def range_graph(final: Graph, real: Graph, plan: Plan, store: WeightStore) -> by
 
 
 def has_ranges(plan: Plan) -> bool:
+    if plan.structure.is_a_decoder:
+        return True
     entries = (*plan.tensors.values(), *(layer.input for layer in plan.layers.values()))
     return any(is_integer(each.format) or (each.format and each.low < each.high) for each in entries)

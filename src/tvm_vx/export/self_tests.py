@@ -57,7 +57,10 @@ def _patterns(port: Port, package: Package, random: np.random.Generator) -> list
     count = min(math.prod(port.shape), _PATTERN_LENGTH)
     nudges = [np.zeros(count), *random.integers(-1, 2, (_NUDGES, count))]
     if "float" not in port.dtype:
-        if not (port.format or port.stored):  # These may be positions or lengths, which have to stay small.
+        are_pixels = port.dtype == "uint8" and count == _PATTERN_LENGTH
+        if not (
+            port.format or port.stored or are_pixels
+        ):  # These may be positions or lengths, which have to stay small.
             return [random.integers(0, 2, count).tolist()] * len(nudges)
         kind = np.iinfo(port.dtype if np.dtype(port.dtype).itemsize <= 2 else np.uint8)
         codes = np.rint(random.triangular(kind.min + 1, (kind.min + kind.max) / 2, kind.max - 1, count))
@@ -215,7 +218,9 @@ def _with_inner_outputs(package: Package, file: Delegated) -> Package:
 
 def file_record(package: Package, file: Delegated, simulates: bool) -> dict[str, Any]:
     """For a TFLite file. LiteRT gives what a CPU should, and the simulator, if it `simulates`, what the NPU should."""
-    (inputs, steps), file = _inputs(package), file.with_inner_outputs()
+    coded = [replace(port, stored=file.first_format(x)) for port, x in zip(package.all_inputs, file.graph.inputs)]
+    inputs, steps = _inputs(Package(replace(package.manifest, inputs=coded), {}))
+    file = file.with_inner_outputs()
     checks = [_check(port.name, at, port.shape) for at, port in enumerate(package.outputs)]
     probed = _with_inner_outputs(package, file)
     whole = [{"name": port.name, "output": at, "stride": 1} for at, port in enumerate(probed.outputs)]

@@ -37,7 +37,14 @@ def complaint(sample: Mapping[str, Array], limits: Mapping[str, Sequence[float]]
     if name := with_nan(sample, limits):
         return f"The input '{name}' holds NaN, so the result is wrong. Clean the data."
     for name, (low, high) in limits.items():
-        if (values := sample.get(name)) is not None and is_ruined_by_cutting(values, low, high):
+        if (values := sample.get(name)) is None:
+            continue
+        if values.dtype.kind != "f" and not low <= values.min() <= values.max() <= high:
+            return (
+                f"The input '{name}' holds {values.max() if values.max() > high else values.min()}, and what it "
+                f"indexes ends at {high:.0f}, so the result is wrong. Keep it within that, or export a larger cache."
+            )
+        if is_ruined_by_cutting(values, low, high):
             return (
                 f"The input '{name}' reaches from {values.min():.4g} to {values.max():.4g} and saturates the range of "
                 f"{low:.4g} to {high:.4g} that it was compiled for, so the result is wrong. Check its scaling, or "

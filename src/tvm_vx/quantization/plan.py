@@ -58,6 +58,8 @@ class Structure:
     """A large table of rows is stored in 8 bits, with a scale for each row."""
     fuses_cells: bool = False
     """A recurrent cell's gates are the driver's own gating calls."""
+    is_a_decoder: bool = False
+    """Caches are read as they lie. A dense layer in fp32 that has a range gets 8-bit weights, and takes digits."""
     parts_directions_once: bool = False
     """The outputs of two directions that run joined may be parted after the last step, and not in each."""
     directions: dict[str, str] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +12,8 @@ from tvm_vx.codegen.tflite.builtins import CONVOLUTIONS, kind
 from tvm_vx.codegen.tflite.flatbuffer import graph_in
 from tvm_vx.codegen.tflite.npu_graphs import Translation
 from tvm_vx.codegen.tflite.partitions import Partition, partitions, why_declined
+from tvm_vx.errors import DriverError
+from tvm_vx.formats import Format
 from tvm_vx.ir.graph import Graph, Node
 from tvm_vx.package.archive import Package
 from tvm_vx.package.manifest import Fallback, Layer
@@ -23,6 +26,7 @@ from tvm_vx.target.cost.work import Work, total
 from tvm_vx.target.delegates import Delegate, find_delegate
 
 _CHOOSING = ("ARG_MAX", "ARG_MIN", "NON_MAX_SUPPRESSION_V5", "TOPK_V2")
+_AT_AN_INPUT = ("MAXIMUM", "QUANTIZE", "RESHAPE", "TRANSPOSE")
 _VIEWS = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
 
 
@@ -67,6 +71,11 @@ class Delegated:
             for node in filter(kind, () if each.is_delegated else each.nodes):
                 found[node.origin.source].append(node)
         return found
+
+    def first_format(self, given: Node) -> Format | None:
+        """The codes that an input is, or first becomes."""
+        copies = self.graph.onwards([given], lambda node: kind(node) in _AT_AN_INPUT)
+        return next((node.format for node in self.graph.nodes if node in copies and node.format), None)
 
     @cached_property
     def chosen(self) -> set[Node]:
@@ -125,8 +134,10 @@ class Delegated:
         """The vendor's driver is asked where it is the one that runs the file."""
         if not self.delegate.uses_the_vendors_driver or (installed := sdk.find()) is None:
             return None
-        with DriverCompiler(installed, self.chip.simulator_id, stock_flags=True) as driver:
+        # A graph that it cannot compile shows in the self-test, unless an NBG runs in its place.
+        with suppress(DriverError), DriverCompiler(installed, self.chip.simulator_id, stock_flags=True) as driver:
             return {name: driver.blocks(graph, name) for name, graph in self.npu_graphs.items()}
+        return None
 
     def estimate(self) -> Estimate:
         on_the_cpu = {source: total(map(_cpu_work, nodes)) for source, nodes in self._on_the_cpu.items()}

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import InputOptions, Model, Refusals
-from tvm_vx.frontend.pytorch import spectra
+from tvm_vx.frontend.pytorch import indexing, spectra
 from tvm_vx.frontend.pytorch.layers import CONVERTERS
 from tvm_vx.frontend.pytorch.spectra import Complex
 from tvm_vx.frontend.pytorch.through_tvm import TvmImporter, in_pytorch
@@ -30,7 +30,8 @@ _MOST_DECOMPOSITIONS = 3
 _REFUSED = object()
 # These only copy elements of their first operand, so PyTorch itself can tell which.
 _NEAREST = itertools.product(("upsample_nearest", "_upsample_nearest_exact"), (1, 2, 3), ("default", "vec"))
-_PICKING = {"index.Tensor", "_unsafe_index.Tensor", *(f"{kind}{rank}d.{form}" for kind, rank, form in _NEAREST)}
+_INDEXING = ("index.Tensor", "_unsafe_index.Tensor")
+_PICKING = {*_INDEXING, *(f"{kind}{rank}d.{form}" for kind, rank, form in _NEAREST)}
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class _Walk:
         if node.target.__name__ in _PICKING and all(each.is_const for each in others if isinstance(each, Node)):
             picks = in_pytorch(node.target, arguments, {x: positions(x).astype(np.float64)})
             return picked(Builder(origin), x, picks.long().numpy())
+        if node.target.__name__ in _INDEXING:
+            return indexing.at_computed_indices(Builder(origin), *arguments[0])
         if node.target.__name__ in ("add.Tensor", "sub.Tensor") and (alpha := arguments[1].pop("alpha", 1)) != 1:
             first, second = arguments[0]  # TVM's importer would ignore the factor.
             scaled = Builder(origin).multiply(second, alpha) if isinstance(second, Node) else second * alpha

@@ -17,6 +17,7 @@ from tvm_vx.runtime.inputs.samples import Data, Sample, stream
 from tvm_vx.tasks.detect.candidates import Known
 from tvm_vx.tasks.detect.heads import fits_a_grid
 from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted
+from tvm_vx.tasks.tokens import token_input
 from tvm_vx.verification.measure.columns import UNLIKE
 
 # Grids over anything smaller have so few cells that a short sequence would pass for one.
@@ -76,6 +77,8 @@ class CalibrationData:
         is_implied = (
             self._options.task == "auto" and said in ("classify", "mask", "text") and not self._source.cut_after
         )
+        if self._options.task == "auto" and token_input(self._source.graph):
+            return "tokens"
         return str(said) if is_implied else self._options.task
 
     @property
@@ -100,7 +103,7 @@ class CalibrationData:
         if (
             not is_free
             or options.task in ("values", "sound")
-            or (options.task == "auto" and not (self._size or may_detect))
+            or (self.task_name == "auto" and not (self._size or may_detect))
         ):
             return None
         return Wanted(self.task_name, options.detections if may_detect else "none", self._size, self.known)

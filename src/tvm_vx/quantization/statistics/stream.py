@@ -23,7 +23,7 @@ _KEPT_BYTES = 64 << 20
 _PREVIEWED_VALUES = 1 << 21
 
 
-def _checked(sample: Sample, number: int, masks: Collection[str]) -> Sample:
+def checked(sample: Sample, number: int, masks: Collection[str] = ()) -> Sample:
     for name, array in sample.items():
         if array.dtype.kind == "f" and not (np.isfinite(array) | (np.isneginf(array) & (name in masks))).all():
             raise InputError(f"--calibration: sample {number} of '{name}' holds NaN or infinity. Clean or remove it.")
@@ -54,7 +54,7 @@ def streamed(
     state, copies_state, fitted = State.of(ports, feeds), State.of(ports, feeds), itertools.count()
     resettable = {port.name: state.starts[port.name] for port in ports if port.internal}
     for number, each in enumerate(samples):
-        given = _checked(each.sample, each.position, masks.inputs if masks else ())
+        given = checked(each.sample, each.position, masks.inputs if masks else ())
         # Users may reset state that lives inside the model before each sample, or never.
         others = [state.completed(resettable | given)] if resettable and number else []
         for sample in (*others, *(masks.padded(state.completed(given), number) if masks else ())):

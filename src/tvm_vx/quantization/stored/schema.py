@@ -48,6 +48,7 @@ class Graph(_Table):
     keeps_composites: bool
     compresses_embeddings: bool
     fuses_cells: bool
+    is_a_decoder: bool = False
     parts_directions_once: bool = False
     directions: dict[str, Literal["apart", "joined"]] = {}
     folds: dict[str, dict[str, str]] = {}
