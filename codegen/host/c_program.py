@@ -1,6 +1,5 @@
 """A host program as the tables and the CPU functions that the C runtime runs, on numbered buffers."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -36,19 +35,16 @@ class CState(NamedTuple):
 class CProgram(CFunctions):
     def __init__(self, manifest: Manifest, host: HostCode) -> None:
         super().__init__()
-        self._manifest, self._program = manifest, host.program
+        self._manifest = manifest
         self._regions = {region.name: region for region in manifest.regions}
         self.inputs = [self.new_value(byte_count(port.shape, port.stored_dtype)) for port in manifest.inputs]
-        buffers, self._makers = list(self.inputs), dict[int, tuple[Call, int]]()
-        """For a value of the program that a region makes, the call and the slot."""
-        slots = []
+        buffers, slots = list(self.inputs), []
         for call in host.program.calls:
             given = [buffers[at] for at in call.inputs]
             if call.function:
                 made = self.add(call.function, host.functions[call.function], given)
             else:
                 made = [self.new_value(byte_count(x.shape, x.dtype)) for x in self._regions[call.name].outputs]
-                self._makers |= {len(buffers) + at: (call, len(given) + at) for at in range(len(made))}
             slots.append([*given, *made])
             buffers += made
         self.outputs = [buffers[at] for at in host.program.outputs]
@@ -56,20 +52,10 @@ class CProgram(CFunctions):
         self.states = [self._state(positions[name], output) for name, output in manifest.feeds.items()]
         self.calls = [self._call(call, values) for call, values in zip(host.program.calls, slots)]
 
-    def _stays_in_its_graph(self, given: int, output: int) -> bool:
-        """Whether one call of one region is all that reads this input and that makes this output."""
-        program, made = self._program, self._program.outputs[output]
-        if made not in self._makers or not self._manifest.inputs[given].stores_like(self._manifest.outputs[output]):
-            return False
-        call, _ = self._makers[made]
-        reads = Counter([*program.outputs, *(value for each in program.calls for value in each.inputs)])
-        return self._regions[call.name].runs == 1 and given in call.inputs and reads[given] == reads[made] == 1
-
     def _state(self, given: int, output: int) -> CState:
-        if not self._stays_in_its_graph(given, output):
+        if (kept := next((each for each in self._manifest.kept_state if each.output == output), None)) is None:
             return CState(given, output, spare_value=self.new_value(self.value_bytes[self.inputs[given]]))
-        call, slot = self._makers[self._program.outputs[output]]
-        return CState(given, output, list(self._regions).index(call.name), call.inputs.index(given), slot)
+        return CState(given, output, list(self._regions).index(kept.region), kept.input_slot, kept.output_slot)
 
     def _call(self, call: Call, values: list[int]) -> CCall:
         if call.function:

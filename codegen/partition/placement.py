@@ -1,6 +1,7 @@
 """Deciding which nodes run on the NPU, and in which region."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
@@ -90,13 +91,17 @@ def _stages(graph: Graph, labels: Mapping[Node, Any]) -> list[tuple[Any, list[No
     return [stage for stage in stages if stage[1]]
 
 
-def _cuts_passed(nodes: list[Node], avoided: Avoided | None) -> dict[Node, int]:
+def _cuts_passed(nodes: list[Node], avoided: Avoided | None, most_weights: float) -> dict[Node, int]:
     """For each node, how many layers up to it have to start a region."""
     cut: set[str] = set()
-    counts = {}
+    counts, weights = {}, 0
     for node in nodes:
-        if way_for(avoided, node.origin.source) is Way.CUT:
+        own = node.args[1].size if node.is_a(ops.Weighted) else 0
+        is_full = weights and own and weights + own > most_weights
+        if is_full or way_for(avoided, node.origin.source) is Way.CUT:
             cut.add(node.origin.source)
+            weights = 0
+        weights += own
         counts[node] = len(cut)
     return counts
 
@@ -108,6 +113,7 @@ def place(
     ending: Collection[Node] = (),
     choices: Choices | None = None,
     avoided: Avoided | None = None,
+    most_weights: float = math.inf,
 ) -> tuple[list[list[Node]], dict[Node, Refusal]]:
     """The regions, and why each other node stays on the CPU."""
     nodes, verdicts = working_nodes(graph), dict[Hashable, Refusal | None]()
@@ -129,7 +135,7 @@ def place(
         if found := next(inherited, None) or verdicts[key]:
             refused[node] = found
 
-    cuts = _cuts_passed(nodes, avoided)
+    cuts = _cuts_passed(nodes, avoided, most_weights)
 
     def regions() -> list[list[Node]]:
         labels = {node: _CPU if node in refused else (chunks.get(node), cuts[node]) for node in nodes}

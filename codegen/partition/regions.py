@@ -1,5 +1,6 @@
 """Moving each region into a function of its own, which takes and returns codes."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,10 +91,11 @@ def partition(
     ending: Callable[[Graph], Collection[Node]] = lambda _: (),
     choices: Choices | None = None,
     avoided: Avoided | None = None,
+    most_weights: float = math.inf,
 ) -> Partitioned:
-    """`ending` picks nodes that stay on the CPU because it is sooner done with them."""
+    """`ending` picks nodes that stay on the CPU because it is sooner done with them. `most_weights` limits a region."""
     graph = with_chunk_boundaries(decomposed(graph, keep=OPS))
-    groups, fallbacks = place(graph, chip, chunks := find_chunks(graph), ending(graph), choices, avoided)
+    groups, fallbacks = place(graph, chip, chunks := find_chunks(graph), ending(graph), choices, avoided, most_weights)
     decoded = [next((user for user in graph.users[node] if user.is_a(ops.Dequantize)), node) for node in graph.inputs]
     encoded = [node.args[0] if node.is_a(ops.Quantize) else node for node in graph.outputs]
     ports = {node: at for at, node in enumerate(dict.fromkeys([*decoded, *encoded]))}

@@ -129,9 +129,19 @@ def _gated(node: Node) -> Node:
     return build.multiply(x, gate).with_format(node.format)
 
 
+def _is_dead(node: Node) -> bool:
+    """Training leaves such branches. A product saturates at next to nothing, and the driver makes anything of it."""
+    made, given = _codes(node), [stored.scale for arg in node.args if (stored := _codes(arg))]
+    is_a_product = node.is_a(ops.Multiply) and len(given) == 2 and node.shape in (arg.shape for arg in node.args)
+    return bool(made and is_a_product and made.scale * _MOST_GAIN**2 < math.prod(given))
+
+
 def _fitted(node: Node, old: Node) -> Node | None:
     if node.is_a(ops.Weighted):
         return _layer(node)
+    if _is_dead(node):
+        x = next(arg for arg in node.args if arg.shape == node.shape)
+        return Builder(node.origin).multiply(x, const(0.0, x.format)).with_format(x.format)
     if (
         node.copies_values
         and not node.is_a(ops.Concat)

@@ -372,6 +372,9 @@ CASES: dict[str, list[Case]] = {
     ],
     "long-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (8200,), (3,)))],
     "deep-mixed-depthwise": [ModelCase(_deep_depthwise)],
+    "deep-float-depthwise": [
+        ModelCase(lambda net: net.Conv(net.input(1, 33_000, 1, 3), net.weights(33_000, 1, 1, 3), group=33_000), "fp32")
+    ],
     "strided-mixed-convolution": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 1), strides=[1, 2]))],
     "two-tap-row": [ModelCase(lambda net: _uint8_to_int16(net, (6, 6), (1, 2)))],
     "one-axis-dilation": [ModelCase(lambda net: _uint8_to_int16(net, (256,), (7,), dilations=[12], pads=[36, 36]))],

@@ -143,7 +143,6 @@ class _Steps:
         report = json.loads(self._vxc("inspect", file, "--json"))
         self.outcome.tflite = {key: report[key] for key in ("npu_regions", "latency_ms", "fallbacks", "delegate")}
         self.outcome.tflite["verification"] = self._verified(file)
-        self._vxc("selftest", file, "--device", "cpu")
         return "passed"
 
     def tar(self) -> str:

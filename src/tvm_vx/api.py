@@ -4,11 +4,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
-from tvm_vx import delegation, stages
+from tvm_vx import delegation, several_shapes, stages
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
@@ -16,6 +16,7 @@ from tvm_vx.export import dumps, outputs
 from tvm_vx.export.acceptance import getting_ready
 from tvm_vx.export.packaging import Findings, package_of
 from tvm_vx.export.task_steps import TaskFinder
+from tvm_vx.export.written import Written
 from tvm_vx.files import PathLike
 from tvm_vx.formats import FLOOR_DB, Array
 from tvm_vx.frontend.implied import what_was_taken
@@ -92,17 +93,7 @@ def _explain_fitting(lowered: Lowered, output_format: str) -> None:
         log.info("Frames of %dx%d are fitted to the model on %s, because %s.", *photos.camera_size, place, why)
 
 
-class _Written(NamedTuple):
-    package: Package
-    lowered: Lowered
-    findings: Findings
-    planned: Planned
-    """What gives the same result again."""
-
-
-def _package(
-    request: outputs.Request, imported: Imported, given: Options, records: Records, to: Destinations
-) -> _Written:
+def _package(request: outputs.Request, given: Options, records: Records, imported: Imported) -> Written:
     finder = TaskFinder(imported)
     with getting_ready(imported.target.chip):
         finder.task()  # Its refusals come before the time for calibration.
@@ -118,22 +109,18 @@ def _package(
             f"The tuning records '{records.folder}' hold nothing for this model on this target, so the defaults stand."
         )
     findings = Findings(notes.all, accuracy, schedules, taken.schedules, task)
-    package = request.fulfil(package_of(taken.lowered, findings), taken, to)
-    return _Written(package, taken.lowered, findings, best.planned)
+    package, code = request.finished(package_of(taken.lowered, findings), taken)
+    return Written(package, taken.lowered, findings, best.planned, code)
 
 
-def _tflite_file(
-    request: outputs.Request, imported: Imported, given: Options, records: Records, to: Destinations
-) -> _Written:
+def _tflite_file(request: outputs.Request, given: Options, records: Records, imported: Imported) -> Written:
     finder = TaskFinder(imported)
     finder.task()
     chosen = delegation.choose(request, imported, records)
     if records.folder is not None and not chosen.nbg:
         chosen.notes.add(f"The tuning records '{records.folder}' serve only an NBG, and this file has none.")
     findings = Findings(chosen.notes.all, task=_task(finder, chosen.planned, given, chosen.notes))
-    package = chosen.file.finished(findings, chosen.nbg)
-    request.write_tflite(package, to)
-    return _Written(package, chosen.file.lowered, findings, chosen.planned)
+    return Written(chosen.file.finished(findings, chosen.nbg), chosen.file.lowered, findings, chosen.planned)
 
 
 @np.errstate(all="ignore")
@@ -167,9 +154,11 @@ def compile(
     request = outputs.Request(output, output_format, board_api, nbg_version, precompile, name, delegate)
     request.check(parse_target(target), dump_code)
     given = Options(**options)
-    records, imported = Records(tuning_records), stages.import_model(model, target, given)
+    several_shapes.check(request, given, bool(dump_code or save_quantization))
+    records, shapes = Records(tuning_records), [stages.import_model(model, target, each) for each in given.each_shape]
     if pass_times is not None:
-        imported = replace(imported, pipeline=replace(imported.pipeline, run_pass=PassTimer(pass_times)))
+        shapes = [replace(each, pipeline=replace(each.pipeline, run_pass=PassTimer(pass_times))) for each in shapes]
+    imported = shapes[0]
     dump_paths = {kind: dumps.beside(output, kind) for kind in dump_code if output is not None}
     destinations = _claimed(imported, given, request, [save_quantization, *dump_paths.values()], force)
     if save_quantization is not None and not imported.is_planned:
@@ -177,13 +166,14 @@ def compile(
             "--save-quantization has nothing to save. Give --calibration, and a chip or an integer --precision."
         )
 
-    make = _tflite_file if output_format == "tflite" else _package
-    package, lowered, findings, plan = make(request, imported, given, records, destinations)
-    _explain_fitting(lowered, output_format)
+    make = partial(_tflite_file if output_format == "tflite" else _package, request, given, records)
+    first, *_ = made = several_shapes.each_made(shapes, make)
+    package = request.write(made, destinations)
+    _explain_fitting(first.lowered, output_format)
     for kind, path in dump_paths.items():
-        destinations.write({path: dumps.content(kind, package, lowered, findings)})
+        destinations.write({path: dumps.content(kind, package, first.lowered, first.findings)})
     if save_quantization is not None:
-        destinations.write({save_quantization: plan_text(plan.stored_plan).encode()})
+        destinations.write({save_quantization: plan_text(first.planned.stored_plan).encode()})
     return package
 
 
@@ -219,9 +209,10 @@ def verify(
     passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}
     with Runner(package, device, threads=threads, driver_log=driver_log, force=force, checks=False, **passed) as runner:
         settings = Settings(device, labels, min_sqnr, reset_state, per_layer, detections, draw, html, task)
-        return compare(model, runner, runner.batch(inputs), settings, destinations)
+        batch = runner.batch(inputs)  # It turns the runner to the shape that suits them.
+        return compare(model, runner, batch, settings, destinations)
 
 
-def inspect(package: PathLike | Package, *, sort: str = "model") -> Report:
+def inspect(package: PathLike | Package, *, sort: str = "model", entry_point: str | None = None) -> Report:
     """A package's layers, fallbacks, and estimated time and memory. `sort="time"` puts the costliest layer first."""
-    return inspect_package(Package.open(package), sort)
+    return inspect_package(Package.open(package).at(entry_point), sort)

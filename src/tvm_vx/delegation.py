@@ -4,12 +4,10 @@ A delegate gives the NN engine only uint8 with one scale for each tensor, so tha
 more is planned for the chip itself. The file then holds fp32 where that plan has 16 bits, and an NBG holds the plan.
 """
 
-import itertools
 import logging
 from dataclasses import dataclass, replace
 
 from tvm_vx import stages
-from tvm_vx.destinations import Destinations
 from tvm_vx.errors import AccuracyError, InputError, UnsupportedError, first_line
 from tvm_vx.export.outputs import Request
 from tvm_vx.export.packaging import Findings
@@ -20,22 +18,18 @@ from tvm_vx.notes import Notes, explained
 from tvm_vx.options import Unstated
 from tvm_vx.relay_passes.quantize.lower_per_channel import is_per_channel
 from tvm_vx.runtime.driver import sdk
-from tvm_vx.runtime.inputs.photos import Photos
-from tvm_vx.runtime.inputs.samples import Batch, Listed
-from tvm_vx.runtime.runner import Runner
 from tvm_vx.stages import Imported, Placement, Planned
 from tvm_vx.target.delegates import Delegate
+from tvm_vx.trials import passes_verify
 from tvm_vx.tuning.candidates import Tuned, tuned
 from tvm_vx.tuning.records import Records
-from tvm_vx.verification.comparison import Settings, compare
 
 log = logging.getLogger(__name__)
 
 _WEIGHT_TOLERANCES = (0.6, 0.3, 0.15)
 """In steps of each layer's result. A smaller one takes more parts, and so more time."""
-_TRIAL_SAMPLES = 48
-# Half of what `verify` allows, so that other samples pass there too.
-_LEEWAY_DB = 3.0
+# Less than `verify` allows, so that other samples pass there too.
+_LEEWAY_DB, _LAYER_LENIENCY = 3.0, 0.85
 # A second file has to earn its trouble.
 _WORTH_AN_NBG = 0.8
 _ELSEWHERE = "Use --delegate vx, or --output-format c."
@@ -58,19 +52,12 @@ def _planned(imported: Imported) -> Planned:
     return stages.plan(stages.prepare(imported))
 
 
-def _trial_samples(imported: Imported, runner: Runner) -> Batch:
-    if isinstance(photos := runner.photos(imported.options.calibration), Photos):
-        return runner.batch(photos.paths[:: -(-photos.count // _TRIAL_SAMPLES)])
-    return Listed([each.sample for each in itertools.islice(imported.data.samples(imported.model), _TRIAL_SAMPLES)])
-
-
 def _is_as_good_as_its_source(planned: Planned) -> bool:
     """A deep quantized model amplifies any rounding, in its own runtime too. `verify` allows for that."""
     imported, options = planned.imported, planned.imported.options
     floor = Unstated(FLOOR_DB + _LEEWAY_DB) if isinstance(options.min_sqnr, Unstated) else options.min_sqnr
-    settings = Settings("cpu", None, floor, False, False, options.detections, None, None, leeway_db=_LEEWAY_DB)
-    with Runner(_file(planned, fits_frames=False).draft(Findings()), checks=False) as runner:
-        return compare(imported.source, runner, _trial_samples(imported, runner), settings, Destinations()).passed
+    draft = _file(planned, fits_frames=False).draft(Findings())
+    return passes_verify(imported, draft, floor, leeway_db=_LEEWAY_DB, layer_leniency=_LAYER_LENIENCY)
 
 
 def _parted(imported: Imported, delegate: Delegate) -> Planned | None:

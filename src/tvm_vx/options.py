@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.files import PathLike
+from tvm_vx.package.sound import WINDOWS
 from tvm_vx.runtime.inputs.samples import Data
 
 PRECISIONS = ("auto", "uint8", "int16", "fp16", "fp32")
 TASKS = ("auto", "values", "classify", "detect", "segment", "pose", "mask", "text", "tokens", "sound")
 CALIBRATION_METHODS = ("auto", "minmax", "percentile", "mse")
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 class Unstated(float):
@@ -27,7 +30,8 @@ def check_choice(flag: str, value: str, known: Sequence[str]) -> None:
 
 @dataclass(frozen=True)
 class Options:
-    input_shapes: Mapping[str, Sequence[int]] | None = None
+    input_shapes: Shapes | Sequence[Shapes] | None = None
+    """Several make a package that takes each."""
     freeze: Mapping[str, Any] | None = None
     state: Mapping[str, str] | None = None
     """For each output that is an input's next value, that input's name."""
@@ -45,8 +49,9 @@ class Options:
     cross_compiler: str | None = None
     cross_compiler_options: str = ""
     sysroot: PathLike | None = None
+    cut_before: Sequence[str] = ()
     cut_after: Sequence[str] = ()
-    """Tensors that become the outputs."""
+    """Tensors that become the inputs, and the outputs."""
     signature: str | None = None
     """Which signature of a TFLite file that has several."""
     mean: float | Sequence[float] | None = None
@@ -67,6 +72,39 @@ class Options:
     """Of the classes, or a file with one to a line."""
     anchors: PathLike | Sequence[float] | None = None
     """Of a raw YOLOv5 or SSD head, or an .npy file of them."""
+    sample_rate: int | None = None
+    """The model's. Sound files then serve wherever data goes in."""
+    stft: Sequence[Any] | None = None
+    """A frame's size, its hop, and perhaps its window. The host then makes the model's input from samples."""
+
+    @property
+    def each_shape(self) -> list[Options]:
+        given = [self.input_shapes] if isinstance(self.input_shapes, Mapping) else self.input_shapes or [{}]
+        distinct = {repr(sorted((name, [*shape]) for name, shape in each.items())): each for each in given}
+        return [replace(self, input_shapes=each or None) for each in distinct.values()]
+
+    @property
+    def sound(self) -> dict[str, Any]:
+        """Those of its settings for sound that were given."""
+        given = {"sample_rate": self.sample_rate, "stft": self.stft and (*self.stft, WINDOWS[0])[:3]}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _check_sound(self) -> None:
+        if self.sample_rate is not None and self.sample_rate not in range(1_000, 384_001):
+            raise InputError(f"--sample-rate is {self.sample_rate}. Give hertz from 1000 to 384000, such as 16000.")
+        if self.stft is None:
+            return
+        if self.sample_rate is None and self.quantization is None:
+            raise InputError("--stft needs the model's --sample-rate. Give it, such as 16000.")
+        if (
+            len(self.stft) not in (2, 3)
+            or self.stft[0] not in range(4, 16_385)
+            or self.stft[1] not in range(1, self.stft[0] + 1)
+        ):
+            raise InputError(
+                "--stft takes a size from 4 to 16384, a hop no larger, and perhaps a window, as in 512,256,hann."
+            )
+        check_choice("--stft's window", self.sound["stft"][2], WINDOWS)
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -82,6 +120,7 @@ class Options:
             ("--calibration-method", self.calibration_method, CALIBRATION_METHODS),
         ):
             check_choice(flag, value, known)
+        self._check_sound()
         if not math.isfinite(self.min_sqnr):
             raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 30.")
         if self.quantization is not None and (self.calibration is not None or self.precision != "auto"):
@@ -91,7 +130,7 @@ class Options:
 class OptionKeywords(TypedDict, total=False):
     """The fields of `Options` as keywords, for editors and type checkers. A test keeps the two alike."""
 
-    input_shapes: Mapping[str, Sequence[int]] | None
+    input_shapes: Shapes | Sequence[Shapes] | None
     freeze: Mapping[str, Any] | None
     state: Mapping[str, str] | None
     model_format: str | None
@@ -106,6 +145,7 @@ class OptionKeywords(TypedDict, total=False):
     cross_compiler: str | None
     cross_compiler_options: str
     sysroot: PathLike | None
+    cut_before: Sequence[str]
     cut_after: Sequence[str]
     signature: str | None
     mean: float | Sequence[float] | None
@@ -119,3 +159,5 @@ class OptionKeywords(TypedDict, total=False):
     task: str
     names: PathLike | Sequence[str] | None
     anchors: PathLike | Sequence[float] | None
+    sample_rate: int | None
+    stft: Sequence[Any] | None

@@ -4,6 +4,7 @@ Each stage is a frozen value, which a plain function makes from the one before. 
 all go through these functions.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -52,6 +53,8 @@ from tvm_vx.tasks.detect.heads import check_kind
 
 Fixed = Mapping[Decision, str]
 """Choices that are not left to the passes' own rules."""
+# In one region. The driver cannot compile a decoder's graph of about 48 million.
+_MOST_DECODER_WEIGHTS = 36_000_000
 
 
 @dataclass(frozen=True)
@@ -187,12 +190,12 @@ class Lowered:
 
 def _loaded(model: PathLike | Model, options: Options, saved: SavedPlan | None) -> Model:
     if not isinstance(model, Model):
-        names = ("input_shapes", "freeze", "state", "model_format", "cut_after", "signature")
+        names = ("input_shapes", "freeze", "state", "model_format", "cut_before", "cut_after", "signature")
         forms = saved.plan.structure.onnx_forms if saved else None
         return frontend.load(model, **{name: getattr(options, name) for name in names}, onnx_forms=forms)
-    if options.input_shapes or options.freeze or options.cut_after or options.signature:
+    if options.input_shapes or options.freeze or options.cut_before or options.cut_after or options.signature:
         raise InputError(
-            "This model is already imported. Give input_shapes, freeze, cut_after and signature to tvm_vx.load."
+            "This model is already imported. Give input_shapes, freeze, the cuts and signature to tvm_vx.load."
         )
     return model.with_state(options.state or {})
 
@@ -201,6 +204,9 @@ def import_model(
     model: PathLike | Model, target: str | Target, options: Options, saved: SavedPlan | None = None
 ) -> Imported:
     """`saved` is a plan that is in no file of its own."""
+    options, *further = options.each_shape
+    if further:
+        raise InputError("Only `compile` takes --input-shapes more than once. Give one shape here.")
     target = parse_target(target)
     pipeline = Pipeline(target.chip, options.opt_level, options.disabled_pass)
     saved = saved if options.quantization is None else read_plan(options.quantization)
@@ -345,7 +351,10 @@ def lower(
         return Lowered(planned, graph, whole, {}, ports, list(model.outputs), choices.offers, photos)
     peeled, inputs, outputs = peel_ports(graph, ports, model.outputs, placement.widens_ports)
     ending = partial(_head_on_the_cpu, imported, placement, choices)
-    parts = partition(peeled, chip, ending=ending, choices=choices, avoided=placement.avoided)
+    most_weights = _MOST_DECODER_WEIGHTS if planned.plan.structure.is_a_decoder else math.inf
+    parts = partition(
+        peeled, chip, ending=ending, choices=choices, avoided=placement.avoided, most_weights=most_weights
+    )
     npu_graphs = {name: lower_region(region, chip, placement.avoided) for name, region in parts.regions.items()}
     return Lowered(planned, graph, parts, npu_graphs, inputs, outputs, choices.offers, photos)
 

@@ -72,3 +72,8 @@ def quiet_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 2)
         os.close(saved)
+
+
+def shapes(ports: Iterable[Any]) -> str:
+    """As --input-shapes takes them."""
+    return " ".join(f"{port.name}:[{','.join(map(str, port.shape))}]" for port in ports)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from tvm_vx.codegen.npu.graph_builder import (
     tensor_in,
     wider,
 )
-from tvm_vx.codegen.npu.ops.movement import transposed
+from tvm_vx.codegen.npu.ops.movement import joined, sliced, transposed
 from tvm_vx.formats import FP16, FP32, Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.weights import largest_sum
@@ -30,7 +31,7 @@ from tvm_vx.target import Chip
 from tvm_vx.target.cost import rules
 from tvm_vx.target.cost.prices import board_of
 
-_LONGEST_NN_AXIS = 8191
+_LONGEST_NN_AXIS, _DEEPEST_FLOAT_DEPTHWISE = 8191, 32_768
 # A real result that leaves the engine in int16 has the range of the largest possible sum, which long sums never near.
 _LONGEST_SUM_IN_INT16 = 4096
 # Where the largest possible sum lies in here, fp16 has room for it and for sums a million times smaller.
@@ -140,6 +141,22 @@ def _loses_its_top_padding(layer: Node, form: _Form, chip: Chip) -> bool:
     return is_causal and on_the_shader and form.weights != FP32 and chip.has_fault("top-padding")
 
 
+def _depthwise_in_halves(lowering: Lowering, operands: Sequence[Tensor], result: Tensor, **window: Any) -> Tensor:
+    def part(whole: Tensor, axis: int, first: int, last: int) -> Tensor:
+        each = whole.shape[axis] // channels
+        ranges = [range(first * each, last * each) if at == axis else range(n) for at, n in enumerate(whole.shape)]
+        if whole.data is None:
+            return sliced(lowering, whole, ranges)
+        return replace(whole, shape=tuple(map(len, ranges)), data=whole.data.take(ranges[axis], axis))
+
+    channels, halves = operands[0].shape[1], []
+    for first, last in ((0, channels // 2), (channels // 2, channels)):
+        half = result.like((result.shape[0], (last - first) * window["multiplier"], *result.shape[2:]))
+        parts = [part(each, axis, first, last) for each, axis in zip(operands, (1, 1, 0))]
+        halves.append(lowering.emit("Conv2d", parts, half, **window))
+    return joined(lowering, halves, 1)
+
+
 def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Tensor:
     conv, weights, x = layer.as_(ops.Weighted), layer.args[1].value, form.x
     window, groups = {"padding": conv.padding, "strides": conv.strides, "dilation": conv.dilation}, conv.groups
@@ -156,6 +173,9 @@ def _convolved(lowering: Lowering, layer: Node, form: _Form, shape: Shape) -> Te
     if groups == 1 or groups == x.shape[1]:
         multiplier = 0 if groups == 1 else shape[1] // groups
         operands = _operands(lowering, layer, form, filters.swapaxes(0, 1) if multiplier else filters)
+        is_too_deep = multiplier and form.weights.is_float and shape[1] > _DEEPEST_FLOAT_DEPTHWISE
+        if is_too_deep and lowering.chip.has_fault("deep-float-depthwise"):
+            return _depthwise_in_halves(lowering, operands, result, **window, multiplier=multiplier)
         return lowering.emit("Conv2d", operands, result, **window, multiplier=multiplier)
     if shape[0] == 1 or not lowering.chip.has_fault("grouped-batch"):
         return lowering.emit(

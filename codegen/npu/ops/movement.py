@@ -170,24 +170,24 @@ def _narrowest(lowering: Lowering, part: Tensor, inner: int) -> int:
     return math.ceil(least_bytes / (inner * np.dtype(part.dtype).itemsize))
 
 
-def _joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
+def joined(lowering: Lowering, parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     outer, _, inner = around(parts[0].shape, axis)
     if outer > 1 and _gathers(lowering, parts[0], math.prod(shape)):
         starts = np.cumsum([0, *(part.size for part in parts)])
-        end_to_end = _joined(lowering, [lowering.reshape(part, (part.size,)) for part in parts], 0)
+        end_to_end = joined(lowering, [lowering.reshape(part, (part.size,)) for part in parts], 0)
         return _picked(lowering, end_to_end, np.concatenate([_places(p) + at for p, at in zip(parts, starts)], axis))
     if outer > 1 and any(part.shape[axis] < _narrowest(lowering, part, inner) for part in parts):
         rows = [transposed(lowering, lowering.reshape(part, (outer, part.size // outer)), (1, 0)) for part in parts]
-        return lowering.reshape(transposed(lowering, _joined(lowering, rows, 0), (1, 0)), shape)
+        return lowering.reshape(transposed(lowering, joined(lowering, rows, 0), (1, 0)), shape)
     # The driver places each input inside the result, and a tensor cannot lie in two places.
     placed = [lowering.copy(part) if part.data is None and lowering.claim(part) else part for part in parts]
     if len(shape) > MAX_RANK or (len(shape) == MAX_RANK and axis == 0):
         placed, axis = [lowering.reshape(part, around(part.shape, axis)) for part in placed], 1
-    joined = [*placed[0].shape[:axis], sum(part.shape[axis] for part in placed), *placed[0].shape[axis + 1 :]]
+    whole = [*placed[0].shape[:axis], sum(part.shape[axis] for part in placed), *placed[0].shape[axis + 1 :]]
     return lowering.reshape(
-        lowering.emit("Concat", placed, placed[0].like(tuple(joined)), axis=axis, count=len(placed)), shape
+        lowering.emit("Concat", placed, placed[0].like(tuple(whole)), axis=axis, count=len(placed)), shape
     )
 
 
@@ -200,7 +200,7 @@ def concat(lowering: Lowering, node: Node) -> Tensor:
         parts = [lowering.reshape(narrow, part.shape) for narrow, part in zip(halves, parts)]
     elif node.is_real:
         parts = [lowering.convert(part, npu_format(node)) for part in parts]
-    return lowering.finish(_joined(lowering, parts, node.as_(ops.AlongAxis).axis), node)
+    return lowering.finish(joined(lowering, parts, node.as_(ops.AlongAxis).axis), node)
 
 
 def _masked_pad(lowering: Lowering, x: Tensor, widths: list[tuple[int, int]], fill: float) -> Tensor:
@@ -232,7 +232,7 @@ def pad(lowering: Lowering, node: Node) -> Tensor:
         spare = [max(least - amount, 0) if amount else 0 for amount in (before[axis], after[axis])]
         shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in np.add(spare, (before[axis], after[axis]))]
         head, tail = ([constant(np.full(shape, fill), stored_format(x))] if shape[axis] else [] for shape in shapes)
-        x = _joined(lowering, [*head, x, *tail], axis)
+        x = joined(lowering, [*head, x, *tail], axis)
         if any(spare):
             x = gathered(lowering, x, np.arange(spare[0], x.shape[axis] - spare[1]), axis)
     return x
@@ -252,7 +252,7 @@ def gathered(lowering: Lowering, x: Tensor, indices: Array, axis: int) -> Tensor
         kept = range(start, min(start + most, outer))
         part = sliced(lowering, rows, [kept, range(extent), range(inner)]) if outer > most else rows
         parts.append(lowering.emit("Gather", [part, picks], part.like((len(kept), len(indices), inner)), axis=1))
-    return lowering.reshape(_joined(lowering, parts, 0) if outer > most else parts[0], final)
+    return lowering.reshape(joined(lowering, parts, 0) if outer > most else parts[0], final)
 
 
 @lowers(ops.Take, ops.Flip, ops.Tile)

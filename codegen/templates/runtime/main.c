@@ -1,5 +1,5 @@
 /* Runs the model on raw binary files, each of which holds one or more samples of a tensor, or runs its self-test.
-   A model with a task also takes pictures. */
+   A model with a task also takes pictures, and a model of sound WAV files. */
 #define _POSIX_C_SOURCE 200809L
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +11,9 @@
 #include "vx_model.h"
 #ifdef HAS_TASK
 #include "show_objects.h"
+#endif
+#ifdef HAS_SOUND
+#include "play_sound.h"
 #endif
 
 static const vx_model_tensor* tensor_at(int index) {
@@ -27,6 +30,9 @@ static int usage(const char* program, int inputs, int count) {
   fprintf(stderr, "usage: %s --self-test\n", program);
 #ifdef HAS_TASK
   fprintf(stderr, "       %s " PICTURE_USAGE "\n", program);
+#endif
+#ifdef HAS_SOUND
+  fprintf(stderr, "       %s IN.wav [OUT.wav]\n", program);
 #endif
   fprintf(stderr, "       %s INPUT... OUTPUT...   (- carries a state input, or drops an output)\n", program);
   for (int i = 0; i < count; ++i) {
@@ -85,9 +91,23 @@ static int names_pictures(int argc, char** argv) {
   return found;
 }
 
+static int is_a_sound(const char* name) { return strrchr(name, '.') && strcasecmp(strrchr(name, '.'), ".wav") == 0; }
+
+static int run_sound(int count, char** names) {
+#ifdef HAS_SOUND
+  if (count > 2 || !is_a_sound(names[count - 1])) return fail("give one WAV file, and perhaps one to write", "");
+  if (named_twice(names, 1, count)) return fail("this file is named twice, and would be lost: ", names[0]);
+  return play_sound(names[0], count > 1 ? names[1] : NULL);
+#else
+  (void)count;
+  return fail("this model was compiled without --sample-rate, so it cannot take ", names[0]);
+#endif
+}
+
 int main(int argc, char** argv) {
   const int inputs = vx_model_input_count(), count = inputs + vx_model_output_count();
   if (argc == 2 && strcmp(argv[1], "--self-test") == 0) return self_test();
+  if (argc > 1 && is_a_sound(argv[1])) return run_sound(argc - 1, argv + 1);
   if (argc > 1 && names_pictures(argc, argv)) {
 #ifdef HAS_TASK
     return show_objects(argc, argv);

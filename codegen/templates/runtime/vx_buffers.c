@@ -10,7 +10,7 @@ enum { STACK_BYTES = 8 << 20 };
 static const vx_program* const program = &vx_the_program;
 #define EACH_CALL(call) for (const vx_call* call = program->calls; call < program->calls + program->call_count; ++call)
 
-static int runs_once(int region) {
+int vx_runs_once(int region) {
   int runs = 0;
   EACH_CALL(call) runs += !call->function && call->region == region;
   return runs == 1;
@@ -19,7 +19,7 @@ static int runs_once(int region) {
 /* From now on the value lies in the first graph's buffer that has it. One that only the CPU uses stays the host's. */
 static int borrow(vx_model* model, int value) {
   EACH_CALL(call) {
-    if (call->function || model->loans[value].call || !runs_once(call->region)) continue;
+    if (call->function || model->loans[value].call || !vx_runs_once(call->region)) continue;
     for (int slot = 0; slot < program->regions[call->region].slots; ++slot) {
       void* lent = NULL;
       if (call->values[slot] != value) continue;
@@ -33,7 +33,7 @@ static int borrow(vx_model* model, int value) {
   return 0;
 }
 
-static int is_next_state(int output) {
+int vx_is_next_state(int output) {
   int found = 0;
   for (int i = 0; i < program->state_count; ++i) found |= program->states[i].output == output;
   return found;
@@ -51,7 +51,7 @@ static int start_lending(vx_model* model) {
     failed = !vx_is_state(i) && borrow(model, program->inputs[i].value);
   }
   for (int i = 0; i < program->output_count && !failed; ++i) {
-    failed = !is_next_state(i) && !is_an_input(program->outputs[i].value) && borrow(model, program->outputs[i].value);
+    failed = !vx_is_next_state(i) && !is_an_input(program->outputs[i].value) && borrow(model, program->outputs[i].value);
   }
   vx_end_turn();
   model->is_lending = !failed;
@@ -69,6 +69,7 @@ void* vx_input_room(vx_model* model, int input) {
     return NULL;
   }
   next->was_given = 1;
+  if (model->phase == VX_IDLE) next->is_set = next->is_in_its_graphs = 0;
   next->is_waiting = model->phase != VX_IDLE;
   return next->is_waiting ? next->waiting : model->values[value];
 }
@@ -76,9 +77,11 @@ void* vx_input_room(vx_model* model, int input) {
 int vx_ready_inputs(vx_model* model) {
   if (vx_check_idle(model) || start_lending(model)) return 1;
   for (int i = 0; i < program->input_count; ++i) {
-    if (vx_is_state(i)) continue;
+    const int is_drawn = program->inputs[i].noise && !model->next[i].was_given;
+    if (is_drawn) vx_draw_noise(model, i);
+    if (is_drawn || vx_is_state(i)) continue;
     if (!model->next[i].was_given) return vx_fail("The input '%s' is missing.", program->inputs[i].tensor.name);
-    if (!vx_input_room(model, i)) return 1;
+    if ((model->next[i].is_waiting || !model->next[i].is_set) && !vx_input_room(model, i)) return 1;
   }
   model->placed = model->next_placed;
   return 0;
@@ -100,7 +103,7 @@ int vx_model_input_buffer(vx_model* model, int index, vx_model_buffer* buffer) {
 }
 
 int vx_model_output_buffer(vx_model* model, int index, vx_model_buffer* buffer) {
-  if (!vx_model_output(index) || is_next_state(index)) return vx_fail("Output %d is state, or does not exist.", index);
+  if (!vx_model_output(index) || vx_is_next_state(index)) return vx_fail("Output %d is state, or does not exist.", index);
   if (vx_enter(model)) return 1;
   const vx_port* port = &program->outputs[index];
   if (vx_check_idle(model) || start_lending(model)) return vx_leave(model, 1);

@@ -25,6 +25,7 @@ typedef struct {
 typedef struct {
   void* waiting; /* Takes the input while a run reads the last one. */
   int is_waiting, was_given;
+  int is_set, is_in_its_graphs; /* It was set once; and every graph that reads it has it. */
 } vx_next_input;
 
 typedef enum { VX_IDLE, VX_STARTED, VX_FINISHED, VX_CLOSING } vx_phase;
@@ -35,6 +36,8 @@ struct vx_model {
   void** values;
   vx_loan* loans; /* For each value. */
   void* plain;    /* Room for state whose two ends differ in format, as the caller would see it. */
+  void* stream;   /* What a stream of sound keeps between its steps. */
+  uint64_t drawn; /* How many random numbers it has used. */
   int is_spoilt;  /* Its state is unknown, until a reset succeeds. */
 
   pthread_mutex_t own; /* Guards the rest. It is taken before the driver's turn. */
@@ -62,9 +65,17 @@ static inline int vx_check_idle(const vx_model* model) {
 }
 
 int vx_is_state(int input);
+int vx_is_next_state(int output);
+int vx_runs_once(int region);
+
+/* Gives an input that stands for a random operator its next value. */
+void vx_draw_noise(vx_model* model, int input);
 
 /* Runs the program on the inputs as they lie, and carries the state. It waits for the driver's turn. */
 int vx_run_in_place(vx_model* model);
+
+/* vx_model_run(), for a caller that has entered. */
+int vx_run_copying(vx_model* model, const void* const* inputs, void* const* outputs);
 
 /* Where an input of the next run goes, or NULL. */
 void* vx_input_room(vx_model* model, int input);

@@ -1,6 +1,7 @@
 /* The C API, on the tables of `vx_program.c` and the board's library. */
 #include "vx_model.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "vx_instance.h"
@@ -77,6 +78,7 @@ static void destroy(vx_model* model) {
   free(model->loans);
   free(model->next);
   free(model->plain);
+  free(model->stream);
   pthread_mutex_destroy(&model->own);
   pthread_cond_destroy(&model->changed);
   free(model);
@@ -113,6 +115,8 @@ static void reset(vx_model* model) {
   const vx_encoding reals = {VX_MODEL_FLOAT32, 1, 0};
   const float zero = 0;
   model->is_spoilt = 0;
+  free(model->stream);
+  model->stream = NULL;
   EACH_STATE(state) {
     const vx_port* port = &program->inputs[state->input];
     char* data = model->values[port->value];
@@ -138,17 +142,35 @@ int vx_is_state(int input) {
   return found;
 }
 
+/* By Steele, Lea and Flood's SplitMix64. */
+void vx_draw_noise(vx_model* model, int input) {
+  const vx_port* port = &program->inputs[input];
+  char* data = model->values[port->value];
+  for (size_t i = 0; i < port->count; ++i, data += vx_size_of(port->inside.type)) {
+    uint64_t bits = ++model->drawn * 0x9E3779B97F4A7C15u;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
+    bits ^= bits >> 31;
+    const double high = ((double)(bits >> 32) + 0.5) / 0x1p32, low = ((double)(bits & 0xFFFFFFFFu) + 0.5) / 0x1p32;
+    const double standard = port->noise->is_normal ? sqrt(-2 * log(high)) * cos(8 * atan(1) * low) : high;
+    const float value = (float)(port->noise->offset + port->noise->gain * standard);
+    vx_convert(&value, (vx_encoding){VX_MODEL_FLOAT32, 1, 0}, data, port->inside, 1);
+  }
+}
+
+static int take_input(vx_model* model, int index, const void* data) {
+  const vx_port* port = &program->inputs[index];
+  model->next[index] = (vx_next_input){.waiting = model->next[index].waiting, .was_given = 1};
+  if (index == program->picture && program->fit) return program->fit(data, model->values[port->value]);
+  vx_convert(data, port->outside, model->values[port->value], port->inside, port->count);
+  return 0;
+}
+
 static int take_inputs(vx_model* model, const void* const* inputs, vx_fitness fitness) {
   for (int i = 0; i < program->input_count; ++i) {
-    const vx_port* port = &program->inputs[i];
+    if (!inputs[i] && program->inputs[i].noise && !model->next[i].is_set) vx_draw_noise(model, i);
     if (!inputs[i] || (fitness == VX_HOLDS_NAN && vx_is_state(i))) continue;
-    model->next[i].is_waiting = 0;
-    model->next[i].was_given = 1;
-    if (i == program->picture && program->fit) {
-      if (program->fit(inputs[i], model->values[port->value])) return 1;
-    } else {
-      vx_convert(inputs[i], port->outside, model->values[port->value], port->inside, port->count);
-    }
+    if (take_input(model, i, inputs[i])) return 1;
   }
   if (fitness == VX_HOLDS_NAN) return 0;
   EACH_STATE(state) {
@@ -162,6 +184,7 @@ static int pass_slot(vx_model* model, const vx_call* call, int slot) {
   const int value = call->values[slot];
   vx_board_graph* graph = model->graphs[call->region];
   if (value < 0) return 0;
+  if (value < program->input_count && model->next[value].is_in_its_graphs && vx_runs_once(call->region)) return 0;
   if (model->loans[value].call == call && model->loans[value].slot == slot) return vx_board_pass(graph, slot);
   const int is_input = slot < program->regions[call->region].inputs;
   return is_input ? vx_board_write(graph, slot, model->values[value]) : vx_board_read(graph, slot, model->values[value]);
@@ -187,6 +210,7 @@ static int run_calls(vx_model* model) {
       return 1;
     }
   }
+  for (int i = 0; i < program->input_count; ++i) model->next[i].is_in_its_graphs = model->next[i].is_set;
   return 0;
 }
 
@@ -252,7 +276,8 @@ static int run(vx_model* model, const void* const* inputs, void* const* outputs)
   if (check_state(model)) return 1;
   for (int i = 0; i < program->input_count; ++i) {
     const vx_port* port = &program->inputs[i];
-    if (!inputs[i] && !vx_is_state(i)) return 1 + vx_fail("The input '%s' is missing.", port->tensor.name);
+    if (!inputs[i] && !vx_is_state(i) && !model->next[i].is_set && !port->noise)
+      return 1 + vx_fail("The input '%s' is missing.", port->tensor.name);
     fitness = vx_check_input(&port->tensor, inputs[i], port->limits, fitness);
   }
   const int failed = take_inputs(model, inputs, fitness) || run_calls(model) ||
@@ -261,12 +286,25 @@ static int run(vx_model* model, const void* const* inputs, void* const* outputs)
   return ended(model, failed) ? 1 : fitness == VX_FITS ? 0 : VX_MODEL_BAD_INPUT;
 }
 
-int vx_model_run(vx_model* model, const void* const* inputs, void* const* outputs) {
-  if (vx_enter(model)) return 1;
-  if (vx_check_idle(model) || vx_take_turn()) return vx_leave(model, 1);
+int vx_run_copying(vx_model* model, const void* const* inputs, void* const* outputs) {
+  if (vx_check_idle(model) || vx_take_turn()) return 1;
   const int status = run(model, inputs, outputs);
   vx_end_turn();
-  return vx_leave(model, status);
+  return status;
+}
+
+int vx_model_run(vx_model* model, const void* const* inputs, void* const* outputs) {
+  return vx_enter(model) ? 1 : vx_leave(model, vx_run_copying(model, inputs, outputs));
+}
+
+int vx_model_set_input(vx_model* model, int index, const void* data) {
+  if (!vx_model_input(index) || vx_is_state(index)) return vx_fail("Input %d is state, or does not exist.", index);
+  const vx_port* port = &program->inputs[index];
+  if (vx_check_input(&port->tensor, data, port->limits, VX_FITS) != VX_FITS) return VX_MODEL_BAD_INPUT;
+  if (vx_enter(model)) return 1;
+  if (vx_check_idle(model) || take_input(model, index, data)) return vx_leave(model, 1);
+  model->next[index].is_set = 1;
+  return vx_leave(model, 0);
 }
 
 int vx_model_region_output(vx_model* model, int region, int output, void* data) {

@@ -5,12 +5,18 @@
 #include "vx_board.h"
 
 typedef struct {
+  int is_normal; /* Or else uniform. */
+  double offset, gain;
+} vx_noise;
+
+typedef struct {
   vx_model_tensor tensor;
   size_t count;
   vx_encoding outside, inside; /* As the caller has it, and as the program does. */
   int value;                   /* The host's buffer for it. */
   const float* initial;        /* Of state that does not start at zero. */
   const float* limits;         /* Of an input that is checked. */
+  const vx_noise* noise;       /* Of one that stands for a random operator. */
 } vx_port;
 
 /* An output that is an input's next value. Where one graph takes and gives it, it stays in two of that graph's

@@ -142,6 +142,7 @@ class _Hazards:
         self._calls, self._chip, self._is_cautious, graph = calls, chip, is_cautious, calls.graph
         self._neighbours = Neighbours(graph.operations)
         self._makers = {x: call for call in graph.operations for x in call.outputs}
+        self._turns = {x: turn for turn, x in enumerate(self._makers)}
         self._readers = defaultdict[Tensor, list[Operation]](list)
         for call in graph.operations:
             for x in call.inputs:
@@ -199,7 +200,8 @@ class _Hazards:
         ]
         is_borrowed = self._maker(x) in ("", "Reshape", "Resize") or x in self._calls.graph.outputs
         is_hidden = self._maker(x) == "Conv2d" and any(call.call == "Conv2d" for call in self._readers[x])
-        return is_borrowed or is_hidden or places[0] != (concat, at)
+        is_late = any(self._turns.get(y, -1) < self._turns.get(x, -1) for y in concat.inputs[at + 1 :])
+        return is_borrowed or is_hidden or is_late or places[0] != (concat, at)
 
     def _would_hide(self, call: Operation, x: Tensor) -> bool:
         """Whether the call may be fused with what makes `x`, although a call that pipelining misses reads it too."""

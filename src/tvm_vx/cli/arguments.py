@@ -6,14 +6,15 @@ import argparse
 from importlib import metadata
 from typing import Any
 
-from tvm_vx.cli.values import frame_size, listed, numbers, numbers_or_file
+from tvm_vx.cli.values import frame_size, listed, numbers, numbers_or_file, stft
 from tvm_vx.options import CALIBRATION_METHODS, PRECISIONS, TASKS, Options
 from tvm_vx.package.cameras import CAMERAS
 from tvm_vx.package.decoders.results import MIN_SCORE
 from tvm_vx.package.preprocessing import CHANNEL_ORDERS, FITS, PAD_VALUE
+from tvm_vx.package.sound import WINDOWS
 
 _DEVICES = ("cpu", "sim", "npu")
-_INPUTS_HELP = "an .npz keyed by input name, a lone .npy, a photo, or a folder or list of photos"
+_INPUTS_HELP = "an .npz keyed by input name, a lone .npy, a photo, a sound, a folder of one kind, or a list of photos"
 _EXAMPLES = {
     "compile": """
 vxc compile model.onnx --target imx8mp --calibration cal.npz -o model.tar
@@ -23,6 +24,7 @@ vxc compile vad.onnx --target a733 --input-shapes "input:[1,576] state:[2,1,128]
     "run": """
 vxc run model.tar --device sim -i in.npz -o out.npz
 vxc run yolo.tar -i photos/ --json --draw drawn
+vxc run denoiser.tar -i noisy.wav -o clean.wav
 vxc run model.tar --fill-mode random --print-time --repeat 100""",
     "selftest": "\nvxc selftest model.tar\nvxc selftest model.tflite --device sim",
     "verify": "\nvxc verify model.onnx model.tar -i test.npz --device sim --per-layer",
@@ -61,14 +63,18 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="an ONNX file, a TFLite file or a PyTorch .pt2 archive")
     add("--target", required=True, help='a chip, llvm, or both: "imx8mp, llvm -mtriple=aarch64-linux-gnu"')
-    add("--input-shapes", metavar="TEXT", help='fixes open dimensions: "x:[1,3,224,224] h:[2,1,128]"')
+    shapes = 'fixes open dimensions: "x:[1,3,224,224] h:[2,1,128]"; repeat it for a package of several shapes'
+    add("--input-shapes", action="append", default=[], metavar="TEXT", help=shapes)
     add("--state", action="append", default=[], metavar="OUT=IN", help="this output is that input's next value")
     add("--freeze", action="append", default=[], metavar="NAME=VALUE", help="make an input constant")
     add("--model-format", choices=("onnx", "tflite", "pytorch"), help="by default, told from the file")
     add("--signature", metavar="KEY", help="which signature of a TFLite file that has several")
+    add("--cut-before", action="append", default=[], metavar="TENSOR", help="make this tensor an input; repeatable")
     add("--cut-after", action="append", default=[], metavar="TENSOR", help="make this tensor an output; repeatable")
     add(
-        "--calibration", metavar="PATH", help="sample inputs: .npz or .npy files, photos, a folder, or a list of photos"
+        "--calibration",
+        metavar="PATH",
+        help="sample inputs: .npz or .npy files, photos, sounds, a folder, or a list of photos",
     )
     add("--mean", type=numbers, metavar="A[,B,C]", help="the model's input is (pixel - mean) / std")
     add(
@@ -84,6 +90,14 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--pad-value", type=int, metavar="N", help=f"letterbox fill (default: {PAD_VALUE})")
     add("--camera", choices=CAMERAS, help="the package takes these bytes, and the NPU preprocesses them")
     add("--camera-size", type=frame_size, metavar="WxH", help="the frames' own size; the package then fits them")
+    add("--sample-rate", type=_positive, metavar="HZ", help="the model's; WAV and FLAC files then serve as samples")
+    windows = ", ".join(WINDOWS)
+    add(
+        "--stft",
+        type=stft,
+        metavar="SIZE,HOP[,WINDOW]",
+        help=f"the host makes frames and spectra; {windows} (default: hann)",
+    )
     _task_flags(command)
     add("--names", metavar="FILE", help="class names, one to a line (default: from the model's metadata)")
     add("--anchors", type=numbers_or_file, metavar="W,H,...", help="of a raw YOLOv5 head, or an .npy of a raw SSD's")
@@ -134,6 +148,7 @@ def _running_flags(command: argparse.ArgumentParser, inputs_required: bool) -> N
     add("-i", "--inputs", required=inputs_required, metavar="PATH", help=_INPUTS_HELP)
     add("--device", choices=_DEVICES, default="cpu", help="the twin, the vendor's simulator, or this board's NPU")
     add("--target", help="refuse a package that was compiled for another chip")
+    add("--entry-point", metavar="NAME", help="of a package with several shapes (default: the one that suits the data)")
     add("--reset-state", action="store_true", help="start each sample from the first state")
     add("--driver-log", metavar="FILE", help="keep the driver's own output, with its cycle blocks")
     add("--json", action="store_true", help="print the results as JSON")
@@ -195,7 +210,7 @@ def parser() -> argparse.ArgumentParser:
 
     _running_flags(running := command("run", "run a package"), inputs_required=False)
     add = running.add_argument
-    add("-o", "--outputs", metavar="FILE", help="an .npz to write")
+    add("-o", "--outputs", metavar="FILE", help="an .npz to write; for sound, also a .wav, a .flac or a folder")
     add("--output-keys", choices=("name", "index"), default="name", help="index gives tvmc's output_0, output_1, ...")
     add("--fill-mode", choices=("zeros", "ones", "random"), help="make up the inputs that -i does not give")
     add("--print-time", action="store_true", help="print timing statistics; on a board, beside the estimate")
@@ -223,7 +238,7 @@ def parser() -> argparse.ArgumentParser:
     add("--labels", metavar="PATH", help="the true results: class numbers, COCO's JSON, YOLO's text files, and others")
     _task_flags(verifying)
     add("--draw", metavar="FOLDER", help="write each photo with the source's boxes or mask, and ours")
-    add("--html", metavar="FILE", help="write a page with the verdict and the worst photos")
+    add("--html", metavar="FILE", help="write a page with the verdict, and the worst photos or sounds")
     add("--per-layer", action="store_true", help="show each layer's own and accumulated error")
     add(
         "--min-sqnr",
@@ -236,6 +251,7 @@ def parser() -> argparse.ArgumentParser:
     inspecting = command("inspect", "show a package's layers, fallbacks, and estimated time and memory")
     add = inspecting.add_argument
     add("package", metavar="PACKAGE", help="or an exported .tflite file")
+    add("--entry-point", metavar="NAME", help="of a package with several shapes (default: main)")
     add("--sort", choices=("model", "time"), default="model", help="time puts the costliest layer first")
     add("--json", action="store_true", help="print everything as JSON")
     add("--csv", metavar="FILE", help="write the layer table")

@@ -26,7 +26,8 @@ from tvm_vx.runtime import tflite_backends, timing
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.runtime.inputs.frames import Layout
 from tvm_vx.runtime.inputs.photos import files_in
-from tvm_vx.runtime.inputs.samples import Batch, Sample, npz_of, read_arrays
+from tvm_vx.runtime.inputs.samples import Batch, Sample, read_arrays
+from tvm_vx.runtime.inputs.sounds import Sounds
 from tvm_vx.runtime.runner import Runner
 
 _DEFAULT_OUTPUTS = {"tar": "module.tar", "nbg": "module.nb", "tflite": "module.tflite", "c": "module", "cpp": "module"}
@@ -38,14 +39,14 @@ def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
 
 def _options(arguments: Namespace) -> dict[str, Any]:
     return _given(arguments, *(each.name for each in fields(Options))) | {
-        "input_shapes": values.input_shapes(arguments.input_shapes),
+        "input_shapes": [*map(values.input_shapes, arguments.input_shapes)],
         "state": values.pairs("--state", "OUTPUT=INPUT", arguments.state),
         "freeze": values.frozen_values(arguments.freeze),
     }
 
 
 def _runner_options(arguments: Namespace) -> dict[str, Any]:
-    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key", "force")
+    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key", "force", "entry_point")
 
 
 def _package(arguments: Namespace) -> Package:
@@ -79,28 +80,36 @@ def compile_command(arguments: Namespace) -> None:
     if delegation and delegation.nbg:
         print(terminal.printable(tflite_backends.how_to_load(Path(output), delegation)))
     terminal.print_fallbacks(as_json(manifest.fallbacks))
-    if summary := timing.compile_summary(package):
-        print(summary)
+    for name, each in package.entry_points.items():
+        if summary := timing.compile_summary(each):
+            print(
+                terminal.printable(f"{name}, {terminal.shapes(each.inputs)}: " * bool(package.other_shapes) + summary)
+            )
 
 
 def _run(runner: Runner, batch: Batch, arguments: Namespace, results: Results) -> tuple[Sample, AccuracyError | None]:
     """The outputs are those of the last sample alone, unless they are to be written."""
     outputs, failure = Sample(), None
     try:
-        if arguments.outputs:
+        if results.keeps_arrays:
             outputs = runner.run(batch, reset_state=arguments.reset_state)
         else:
             for at, outputs in enumerate(runner.each(batch, arguments.reset_state)):
                 results.add(at, outputs)
     except AccuracyError as error:
         outputs, failure = error.outputs or outputs, error
-    for at in range(batch.count) if arguments.outputs else ():
+    for at in range(batch.count) if results.keeps_arrays else ():
         results.add(at, {name: each[at] for name, each in outputs.items()} if batch.stacked else outputs)
     return outputs, failure
 
 
 def _batch(runner: Runner, arguments: Namespace) -> Batch:
     inputs, layout = arguments.inputs, Layout(arguments.camera, arguments.camera_size, arguments.stride)
+    runner.choose_shape(inputs)
+    if sounds := Sounds.of(
+        inputs, runner.package.manifest.sound, runner.package.inputs, runner.package.optional_inputs
+    ):
+        return sounds
     # Beside photos, the other inputs get zeros and a warning.
     if (photos := runner.photos(inputs, layout)) is not None:
         photos.region = arguments.region
@@ -125,7 +134,6 @@ def _holds_outputs_of(package: Package, path: Path) -> bool:
 def run_command(arguments: Namespace) -> None:
     package, times_ms = _package(arguments), []
     destinations = Destinations([arguments.package, *files_in(arguments.inputs)], arguments.force)
-    destinations.claim(arguments.outputs, partial(_holds_outputs_of, package))
     destinations.claim(arguments.driver_log)
     destinations.claim(arguments.save_timing)
     if arguments.save_timing:
@@ -133,7 +141,11 @@ def run_command(arguments: Namespace) -> None:
     is_timed = arguments.print_time or arguments.save_timing or arguments.json or arguments.repeat > 1
     with Runner(package, arguments.device, **_runner_options(arguments)) as runner:
         batch = _batch(runner, arguments)
-        first, results = next(iter(batch)), Results(package, batch, arguments, destinations)
+        package = runner.package
+        results = Results(package, batch, arguments, destinations)
+        if not results.sound_files:
+            destinations.claim(arguments.outputs, partial(_holds_outputs_of, package))
+        first = next(iter(batch))
         outputs, failure = _run(runner, batch, arguments, results)
         runner.checks = False
         for _ in range(arguments.repeat if is_timed else 0):
@@ -142,8 +154,7 @@ def run_command(arguments: Namespace) -> None:
     if arguments.save_timing:
         destinations.write({arguments.save_timing: timing.timing_record(package, times_ms)})
     if arguments.outputs:
-        by_index = {f"output_{at}": outputs[port.name] for at, port in enumerate(package.outputs)}
-        destinations.write({arguments.outputs: npz_of(by_index if arguments.output_keys == "index" else outputs)})
+        destinations.write(results.files(outputs))
     results.show(outputs, times_ms)
     if failure:
         raise failure
@@ -179,7 +190,7 @@ def inspect_command(arguments: Namespace) -> None:
     destinations = Destinations([arguments.package], arguments.force)
     destinations.claim(arguments.csv, is_a_layer_table)
     destinations.claim(arguments.html)
-    report = tvm_vx.inspect(arguments.package, sort=arguments.sort)
+    report = tvm_vx.inspect(arguments.package, sort=arguments.sort, entry_point=arguments.entry_point)
     if arguments.csv:
         destinations.write({arguments.csv: report.to_csv().encode()})
     if arguments.html:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tvm_vx.destinations import Destinations
 from tvm_vx.errors import InputError
+from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import Package
 from tvm_vx.package.decoders.results import MIN_SCORE, Object, Thresholds
@@ -20,7 +21,8 @@ from tvm_vx.package.ports import Port
 from tvm_vx.runtime import finding, timing
 from tvm_vx.runtime.inputs.frames import Frames
 from tvm_vx.runtime.inputs.photos import Photos
-from tvm_vx.runtime.inputs.samples import Batch, Sample
+from tvm_vx.runtime.inputs.samples import Batch, Sample, npz_of
+from tvm_vx.runtime.waveforms import FRAMES, Waveforms, sound_files
 from tvm_vx.terminal import printable
 
 
@@ -46,6 +48,10 @@ class Results:
         self._wanted = Thresholds(
             MIN_SCORE if arguments.min_score is None else arguments.min_score, arguments.max_overlap
         )
+        sound, output = package.manifest.sound, arguments.outputs
+        self.sound_files = sound_files(output, sound, batch, destinations) if output else []
+        self.keeps_arrays = bool(output) and not self.sound_files
+        self._waveforms, self._frames = Waveforms.of(sound, batch) if output else None, list[Array]()
         self._top: list[list[dict[str, float]]] = []
         self._entries: list[dict[str, Any]] = []
         self._lines: list[str] = []
@@ -86,6 +92,10 @@ class Results:
 
     def add(self, at: int, outputs: Sample) -> None:
         port, count, has_a_task = self._package.outputs[0], self._arguments.print_top, self._package.manifest.task
+        if self._waveforms:
+            self._waveforms.add(at, outputs)
+            if self.keeps_arrays and self._waveforms.has_frames_of_its_own:
+                self._frames.append(self._waveforms.synthesis.frames.astype(np.float32))
         if count:
             row = port.real(outputs[port.name]).ravel().astype(np.float64)
             self._top.append(
@@ -95,6 +105,15 @@ class Results:
             self._add_objects(at, outputs)
         elif count:
             self._lines.append(f"sample {at}: " + ", ".join(f"{x['index']} ({x['value']:.4g})" for x in self._top[-1]))
+
+    def files(self, outputs: Sample) -> dict[PathLike, bytes]:
+        """What --outputs asks for."""
+        if self._waveforms and (sound := self._package.manifest.sound) and self.sound_files:
+            streams = zip(self.sound_files, self._waveforms.aligned())
+            return {file: given.content_of(made, sound.rate, file.suffix.lower()) for file, (given, made) in streams}
+        if self._arguments.output_keys == "index":
+            outputs = {f"output_{at}": outputs[port.name] for at, port in enumerate(self._package.outputs)}
+        return {self._arguments.outputs: npz_of(({FRAMES: np.stack(self._frames)} if self._frames else {}) | outputs)}
 
     def _print_times(self, times_ms: list[float]) -> None:
         figures = statistics.mean(times_ms), statistics.median(times_ms), min(times_ms), max(times_ms)

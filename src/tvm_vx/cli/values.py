@@ -13,16 +13,22 @@ import numpy as np
 from tvm_vx.errors import InputError
 from tvm_vx.runtime.inputs.samples import read_arrays
 
-_SHAPE_ENTRY = re.compile(r"\s*([^\s\[\]](?:[^\[\]]*[^\s\[\]])?)\s*:\s*\[([^\[\]]*)\]\s*,?\s*")
+# x:[1,3] or x[1,3], and x:1,3 or x:1x3. A name may hold colons.
+_SHAPE_ENTRIES = (
+    re.compile(r"\s*([^\s\[\]](?:[^\[\]]*?[^\s\[\]])??)\s*:?\s*\[([^\[\]]*)\]\s*[,;]?\s*"),
+    re.compile(r"\s*([^\s\[\],;]+):\s*(-?\d+(?:\s*[,x]\s*-?\d+)*)(?:\s*[,;]\s*|\s+|$)"),
+)
 _SIZE = re.compile(r"[0-9]{1,12}")
 
 
-def input_shapes(text: str | None) -> dict[str, list[int]]:
+def input_shapes(text: str) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
     position = 0
-    while text is not None and (position < len(text) or not shapes):
-        match = _SHAPE_ENTRY.match(text, position)
-        sizes = [size.strip() for size in match[2].split(",")] if match and match[2].strip() else []
+    while position < len(text) or not shapes:
+        match = min(
+            filter(None, (each.match(text, position) for each in _SHAPE_ENTRIES)), key=re.Match.end, default=None
+        )
+        sizes = [size.strip() for size in re.split("[,x]", match[2])] if match and match[2].strip() else []
         if not match or not all(_SIZE.fullmatch(size) and int(size) for size in sizes):
             wrong = (match[0] if match else text[position:]).strip()
             raise InputError(
@@ -87,3 +93,9 @@ def frame_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*[xX*,\u00d7]\s*([0-9]{1,9})\s*", text)):
         raise argparse.ArgumentTypeError(f"'{text}' is not a width and a height, such as 1280x720")
     return int(match[1]), int(match[2])
+
+
+def stft(text: str) -> list[Any]:
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*,\s*([0-9]{1,9})\s*(?:,\s*(\S+)\s*)?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a size, a hop and perhaps a window, such as 512,256,hann")
+    return [int(match[1]), int(match[2]), *([match[3].lower()] if match[3] else [])]

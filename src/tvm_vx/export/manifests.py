@@ -1,6 +1,6 @@
 """Describing a lowered model in a manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -10,6 +10,7 @@ from tvm_vx.codegen.npu.graph import NpuGraph, Tensor
 from tvm_vx.codegen.partition.placement import working_nodes
 from tvm_vx.export.range_graph import calibrated_limits, has_ranges
 from tvm_vx.formats import precision_name
+from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.indices import index_limits
 from tvm_vx.ir.graph import Node
 from tvm_vx.package.input_limits import limits_of
@@ -19,6 +20,7 @@ from tvm_vx.package.manifest import (
     CompileOptions,
     Fallback,
     FrozenInput,
+    KeptState,
     Layer,
     Manifest,
     Region,
@@ -118,6 +120,19 @@ def _input_limits(lowered: Lowered) -> dict[str, list[Any]]:
     return indices | limits_of(checked, calibrated_limits(planned.graph, planned.plan, set(imported.model.feeds)))
 
 
+def _kept_state(lowered: Lowered, runs: Mapping[str, int]) -> Iterator[KeptState]:
+    main, positions = lowered.partitioned.main, {port.name: at for at, port in enumerate(lowered.inputs)}
+    for name, output in lowered.planned.imported.model.feeds.items():
+        given, made = main.inputs[positions[name]], main.outputs[output]
+        if not made.is_a(ops.Item) or not (call := made.args[0]).is_a(ops.RegionCall) or runs[call.name] > 1:
+            continue
+        is_private = (
+            main.used_once(given) and call.args.count(given) == 1 == main.outputs.count(made) and not main.users[made]
+        )
+        if is_private and lowered.inputs[positions[name]].stores_like(lowered.outputs[output]):
+            yield KeptState(output, call.name, call.args.index(given), len(call.args) + made.as_(ops.Item).index)
+
+
 def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float]) -> Manifest:
     """`accuracy` has the decibels after each source layer."""
     imported, runs = lowered.planned.imported, region_runs(lowered.partitioned.main)
@@ -133,6 +148,7 @@ def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float
         state=dict(model.state),
         program=program,
         regions=[region_of(name, graph, runs[name]) for name, graph in lowered.npu_graphs.items()],
+        kept_state=[*_kept_state(lowered, runs)],
         nbgs_suit_a_board=True,
         simulates_its_nbgs=bool(chip and chip.simulates_its_nbgs),
         options=CompileOptions(
@@ -144,7 +160,8 @@ def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float
         ),
         frozen={name: FrozenInput(value.dtype.name, value.tolist()) for name, value in model.frozen.items()},
         signature=model.signature,
-        cut_after=tuple(model.cut_after),
+        cut_before=tuple(model.cuts.before),
+        cut_after=tuple(model.cuts.after),
         choices=[
             (*decision, choice.chosen) for decision, choice in {**lowered.planned.choices, **lowered.choices}.items()
         ],
@@ -154,4 +171,5 @@ def manifest_of(lowered: Lowered, program: Program, accuracy: Mapping[str, float
         input_ranges=_input_ranges(lowered.planned),
         input_limits=_input_limits(lowered),
         preprocessing=lowered.preprocessing,
+        sound=imported.data.sound,
     )

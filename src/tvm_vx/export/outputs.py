@@ -1,6 +1,6 @@
 """The output formats: checking a request for one, completing the package for it, and handing that to its writer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,13 @@ from tvm_vx.export.nbg_versions import parse_version
 from tvm_vx.export.projects import folders, project
 from tvm_vx.export.projects.naming import check_name, default_name
 from tvm_vx.export.self_tests import with_self_test
+from tvm_vx.export.written import Written
 from tvm_vx.files import PathLike
 from tvm_vx.ir.garbage import give_back_memory
 from tvm_vx.notes import Notes
 from tvm_vx.package import tflite_files
 from tvm_vx.package.archive import Package
+from tvm_vx.package.manifest import MAIN
 from tvm_vx.runtime import exported_files
 from tvm_vx.runtime.driver import precompiled, sdk
 from tvm_vx.stages import Fixed, Imported, Lowered, Placement, Quantized
@@ -158,13 +160,8 @@ class Request:
             notes.add(f"The driver could not be asked whether it takes the model. {first_line(error)}")
             return Accepted(lower({}))
 
-    def _project_files(self, package: Package, code: CProgram, imported: Imported) -> dict[str, bytes]:
-        assert imported.target.chip is not None
-        board_api = self._board_api(imported.target.chip) if self.output_format == "c" else project.TIM_VX
-        return project.files_of(package, code, board_api, self.name or default_name(imported.model))
-
-    def fulfil(self, package: Package, taken: Accepted, to: Destinations) -> Package:
-        """The package with its NBGs and its self-test, after writing whatever was asked for."""
+    def finished(self, package: Package, taken: Accepted) -> tuple[Package, CProgram | None]:
+        """With its NBGs and its self-test, and for a project with its code."""
         lowered, code = taken.lowered, None
         # A format's refusals come before the time on the simulator.
         if self.output_format in _PROJECTS:
@@ -173,23 +170,41 @@ class Request:
             nbg.OneGraph.of(package)
         give_back_memory(lowered.graph)  # The self-test runs the whole model.
         package = with_self_test(replace(package, files={**package.files, **taken.nbgs}), lowered, bool(taken.nbgs))
+        return package, code
+
+    def _project_files(self, shapes: Mapping[str, Written]) -> Iterator[tuple[str, bytes]]:
+        """Each further shape is a project of its own, in a folder inside the first."""
+        imported = shapes[MAIN].planned.imported
+        assert imported.target.chip is not None
+        board_api = self._board_api(imported.target.chip) if self.output_format == "c" else project.TIM_VX
+        name = self.name or default_name(imported.model)
+        for entry, each in shapes.items():
+            assert each.code is not None
+            folder, own_name = ("", name) if entry == MAIN else (f"{entry}/", f"{name}_{entry}")
+            for file, content in project.files_of(each.package, each.code, board_api, own_name).items():
+                yield folder + file, content
+
+    def write(self, shapes: Sequence[Written], to: Destinations) -> Package:
+        """Whatever was asked for. It returns the one package that holds every shape."""
+        package = replace(shapes[0].package, other_shapes=tuple(each.package for each in shapes[1:]))
         if self.output is None:
             return package
         path = Path(self.output)
-        if code:
-            folders.write_folder(path, self._project_files(package, code, lowered.planned.imported), to)
+        if self.output_format in _PROJECTS:
+            folders.write_folder(path, dict(self._project_files(dict(zip(package.entry_points, shapes)))), to)
         elif self.output_format == "tar":
             to.write({path: package.to_bytes()})
+        elif self.output_format == "tflite":
+            _write_tflite(package, path, to)
         else:
             to.write(nbg.files_of(package, path))
         return package
 
-    def write_tflite(self, package: Package, to: Destinations) -> None:
-        """An NBG from an earlier export would give the earlier model's results, so it goes."""
-        assert self.output is not None
-        files = package.files_at(path := Path(self.output))
-        places = (tflite_files.beside(path, member) for member in tflite_files.BESIDE)
-        to.write(files, [place for place in places if place not in files and place.is_file()])
+
+def _write_tflite(package: Package, path: Path, to: Destinations) -> None:
+    """An NBG from an earlier export would give the earlier model's results, so it goes."""
+    files, places = package.files_at(path), (tflite_files.beside(path, member) for member in tflite_files.BESIDE)
+    to.write(files, [place for place in places if place not in files and place.is_file()])
 
 
 def _notes_on_size(taken: Accepted, chip: Chip) -> Iterator[str]:

@@ -134,12 +134,12 @@ class TaskFinder:
         name = self._imported.data.task_name
         if name == "auto" and calibrated_as not in (None, "detect"):  # A head that has masks or key points gives them.
             name = str(calibrated_as)
-        elif name == "auto" and said is not None and not self._source.cut_after:
+        elif name == "auto" and said is not None and not self._source.cuts:
             name = "auto" if said == "detect" else said
         found = self._found(name, detector) if self._photos and name in _DECODED else None
         if found:
             return StoredTask(found[0], self._names(found[1]), found[1])
-        if self._photos and said and stated == "auto" and not (self.doubt or self._source.cut_after):
+        if self._photos and said and stated == "auto" and not (self.doubt or self._source.cuts):
             self.doubt = f"The metadata's task, '{said}', cannot be decoded here, so the package gives only tensors."
         return None
 

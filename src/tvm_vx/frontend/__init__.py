@@ -9,6 +9,7 @@ import numpy as np
 
 from tvm_vx.errors import InputError, UnreadableFileError, VxError, choices_hint
 from tvm_vx.files import PathLike, read_bytes
+from tvm_vx.frontend.cutting import Cuts
 from tvm_vx.frontend.file_sniffing import other_kind_of_file
 from tvm_vx.frontend.model import InputOptions, Model
 from tvm_vx.frontend.pytorch import import_pytorch
@@ -60,19 +61,21 @@ def load(
     freeze: Mapping[str, Any] | None = None,
     state: Mapping[str, str] | None = None,
     model_format: str | None = None,
+    cut_before: Sequence[str] = (),
     cut_after: Sequence[str] = (),
     signature: str | None = None,
     onnx_forms: Mapping[str, str] | None = None,
 ) -> Model:
     """Import a model file or an `ExportedProgram`. `state` maps an output to the input whose next value it is.
 
-    `cut_after` names tensors that become the outputs, in place of the model's own. `signature` picks one of a TFLite
-    file's several. `onnx_forms` comes from a saved plan, and names the nodes that it was made for in another form.
+    `cut_before` and `cut_after` name tensors that become the inputs and the outputs, in place of the model's own.
+    `signature` picks one of a TFLite file's several. `onnx_forms` comes from a saved plan, and names the nodes that it
+    was made for in another form.
     """
-    cut_after = [cut_after] if isinstance(cut_after, str) else list(cut_after)
+    cuts = Cuts(*([each] if isinstance(each, str) else list(each) for each in (cut_before, cut_after)))
     if model_format not in (None, *FORMATS):
         raise InputError(f"--model-format '{model_format}' is unknown. {choices_hint(str(model_format), FORMATS)}")
-    options = InputOptions(input_shapes or {}, freeze or {}, cut_after, signature, onnx_forms or {})
+    options = InputOptions(input_shapes or {}, freeze or {}, cuts, signature, onnx_forms or {})
     is_program = type(path).__name__ == "ExportedProgram"
     try:
         model = import_pytorch(path, options) if is_program else _import(Path(path), model_format, options)
@@ -82,4 +85,4 @@ def load(
         what = "the exported program" if is_program else f"'{path}'"
         raise type(error)(f"Cannot import {what}: {str(error).rstrip('.')}.") from error
     files = [] if is_program else [Path(path), *model.files]
-    return replace(model, cut_after=cut_after, files=files).with_state(state or {})
+    return replace(model, cuts=cuts, files=files).with_state(state or {})

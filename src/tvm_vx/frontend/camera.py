@@ -100,4 +100,4 @@ def with_camera(model: Model, preprocessing: Preprocessing) -> Model:
     ports = (*model.inputs[:at], port, *model.inputs[at + 1 :])
     whole = redirect(Graph(inputs, graph.outputs), {first: x})
     made = Model.of(model.path, model.model_format, whole, ports, model.outputs, model.state, model.frozen)
-    return replace(made, cut_after=model.cut_after)
+    return replace(made, cuts=model.cuts)

@@ -11,7 +11,7 @@ import tvm
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError, choices_hint
 from tvm_vx.formats import Array, Shape
-from tvm_vx.frontend.cutting import cut_flags
+from tvm_vx.frontend.cutting import WHOLE, Cuts, cut_flags
 from tvm_vx.frontend.metadata import Metadata
 from tvm_vx.ir.builders.rounding import tidy_rounding
 from tvm_vx.ir.graph import Graph, Node, Origin
@@ -47,7 +47,7 @@ class Model:
     frozen: Mapping[str, Array] = field(default_factory=dict)
     written: tuple[Any, Graph] | None = field(default=None, repr=False, compare=False)
     """The function that the importer wrote, with its graph, which spares reading it back."""
-    cut_after: Sequence[str] = ()
+    cuts: Cuts = WHOLE
     signature: str | None = None
     files: Sequence[Path] = ()
     """All that it was read from."""
@@ -84,6 +84,11 @@ class Model:
         """For each state input, the position of the output that is its next value."""
         return feeds_of(self.state, self.outputs)
 
+    @property
+    def optional_inputs(self) -> list[str]:
+        """State and noise, which a sample may leave out."""
+        return [*self.state.values(), *(port.name for port in self.inputs if port.noise)]
+
     def with_state(self, state: Mapping[str, str]) -> "Model":
         inputs, outputs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
         pairs = dict(self.state)
@@ -106,7 +111,7 @@ class Model:
 class InputOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     freeze: Mapping[str, Any] = field(default_factory=dict)
-    cut_after: Sequence[str] = ()
+    cuts: Cuts = WHOLE
     signature: str | None = None
     onnx_forms: Mapping[str, str] = field(default_factory=dict)
     """As a plan's `Structure` has them."""

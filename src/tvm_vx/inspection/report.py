@@ -148,9 +148,14 @@ def inspect_package(package: Package, sort: str = "model") -> Report:
         {
             **{key: as_json(getattr(manifest, key)) for key in _COPIED},
             "delegate": manifest.delegate and as_json(replace(manifest.delegate, channel_orders={})),
+            "sound": manifest.sound and as_json(manifest.sound),
             "task": manifest.task and manifest.task.name,
             "inputs": [port.to_json() for port in package.inputs],
             "outputs": [port.to_json() for port in package.outputs],
+            "entry_points": {
+                name: {"inputs": [port.to_json() for port in each.inputs], "estimate": each.manifest.estimate}
+                for name, each in package.entry_points.items()
+            },
             "builds": as_json(manifest.builds),
             "npu_regions": len(manifest.regions),
             "region_runs": sum(entry.runs for entry in manifest.regions),

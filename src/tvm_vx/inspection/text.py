@@ -103,6 +103,13 @@ def print_report(report: Report) -> None:
     for kind in ("inputs", "outputs"):
         for port in report[kind]:
             say(f"  {kind[:-1]:6} {port['name']}: {port['dtype']} {port['shape']}")
+    for name, each in [*report.entry_points.items()][1:]:
+        shapes = ", ".join(f"{port['name']} {port['shape']}" for port in each["inputs"])
+        time = f", an estimated {each['estimate']['latency_ms']['likely']:.3g} ms" if each["estimate"] else ""
+        say(f"  also   {shapes} (--entry-point {name}){time}")
+    if sound := report.sound:
+        step = sound["hop"] * sound["frames"]
+        say(f"  sound  {step} samples a step at {sound['rate']:,} Hz, which last {1000 * step / sound['rate']:.3g} ms")
     print()
     console.print(_table(report, console.width))
     print()

@@ -6,21 +6,23 @@ import gzip
 import hashlib
 import io
 import json
+import lzma
 import re
 import tarfile
 import zlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from tvm_vx import limits
 from tvm_vx.destinations import Destinations
-from tvm_vx.errors import InputError, first_line
+from tvm_vx.errors import InputError, choices_hint, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.formats import Array
 from tvm_vx.package import tflite_files
-from tvm_vx.package.manifest import FORMAT_VERSION, Manifest
+from tvm_vx.package.manifest import FORMAT_VERSION, MAIN, Manifest
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.package.typed_json import as_json, from_json
@@ -32,7 +34,7 @@ PLAN_FILE = "quantization.toml"
 TWIN_GRAPH = "cpu/twin.json.gz"
 RANGE_GRAPH = "cpu/ranges.json.gz"
 _CHECKSUMS = "checksums.json"
-_LARGEST_PLAIN_BYTES = 4 << 20
+_LARGEST_PLAIN_BYTES, _SEARCH_DEPTH = 4 << 20, 16
 _MEMBER_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
 
 
@@ -69,10 +71,21 @@ def _members(content: bytes) -> dict[str, bytes]:
 class Package:
     manifest: Manifest
     files: Mapping[str, bytes]
+    other_shapes: Sequence[Package] = ()
+    """The same model for further input shapes."""
+
+    @property
+    def entry_points(self) -> dict[str, Package]:
+        """A package for each shape alone."""
+        others = {f"shape{number}": each for number, each in enumerate(self.other_shapes, 2)}
+        return {MAIN: replace(self, other_shapes=()) if others else self, **others}
 
     def at(self, entry_point: str | None) -> Package:
-        """The same package, called through this entry point."""
-        return self if entry_point is None else replace(self, manifest=self.manifest.at(entry_point))
+        """Only this entry point, or with None all of them."""
+        known = self.entry_points
+        if entry_point not in (None, *known):
+            raise InputError(f"The package has no entry point '{entry_point}'. {choices_hint(str(entry_point), known)}")
+        return self if entry_point is None else known[entry_point]
 
     @property
     def all_inputs(self) -> list[Port]:
@@ -107,6 +120,11 @@ class Package:
         return self.manifest.preprocessing or Preprocessing.of(free)
 
     @property
+    def optional_inputs(self) -> list[str]:
+        """State and noise, which a sample may leave out."""
+        return [*self.manifest.state.values(), *(port.name for port in self.all_inputs if port.noise)]
+
+    @property
     def takes_pictures(self) -> bool:
         return bool(self.manifest.preprocessing or self.manifest.task)
 
@@ -132,14 +150,26 @@ class Package:
     def to_bytes(self) -> bytes:
         if self.manifest.delegate:
             return self.files[tflite_files.MODEL]
-        manifest = as_json(replace(self.manifest, format_version=FORMAT_VERSION))
-        files = {MANIFEST: json.dumps(manifest, indent=1).encode(), **self.files}
-        stream = io.BytesIO()
+        files, stream = dict[str, bytes](), io.BytesIO()
+        for entry, each in self.entry_points.items():
+            manifest = json.dumps(as_json(replace(each.manifest, format_version=FORMAT_VERSION)), indent=1).encode()
+            folder = "" if entry == MAIN else f"{entry}/"
+            files |= {folder + name: content for name, content in {MANIFEST: manifest, **each.files}.items()}
         with tarfile.open(fileobj=stream, mode="w") as archive:
             for name, content in {**files, _CHECKSUMS: json.dumps(_checksums(files), indent=1).encode()}.items():
                 member = tarfile.TarInfo(name)
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
+        if self.other_shapes:
+            # Its window reaches back over one whole shape, so the weights of the next are references to those.
+            window = max(sum(map(len, each.files.values())) for each in self.entry_points.values()) * 3 // 2
+            settings = {
+                "id": lzma.FILTER_LZMA2,
+                "preset": 1,
+                "depth": _SEARCH_DEPTH,
+                "dict_size": min(window + 4096, 3 << 29),
+            }
+            return lzma.compress(stream.getbuffer(), filters=[settings])
         is_worth_it = self.manifest.calibration and stream.tell() > _LARGEST_PLAIN_BYTES
         return gzip.compress(stream.getbuffer(), 6, mtime=0) if is_worth_it else stream.getvalue()
 
@@ -167,18 +197,25 @@ class Package:
         files = _members(content)
         if MANIFEST not in files:
             raise InputError(f"it has no {MANIFEST}, so it is not a tvm-vx package")
-        _check_version(manifest := json.loads(files[MANIFEST]))
+        _check_version(json.loads(files[MANIFEST]))
         recorded = json.loads(files.pop(_CHECKSUMS, b"{}"))
         found = _checksums(files)
         if damaged := sorted(name for name in {*recorded, *found} if recorded.get(name) != found.get(name)):
             raise InputError(f"it is damaged: '{damaged[0]}' is missing or does not match its checksum")
-        del files[MANIFEST]
-        package = Package(from_json(Manifest, upgraded(manifest)), files)
-        for entry in package.manifest.entry_points.values():
-            outputs, inputs = ({port.name for port in ports} for ports in (entry.outputs, entry.inputs))
-            if not (outputs.issuperset(entry.state) and inputs.issuperset(entry.state.values())):
-                raise InputError("it is damaged: its state names an input or output that it lacks")
-        return package
+        shapes = defaultdict[int, dict[str, bytes]](dict)
+        for name, member in files.items():
+            further = re.fullmatch(r"shape(\d{1,4})/(.+)", name)
+            shapes[int(further[1]) if further else 1][further[2] if further else name] = member
+        first, *others = (Package._of_one_shape(shapes[number]) for number in sorted(shapes))
+        return replace(first, other_shapes=tuple(others))
+
+    @staticmethod
+    def _of_one_shape(files: dict[str, bytes]) -> Package:
+        manifest: Manifest = from_json(Manifest, upgraded(json.loads(files.pop(MANIFEST))))
+        outputs, inputs = ({port.name for port in ports} for ports in (manifest.outputs, manifest.inputs))
+        if not (outputs.issuperset(manifest.state) and inputs.issuperset(manifest.state.values())):
+            raise InputError("it is damaged: its state names an input or output that it lacks")
+        return Package(manifest, files)
 
     @staticmethod
     def open(source: PathLike | Package) -> Package:
@@ -205,6 +242,7 @@ class Package:
             RecursionError,
             TypeError,
             ValueError,
+            lzma.LZMAError,
             zlib.error,
         ) as error:
             cause = f"it is damaged, or is not a package ({first_line(error)})"

@@ -1,16 +1,16 @@
 """What a package says of itself. The fields are the keys of `manifest.json`, which users' scripts may read."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Optional, TypedDict
 
 import numpy as np
 
-from tvm_vx.errors import InputError, choices_hint
 from tvm_vx.formats import Array, Format
 from tvm_vx.package.decoders.task import StoredTask
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.package.program import Program
+from tvm_vx.package.sound import Sound
 from tvm_vx.package.state import feeds_of
 
 FORMAT_VERSION = 5
@@ -67,6 +67,16 @@ class Region:
     memory: int
     inputs: list[RegionTensor]
     outputs: list[RegionTensor]
+
+
+@dataclass(frozen=True)
+class KeptState:
+    """State that one call of one region alone reads and makes, so that it can stay in two of that graph's buffers."""
+
+    output: int
+    region: str
+    input_slot: int
+    output_slot: int
 
 
 @dataclass(frozen=True)
@@ -140,18 +150,6 @@ class Delegation:
 
 
 @dataclass(frozen=True)
-class EntryPoint:
-    """One way to call a package. All share its regions, its CPU code and its weights."""
-
-    inputs: list[Port]
-    outputs: list[Port]
-    """Both include the state that the model keeps inside itself."""
-    state: dict[str, str]
-    """For each output that is an input's next value, that input's name."""
-    program: Program
-
-
-@dataclass(frozen=True)
 class Manifest:
     format_version: int
     producer: str
@@ -162,18 +160,17 @@ class Manifest:
     outputs: list[Port]
     state: dict[str, str]
     program: Program
-    """These four are the entry point that is used unless another is named."""
     regions: list[Region]
     nbgs_suit_a_board: bool
     simulates_its_nbgs: bool
-    entry_point: str = MAIN
-    other_entry_points: dict[str, EntryPoint] = field(default_factory=dict)
+    kept_state: list[KeptState] = field(default_factory=list)
     called_back: tuple[str, ...] = ()
     """The regions that the CPU code calls by itself, and not the program."""
     builds: list[Build] = field(default_factory=list)
     options: CompileOptions = field(default_factory=CompileOptions)
     frozen: dict[str, FrozenInput] = field(default_factory=dict)
     signature: Optional[str] = None
+    cut_before: tuple[str, ...] = ()
     cut_after: tuple[str, ...] = ()
     choices: list[tuple[str, ...]] = field(default_factory=list)
     """What is decided, for which layers, and the option that was taken."""
@@ -185,7 +182,8 @@ class Manifest:
     """Infinity is text."""
     preprocessing: Optional[Preprocessing] = None
     task: Optional[StoredTask] = None
-    """These two are the host's steps before the program and after it."""
+    sound: Optional[Sound] = None
+    """These three are the host's steps before the program and after it."""
     notes: list[str] = field(default_factory=list)
     estimate: Optional[StoredEstimate] = None
     delegate: Optional[Delegation] = None
@@ -204,16 +202,3 @@ class Manifest:
         """The simulator id, for a caller that knows there is an NPU."""
         assert self.simulator_id is not None
         return self.simulator_id
-
-    @property
-    def entry_points(self) -> dict[str, EntryPoint]:
-        usual = EntryPoint(self.inputs, self.outputs, self.state, self.program)
-        return {self.entry_point: usual, **self.other_entry_points}
-
-    def at(self, entry_point: str) -> "Manifest":
-        """The same package, with this entry point as the usual one."""
-        others = self.entry_points
-        if entry_point not in others:
-            raise InputError(f"The package has no entry point '{entry_point}'. {choices_hint(entry_point, others)}")
-        chosen = others.pop(entry_point)
-        return replace(self, **vars(chosen), entry_point=entry_point, other_entry_points=others)

@@ -33,6 +33,8 @@ class Port:
     """For an output whose length depends on the data: the axis, and the internal output that has the true length."""
     alias: str | None = None
     """Its name in a TFLite file's signature, which is accepted in place of its own."""
+    noise: tuple[str, float, float] | None = None
+    """For a random operator's result: "normal" or "uniform", and the offset and the gain of such standard noise."""
 
     @property
     def stored_dtype(self) -> str:
@@ -101,6 +103,7 @@ class Port:
             "internal": self.internal,
             "initial": list(self.initial),
             "alias": self.alias,
+            "noise": self.noise and list(self.noise),
             "length": self.length and {"axis": self.length[0], "output": self.length[1]},
         }
         return entry | {key: value for key, value in optional.items() if value}
@@ -114,4 +117,5 @@ class Port:
         dtype = np.dtype(entry["dtype"]).name
         length = (int(entry["length"]["axis"]), str(entry["length"]["output"])) if "length" in entry else None
         internal, alias = bool(entry.get("internal")), str(entry["alias"]) if "alias" in entry else None
-        return Port(str(entry["name"]), shape, dtype, model, stored, internal, initial, length, alias)
+        noise = (str(kind[0]), float(kind[1]), float(kind[2])) if (kind := entry.get("noise")) else None
+        return Port(str(entry["name"]), shape, dtype, model, stored, internal, initial, length, alias, noise)

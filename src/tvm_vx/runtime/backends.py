@@ -11,6 +11,7 @@ from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package.archive import TWIN_GRAPH, Package
+from tvm_vx.package.manifest import MAIN
 from tvm_vx.package.program import Program
 from tvm_vx.runtime import tflite_backends, twin_cache
 from tvm_vx.runtime.cpu_code import CpuCode, build_for_this_machine
@@ -50,12 +51,13 @@ def _twin(package: Package, threads: int | None) -> HostProgram:
         files, folder = twin_cache.with_twin(files), twin_cache.FOLDER
     else:
         folder = f"{build_for_this_machine(builds).folder}/twin"
-    program = Program.of_one_function(manifest.entry_point, len(manifest.inputs), len(manifest.outputs))
+    program = Program.of_one_function(MAIN, len(manifest.inputs), len(manifest.outputs))
     return HostProgram(program, functions=CpuCode.stored(files, folder, threads))
 
 
 def _on_the_npu(package: Package, regions: Regions, threads: int | None) -> HostProgram:
     manifest = package.manifest
+    regions.keep_state()
     if not manifest.program.functions:
         return HostProgram(manifest.program, regions)
     folder = f"{build_for_this_machine(manifest.builds).folder}/host"

@@ -24,7 +24,7 @@ KEY = "self_test"
 """Of the description that goes with an NBG."""
 _KEPT = (
     *("format_version", "producer", "model", "target", "simulator_id", "inputs", "outputs", "state", "regions"),
-    *("program", "estimate", "nbgs_suit_a_board", "simulates_its_nbgs", "entry_point"),
+    *("program", "estimate", "nbgs_suit_a_board", "simulates_its_nbgs"),
 )
 _SIMULATORS = "simulator_nbg_sha256"
 

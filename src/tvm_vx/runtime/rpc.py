@@ -94,7 +94,7 @@ def serve() -> Callable[[bytes], bytes]:
             reply: dict[str, Any] = {"seconds": time.perf_counter() - started, "device": opened[2]}
         except VxError as error:
             reply, results = {"error": str(error), "exit_code": error.exit_code}, []
-        return child.pack([json.dumps(reply).encode(), *(array.tobytes() for array in results)])
+        return child.pack([json.dumps(reply).encode(), *(np.asarray(array).tobytes() for array in results)])
 
     return handle
 

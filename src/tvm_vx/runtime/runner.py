@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from importlib.util import find_spec
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +15,23 @@ from tvm_vx.errors import AccuracyError, InputError, choices_hint
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package import input_limits
-from tvm_vx.package.archive import RANGE_GRAPH, Package
+from tvm_vx.package.archive import Package
 from tvm_vx.package.cameras import Frame
 from tvm_vx.package.decoders.results import MIN_SCORE, Object, Thresholds
+from tvm_vx.package.manifest import MAIN
+from tvm_vx.package.noise import Noise
 from tvm_vx.package.ports import Port
-from tvm_vx.package.state import State
-from tvm_vx.runtime import rpc
+from tvm_vx.package.sound import Analysis, Synthesis
+from tvm_vx.runtime import rpc, shapes
 from tvm_vx.runtime.backends import DEVICES, Backend, open_backend
 from tvm_vx.runtime.driver.regions import Regions
+from tvm_vx.runtime.entry import Entry
 from tvm_vx.runtime.finding import objects_at, task_of
 from tvm_vx.runtime.inputs.frames import Frames, Layout
 from tvm_vx.runtime.inputs.photos import Photos, files_in, fitted, photo_paths, picture_of
 from tvm_vx.runtime.inputs.samples import UNNAMED, Batch, Sample, batch_of
+from tvm_vx.runtime.inputs.sounds import Sounds, sound_paths
+from tvm_vx.runtime.waveforms import FRAMES
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -42,7 +44,8 @@ class Runner:
 
     A state input that is left out of a call takes the value that the last call gave it, starting from zero.
     Calls from several threads take turns. A result that is known to be wrong raises `AccuracyError`, unless
-    `checks` is off. `entry_point` names another way to call the package than its usual one.
+    `checks` is off. A package of several shapes takes each, unless `entry_point` names one. `seed` is for the noise
+    of a model's random operators.
     """
 
     def __init__(
@@ -57,41 +60,44 @@ class Runner:
         force: bool = False,
         checks: bool = True,
         entry_point: str | None = None,
+        seed: int = 0,
     ) -> None:
         if device not in DEVICES:
             raise InputError(f"--device '{device}' is unknown. {choices_hint(device, DEVICES)}")
         Destinations([package], force).claim(driver_log)
-        self.package, self.checks = Package.open(package).at(entry_point), checks
+        self._packages, self.checks = Package.open(package).at(entry_point).entry_points, checks
         self._lock, self._process = threading.RLock(), os.getpid()
-        self._survives_a_fork = device == "cpu" and rpc_tracker is None
-        self._inputs, self._outputs = self.package.all_inputs, self.package.all_outputs
-        state, feeds = self.package.manifest.state, self.package.manifest.feeds
-        carried = [port for port in self._inputs if port.name in feeds]
-        self._feeds = [(feeds[port.name], self._outputs[feeds[port.name]], port) for port in carried]
-        # It stays in the compiled code's formats.
-        self._state = State({port.name: port.to_stored(port.start()) for port in carried}, feeds)
-        self._visible = [(at, port) for at, port in enumerate(self._outputs) if not port.internal]
-        names = [port.name for port in self._outputs]
-        self._lengths = [
-            (port.name, port.length[0], names.index(port.length[1])) for port in self._outputs if port.length
-        ]
+        self._tracker = rpc.tracker_of(rpc_tracker, rpc_key)
+        if self._tracker and driver_log is not None:
+            raise InputError("--driver-log does not work over RPC. Run vxc on the board itself.")
+        self._settings, self._seed = (device, threads, driver_log), seed
+        self._set_once: Sample = {}
+        self._stream: tuple[Analysis, Synthesis] | None = None
+        self._entries: dict[str, Entry] = {}
+        self._use(MAIN)
+        self._noise = Noise(seed)
+
+    def _use(self, name: str) -> None:
+        self.package: Package = self._packages[name]
+        """In the shape that was last used."""
+        if name not in self._entries:
+            device, threads, _ = self._settings
+            remote = self._tracker and rpc.RemoteBackend(self._tracker, self.package, device, threads)
+            self._entries[name] = Entry(self.package, remote or self._local_backend(*self._settings), device)
+        if len(self._entries) > 1 and self._entries[name] is not self._entry:
+            self._entries[name].take_state(self._entry)
+        self._entry: Entry = self._entries[name]
         self._exact = {port.name: (port.shape, np.dtype(port.dtype)) for port in self.package.inputs}
-        self._needed = self._exact.keys() - set(state.values())
-        photos = self.package.manifest.preprocessing
-        self._fits_frames = bool(photos and photos.is_fitted_by_the_host)
-        self._checks_saturation = device != "npu" and RANGE_GRAPH in self.package.files and bool(find_spec("tvm"))
-        self._saturation: Any = None
-        self.seconds = 0.0
-        """What the latest sample took, where it ran. On the simulator this says nothing about a real NPU."""
-        self.results: list[Array] = []
-        """The latest sample's outputs, internal ones too, as the compiled code gave them."""
-        self._backend: Backend
-        if tracker := rpc.tracker_of(rpc_tracker, rpc_key):
-            if driver_log is not None:
-                raise InputError("--driver-log does not work over RPC. Run vxc on the board itself.")
-            self._backend = rpc.RemoteBackend(tracker, self.package, device, threads)
-        else:
-            self._backend = self._local_backend(device, threads, driver_log)
+
+    def choose_shape(self, inputs: Any) -> None:
+        """In a package of several shapes, turns to the one that suits these inputs. `run` and `find` do so too."""
+        if len(self._packages) == 1 or inputs is None or isinstance(inputs, Batch) or sound_paths(inputs):
+            return
+        with self._turn():
+            if paths := photo_paths(inputs, *self._model):
+                self._use(shapes.for_pictures(self._packages, [picture_of(path).size for path in paths]))
+            else:
+                self._use(shapes.for_arrays(self._packages, inputs, [*self._set_once]))
 
     def _local_backend(self, device: str, threads: int | None, driver_log: PathLike | None) -> Backend:
         return open_backend(self.package, device, threads, driver_log)
@@ -99,7 +105,17 @@ class Runner:
     @property
     def regions(self) -> Regions | None:
         """None where no driver is in use on this machine."""
-        return getattr(self._backend, "regions", None)
+        return getattr(self._entry.backend, "regions", None)
+
+    @property
+    def seconds(self) -> float:
+        """What the latest sample took, where it ran. On the simulator this says nothing about a real NPU."""
+        return getattr(self._entry.backend, "seconds", None) or self._entry.seconds
+
+    @property
+    def results(self) -> list[Array]:
+        """The latest sample's outputs, internal ones too, as the compiled code gave them."""
+        return self._entry.results
 
     def __enter__(self) -> Runner:
         return self
@@ -110,7 +126,7 @@ class Runner:
     def _turn(self) -> Any:
         """The lock that each call holds."""
         if os.getpid() != self._process:
-            if not self._survives_a_fork:
+            if self._settings[0] != "cpu" or self._tracker:
                 raise InputError(
                     "This Runner was opened before a fork, and its driver is the parent's. Open a new one."
                 )
@@ -120,24 +136,31 @@ class Runner:
     def close(self) -> None:
         if os.getpid() == self._process:
             with self._lock:
-                self._backend.close()
+                for each in self._entries.values():
+                    each.backend.close()
 
     def reset(self) -> None:
         """Return all state to its first value."""
         with self._turn():
-            self._state.reset()
-            if self._saturation:
-                self._saturation.reset()
+            self._stream = None
+            for each in self._entries.values():
+                each.reset()
 
     @property
     def _model(self) -> tuple[Any, list[str], list[str]]:
         """What a `Batch` takes after its data."""
-        manifest = self.package.manifest
-        return self.package.inputs, list(manifest.state.values()), list(manifest.frozen)
+        return self.package.inputs, [*self.package.optional_inputs, *self._set_once], [*self.package.manifest.frozen]
+
+    @property
+    def _needed(self) -> Set[str]:
+        return self._exact.keys() - {*self.package.optional_inputs, *self._set_once}
 
     def batch(self, inputs: Any) -> Batch:
         if isinstance(inputs, Batch):
             return inputs
+        self.choose_shape(inputs)
+        if sounds := Sounds.of(inputs, self.package.manifest.sound, *self._model[:2]):
+            return sounds
         photos = self.photos(inputs)
         return batch_of(inputs, *self._model) if photos is None else photos
 
@@ -172,41 +195,48 @@ class Runner:
         made = {port.name: fill(port) for port in self.package.inputs if port.name in self._needed}
         return dict(given) if given and UNNAMED in given else made | dict(given or {})
 
-    def _complaint(self, sample: Sample) -> str | None:
-        if self._checks_saturation and self._saturation is None:
-            # By name, because it needs the compiler's kernels, and a board has neither those nor a twin.
-            module = importlib.import_module("tvm_vx.quantization.evaluation.saturation")
-            self._saturation = module.SaturationCheck(self.package)
-        of_inputs = input_limits.complaint(sample, self.package.input_limits)
-        is_followed = self._saturation and not input_limits.with_nan(sample, self.package.input_limits)
-        of_layers = self._saturation.complaint(sample) if is_followed else None
-        return of_inputs or of_layers
+    def set(self, inputs: Mapping[str, Any]) -> None:
+        """Converts inputs once, and leaves them in the NPU's memory. Calls may omit them, until one gives them."""
+        known = [
+            port for each in self._packages.values() for port in each.inputs if port.name not in each.manifest.feeds
+        ]
+        given = next(iter(batch := Batch(inputs, known[::-1], [port.name for port in known])))
+        if batch.count > 1:
+            raise InputError(f"An input that is set once has one value, and these are {batch.count} samples. Give one.")
+        if self.checks and (complaint := input_limits.complaint(given, self.package.input_limits)):
+            raise AccuracyError(complaint)
+        with self._turn():
+            self._set_once = self._set_once | {name: array.copy() for name, array in given.items()}
+
+    def _run(self, sample: Sample) -> None:
+        entry, state, package = self._entry, self._entry.state, self.package
+        if not self._set_once.keys().isdisjoint(sample):
+            self._set_once = {name: array for name, array in self._set_once.items() if name not in sample}
+        drawn = self._noise.draw(port for port in package.inputs if port.name not in {*sample, *self._set_once})
+        photos = package.manifest.preprocessing
+        sample = drawn | (package.fitted(sample) if photos and photos.is_fitted_by_the_host else sample)
+        entry.run(sample, self._set_once)
+        if self.checks and (complaint := entry.complaint(sample, self._set_once)):
+            if input_limits.with_nan(sample, package.input_limits):
+                entry.state = state  # It would spoil every later result.
+            raise AccuracyError(complaint, entry.outputs())
 
     def step(self, sample: Sample) -> Sample:
         """Run one sample whose arrays have exactly the inputs' shapes and dtypes."""
         with self._turn():
-            state = self._state.values
-            sample = self.package.fitted(sample) if self._fits_frames else sample
-            outputs = self._computed(sample)
-            if self.checks and (complaint := self._complaint(sample)):
-                if input_limits.with_nan(sample, self.package.input_limits):
-                    self._state.values = state  # It would spoil every later result.
-                raise AccuracyError(complaint, outputs)
-            return outputs
+            self._run(sample)
+            return self._entry.outputs()
 
-    def _computed(self, sample: Sample) -> Sample:
-        started, state = time.perf_counter(), self._state.values
-        stored = [
-            port.to_stored(sample[port.name]) if port.name in sample else state[port.name] for port in self._inputs
-        ]
-        self.results = results = self._backend.run(stored)
-        if self._feeds:
-            self._state.advance({at: given.carried_from(made, results[at]) for at, made, given in self._feeds})
-        outputs = {port.name: port.from_stored(results[at]) for at, port in self._visible}
-        for name, axis, at in self._lengths:
-            outputs[name] = outputs[name].take(range(int(results[at].item())), axis)
-        self.seconds = getattr(self._backend, "seconds", None) or time.perf_counter() - started
-        return outputs
+    def next_token(self, inputs: Mapping[str, Any]) -> int:
+        """Runs one sample, and gives the best position in the last row of the first output. No output is converted."""
+        with self._turn():
+            self._run(dict(inputs) if self._is_exact(inputs) else self._one(inputs))
+            return int(np.atleast_1d(logits := self.results[0]).reshape(-1, logits.shape[-1])[-1].argmax())
+
+    def _one(self, inputs: Mapping[str, Any]) -> Sample:
+        if (batch := self.batch(inputs)).count > 1:
+            raise InputError(f"next_token takes one sample, and these are {batch.count}. Give them one by one.")
+        return next(iter(batch))
 
     def _is_exact(self, inputs: Any) -> bool:
         if not isinstance(inputs, dict) or not self._needed <= inputs.keys():
@@ -245,37 +275,83 @@ class Runner:
         in the whole picture's pixels all the same.
         """
         task_of(self.package, "find")
-        photos, wanted = self.package.preprocessing, Thresholds(min_score, max_overlap)
+        picture, wanted = picture_of(picture), Thresholds(min_score, max_overlap)
+        with self._turn():
+            size = (
+                (region[2] - region[0], region[3] - region[1])
+                if region is not None and len(region) == 4
+                else picture.size
+            )
+            self._use(
+                shapes.for_pictures(self._packages, [size]) if len(self._packages) > 1 and min(size) > 0 else MAIN
+            )
+            return self._found(picture, wanted, region)
+
+    def _found(self, picture: Frame | Image, wanted: Thresholds, region: Sequence[float] | None) -> list[Object]:
+        photos = self.package.preprocessing
         if others := sorted(self._needed - {photos.port.name}):
             raise InputError(
                 f"find gives the model only a picture, and it also takes '{others[0]}'. Use --freeze or --state."
             )
-        image, placed = fitted(picture_of(picture), photos, region)
-        with self._turn():
-            return objects_at(
-                self.package, self.step({photos.port.name: image}), photos.in_model_pixels(placed), wanted
+        image, placed = fitted(picture, photos, region)
+        return objects_at(self.package, self.step({photos.port.name: image}), photos.in_model_pixels(placed), wanted)
+
+    def process(self, samples: Array) -> Sample:
+        """One step of a stream of sound, which is `manifest.sound.step` samples from -1 to 1 at the model's rate.
+
+        If the model gives sound, its output has as many samples, which are `manifest.sound.delay` late. A model that
+        follows another takes that one's "frames" instead.
+        """
+        if (sound := self.package.manifest.sound) is None or sound.input is None:
+            raise InputError("This package takes no sound. Compile it with --sample-rate, and perhaps --stft.")
+        samples = np.asarray(samples)
+        are_frames = samples.shape == (sound.frames, sound.size)
+        if not (are_frames or samples.size == sound.step) or samples.dtype.kind != "f":
+            raise InputError(
+                f"A step is {sound.step} real samples, and not {samples.size} of {samples.dtype}. Divide 16-bit "
+                "integers by 32768."
             )
+        if not np.isfinite(samples).all():
+            raise InputError("The samples hold NaN or infinity. Clean the data.")
+        with self._turn():
+            analysis, synthesis = self._stream = self._stream or (Analysis(sound), Synthesis(sound))
+            frames = samples if are_frames else analysis.frames_of(samples.ravel())
+            outputs = self.run({sound.input.port.name: analysis.of(frames)})
+            if sound.output is None:
+                return outputs
+            made = synthesis.of(outputs, analysis.spectra)
+            return {FRAMES: synthesis.frames.astype(np.float32), **outputs, sound.output.port.name: made}
 
     def each(self, batch: Batch, reset_state: bool = False) -> Iterator[Sample]:
         """The outputs of every sample. If any is wrong, `AccuracyError` follows the last."""
         first, wrong = "", 0
+        shared = {name: x for name, x in batch.shared.items() if name not in self.package.manifest.feeds}
         for at, sample in enumerate(batch):
-            if reset_state:
+            if reset_state or at in batch.stream_starts:
                 self.reset()
             try:
-                yield self.step(sample)
+                yield self._step_beside(sample, shared if at else {})
             except AccuracyError as error:
                 first, wrong = first or f"{batch.name_of(at)}: {error}", wrong + 1
                 yield error.outputs
         if wrong:
             raise AccuracyError(first + f" {wrong} of the {batch.count} samples are wrong." * (batch.count > 1))
 
+    def _step_beside(self, sample: Sample, shared: Sample) -> Sample:
+        """What all samples share counts as set once, and the first has checked it."""
+        with self._turn():
+            own, self._set_once = self._set_once, self._set_once | shared
+            try:
+                return self.step({name: array for name, array in sample.items() if name not in shared})
+            finally:
+                self._set_once = own if shared else self._set_once
+
     def _stacked(self, batch: Batch, reset_state: bool) -> Sample:
         stacks = {
             port.name: np.empty(batch.count, object)
             if port.length
             else np.empty((batch.count, *port.shape), port.dtype)
-            for _, port in self._visible
+            for port in self.package.outputs
         }
         try:
             for at, outputs in enumerate(self.each(batch, reset_state)):

@@ -58,7 +58,7 @@ def sample_of(package: Package, patterns: Mapping[str, Any]) -> dict[str, Array]
 def observed(runner: Runner, check: Mapping[str, Any]) -> Array:
     """The values of the latest run that a check looks at. Those of a region are codes."""
     if "region" not in check:
-        values = runner.package.all_outputs[check["output"]].from_stored(runner.results[check["output"]])
+        values = runner.package.all_outputs[check["output"]].from_stored(np.asarray(runner.results[check["output"]]))
     else:
         assert runner.regions
         values = runner.regions.latest[check["region"]][check["output"]]
@@ -150,7 +150,11 @@ def selftest(package: PathLike | Package, *, device: str | None = None) -> SelfT
     try:
         if device in ("sim", "npu") and opened.target != "llvm":
             _describe_driver(opened, device, test.lines)
-        _run(opened, record, device, test)
+        for each in reversed(opened.entry_points.values()):  # The times are then the first's.
+            test.times_ms.clear()
+            _run(each, stored_test(each) if opened.other_shapes else record, device, test)
+            if not test.passed:
+                break
     except SdkError as error:
         test.error, test.lines["result"] = error, f"FAIL: {error}"
     test.lines["estimate"] = estimate_line(opened)

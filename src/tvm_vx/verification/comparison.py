@@ -22,7 +22,9 @@ from tvm_vx.progress import progress
 from tvm_vx.runtime.finding import objects_at, placement_of
 from tvm_vx.runtime.inputs.photos import Photos
 from tvm_vx.runtime.inputs.samples import Batch, Sample
+from tvm_vx.runtime.inputs.sounds import Sounds
 from tvm_vx.runtime.runner import Runner
+from tvm_vx.runtime.waveforms import Waveforms
 from tvm_vx.tasks import best_class
 from tvm_vx.tasks.detect.heads import check_kind
 from tvm_vx.tasks.recognition import OF_OBJECTS
@@ -35,6 +37,7 @@ from tvm_vx.verification.measure.levels import Levels
 from tvm_vx.verification.outputs import OutputComparison, SampleResults
 from tvm_vx.verification.rebuilt import Rebuilt
 from tvm_vx.verification.result import LayerCheck, Verification
+from tvm_vx.verification.sound import Clip, SoundComparison
 from tvm_vx.verification.sources.source import Source
 from tvm_vx.verification.text import summary
 from tvm_vx.verification.verdict import ABOUT_AS_CLOSE_DB, verdict_on
@@ -63,12 +66,14 @@ class Settings:
     task: str = "auto"
     leeway_db: float = ABOUT_AS_CLOSE_DB
     """How much farther from a quantized source a result may be than that source's own kernel sets are."""
+    layer_leniency: float = 1.0
+    """The share of the usual error that each layer of a TFLite file may have."""
 
 
 def _bands(source: Source) -> list[int]:
     if isinstance(source.batch, Photos):
         return [0] * source.batch.count
-    levels = Levels(source.package.inputs, list(source.package.manifest.state.values()))
+    levels = Levels(source.package.inputs, source.package.optional_inputs)
     for sample in source.batch:
         levels.add(sample)
     return levels.bands()
@@ -81,7 +86,7 @@ def _in_runs(
     batch, rankings = source.batch, source.rankings(rebuilt)
 
     def results_of(at: int, sample: Sample, band: int) -> SampleResults:
-        if source.reset_state:
+        if source.starts_afresh(at):
             runner.reset()
         expected, *of_kernel_sets = map(next, sides)
         ours = list(runner.step(sample).values())
@@ -89,7 +94,9 @@ def _in_runs(
 
     values = sum(math.prod(port.shape) for port in (*source.package.inputs, *source.package.outputs))
     at_once = max(_VALUES_AT_ONCE // max(values, 1), _LEAST_SAMPLES_AT_ONCE)
-    results = map(results_of, itertools.count(), progress(batch, f"Running on {device}", batch.count), _bands(source))
+    results = map(
+        results_of, itertools.count(), progress(source.samples(), f"Running on {device}", batch.count), _bands(source)
+    )
     for run in np.array_split(np.arange(batch.count), max(batch.count // at_once, 1)):
         yield list(itertools.islice(results, len(run)))
     next(results, None)  # Ends the progress bar.
@@ -139,11 +146,11 @@ def _gallery(package: Package, batch: Batch, settings: Settings, destinations: D
     return Gallery(batch, package, settings.draw, destinations)
 
 
-def _layer_check(source: Source, rebuilt: Rebuilt, device: str) -> LayerCheck:
-    samples = rebuilt.complete_samples(source.batch, _SAMPLES_TRACED)
+def _layer_check(source: Source, rebuilt: Rebuilt, settings: Settings) -> LayerCheck:
+    samples = rebuilt.complete_samples(source.samples(), _SAMPLES_TRACED)
     if source.package.manifest.delegate:
-        return check_file(source.package, rebuilt, source.runtime(traced=True), samples)
-    return check_layers(source.package, rebuilt, source.runtime(traced=True), samples, device)
+        return check_file(source.package, rebuilt, source.runtime(traced=True), samples, settings.layer_leniency)
+    return check_layers(source.package, rebuilt, source.runtime(traced=True), samples, settings.device)
 
 
 def _add_classes(result: Verification, compared: OutputComparison, labels: Array | None) -> None:
@@ -154,6 +161,7 @@ def _add_classes(result: Verification, compared: OutputComparison, labels: Array
         ]
     # Scores that are each a yes or a no, such as a mask's, have no best class unless labels say so.
     is_ranked = labels is not None or all(part.name != OverHalf.name for part in result.outputs[0].parts)
+    is_ranked &= labels is not None or not compared.starts_with_a_signal
     result.agreement = (
         compared.classes.agreement if is_ranked and result.task_name in ("values", *best_class.NAMES) else None
     )
@@ -167,15 +175,15 @@ def _add_labelled(labels: Labels, source: Source, results: list[SampleResults]) 
         labels.add(each.number, (across.picture, down.picture), sides)
 
 
-def _add_layers(result: Verification, rebuilt: Rebuilt, batch: Batch) -> None:
-    samples, planned = rebuilt.complete_samples(batch, _SAMPLES_PER_LAYER), rebuilt.planned
+def _add_layers(result: Verification, rebuilt: Rebuilt, source: Source) -> None:
+    samples, planned = rebuilt.complete_samples(source.samples(), _SAMPLES_PER_LAYER), rebuilt.planned
     result.layers = layer_errors(planned.graph, planned.plan, rebuilt.imported.fallback_precision, samples)
     result.first_departure = rebuilt.first_mismatch(samples[-1]) if result.device == "sim" else None
 
 
-def _page(name: str, result: Verification, gallery: "Gallery | None") -> bytes:
+def _page(name: str, result: Verification, gallery: "Gallery | None", clips: list[Clip]) -> bytes:
     template, pictures = Path(__file__).with_name("page.html.j2"), gallery.worst if gallery else []
-    return render_page(template, name=name, result=result, lines=summary(result), pictures=pictures)
+    return render_page(template, name=name, result=result, lines=summary(result), pictures=pictures, clips=clips)
 
 
 @np.errstate(all="ignore")
@@ -183,6 +191,8 @@ def compare(
     model: PathLike | Model, runner: Runner, batch: Batch, settings: Settings, destinations: Destinations
 ) -> Verification:
     package = runner.package
+    if isinstance(batch, Sounds) and settings.labels is None:
+        batch = batch.at_two_levels()
     labels = None if settings.labels is None else read_labels(settings.labels, package, batch)
     if settings.per_layer and package.manifest.delegate:
         raise InputError("--per-layer needs a package, and this is a TFLite file. Compile without --output-format.")
@@ -203,25 +213,33 @@ def compare(
     task = _task_name(settings.task, package, rebuilt)
     kind = _detector_kind(settings.detections, source, rebuilt, task)
     compared = OutputComparison(package, rebuilt.imported, task, kind, gallery)
+    is_heard = task == "sound" and Waveforms.of(package.manifest.sound, batch)
+    heard = SoundComparison(package, batch) if is_heard else None
     for results in _in_runs(source, runner, rebuilt, sides, settings.device):
         compared.add(results)
+        if heard:
+            heard.add(results)
         if isinstance(labels, Labels):
             _add_labelled(labels, source, results)
 
     floor = settings.min_sqnr
     verdict = verdict_on(
-        compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings.device), settings.leeway_db
+        compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings), settings.leeway_db
     )
     result = Verification(runtime.name, settings.device, batch.count, float(floor), verdict.outputs)
     result.detections, result.layer_check = verdict.detections, verdict.layer_check
     result.scores = verdict.scores
+    if heard:
+        result.outputs = heard.judged(result.outputs, [*package.manifest.state], floor)
     result.task_name = compared.task_name if result.all_scores else "sound" if task == "sound" else "values"
     result.saturation = None if result.passed else _saturation(source)
     _add_classes(result, compared, None if isinstance(labels, Labels) else labels)
     if isinstance(labels, Labels):
         result.labelled_scores = labels.scores()
     if settings.per_layer:
-        _add_layers(result, rebuilt, batch)
+        _add_layers(result, rebuilt, source)
     if settings.html is not None:
-        destinations.write({settings.html: _page(package.manifest.model.name, result, gallery)})
+        destinations.write(
+            {settings.html: _page(package.manifest.model.name, result, gallery, heard.clips() if heard else [])}
+        )
     return result

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tvm_vx.errors import InputError
 from tvm_vx.formats import Array, sqnr_db
 from tvm_vx.ir.analysis.postprocessing import postprocessing
@@ -21,7 +23,7 @@ from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted, of_head, of_values
 from tvm_vx.tasks.task import Task
 from tvm_vx.verification import tallies
 from tvm_vx.verification.measure.levels import band_name
-from tvm_vx.verification.measure.parts import Measure, PartAccuracy
+from tvm_vx.verification.measure.parts import Measure, PartAccuracy, is_a_signal
 from tvm_vx.verification.measure.readings import readings
 from tvm_vx.verification.result import DetectionVerdict, ScoreVerdict
 
@@ -81,6 +83,7 @@ class OutputComparison:
         """The outputs that list detections, each with the axis whose length varies."""
         self.wholes = [tallies.Whole() for _ in self._ports]
         self.classes = tallies.Classes(self._ports[0])
+        self.starts_with_a_signal = False
         self._parts: list[tallies.Parts] = []
         self._detector: Detector | None = None
         self._detections: tallies.Detections | None = None
@@ -91,6 +94,7 @@ class OutputComparison:
     def _start(self, first: Sequence[SampleResults]) -> None:
         expected, size = [self._real(each.sides[_SOURCE]) for each in first], self._wanted.size or (1, 1)
         self._parts = [tallies.Parts() for _ in first[0].sides[_PACKAGE:]]
+        self.starts_with_a_signal = not self._ports[0].length and is_a_signal(np.stack([each[0] for each in expected]))
         if self._listed:
             self._detector = listing(expected, self._listed, size)
         else:

@@ -24,7 +24,7 @@ from tvm_vx.verification.result import Mismatch
 
 def _options(package: Package, is_imported: bool) -> Options:
     manifest, stored = package.manifest, package.manifest.options
-    photos = manifest.preprocessing
+    photos, sound = manifest.preprocessing, manifest.sound
     shapes = {port.name: port.shape for port in (*package.inputs, *([photos.port] if photos else []))}
     return Options(
         input_shapes=None if is_imported else shapes,
@@ -33,10 +33,13 @@ def _options(package: Package, is_imported: bool) -> Options:
         precision=stored.precision if stored.precision.startswith("fp") else "auto",
         opt_level=stored.opt_level,
         disabled_pass=stored.disabled_pass,
+        cut_before=() if is_imported else manifest.cut_before,
         cut_after=() if is_imported else manifest.cut_after,
         signature=None if is_imported else manifest.signature or FIRST_SUBGRAPH,
         anchors=stored.anchors or None,
         **(photos.settings if photos else {}),
+        sample_rate=sound.rate if sound else None,
+        stft=(sound.size, sound.hop, sound.window) if sound and sound.is_framed else None,
     )
 
 

@@ -1,14 +1,14 @@
 """A project's part for pictures: fitting frames to the model, and decoding its task's results."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tvm_vx.codegen import templates
 from tvm_vx.codegen.host.c_printer import real_literal
 from tvm_vx.codegen.npu.printer import c_string
-from tvm_vx.export.projects.sources import shipped
+from tvm_vx.export.projects.sources import Part, shipped
 from tvm_vx.package.archive import Package
 from tvm_vx.package.decoders.boxes import Boxes, Points
 from tvm_vx.package.decoders.task import StoredTask
@@ -23,13 +23,6 @@ _DECODING = (
 )
 _LONGEST_IN_BRACES = 2
 _LEVELS = np.arange(256, dtype=np.uint8)
-
-
-class Part(NamedTuple):
-    library: dict[str, bytes]
-    demo: dict[str, bytes]
-    private: tuple[str, ...]
-    """The library's symbols, less their prefix."""
 
 
 def _initializer(value: Any, indent: str = "") -> str:
@@ -94,4 +87,4 @@ def part_of(package: Package) -> Part:
     library["vx_task.c"] = templates.render("decoders/vx_task.c", task=_task(task)).encode()
     demo = shipped("pictures", "show_objects.c", "picture_files.c", "picture_files.h")
     demo["show_objects.h"] = templates.render("pictures/show_objects.h", canvas=canvas).encode()
-    return Part(library, demo, (*_FITTING, *_FRAMES, *_DECODING))
+    return Part(library, demo, (*_FITTING, *_FRAMES, *_DECODING), ("HAS_TASK",))

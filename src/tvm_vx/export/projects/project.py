@@ -8,7 +8,7 @@ from tvm_vx.codegen.host.c_functions import CONSTANTS, byte_count
 from tvm_vx.codegen.host.c_program import CProgram
 from tvm_vx.codegen.host.program import host_code
 from tvm_vx.errors import UnsupportedError
-from tvm_vx.export.projects import pictures, sources
+from tvm_vx.export.projects import pictures, sound, sources
 from tvm_vx.export.projects.cuts import cuts_before
 from tvm_vx.frontend.cutting import cut_flags
 from tvm_vx.package.archive import Package
@@ -24,7 +24,7 @@ TIM_VX = "timvx"
 _TOOLCHAINS = ("aarch64-linux-gnu", "arm-linux-gnueabihf", "arm-openwrt-linux-muslgnueabi")
 # VIPLite 2, the first to take this version, has another name, and its SDKs may hold the earlier library too.
 _FIRST_FOR_NBGLINKER = 0x10020
-_LIBRARY = ("vx_convert.c", "vx_driver.c", "vx_model.c", "vx_buffers.c")
+_LIBRARY = ("vx_convert.c", "vx_driver.c", "vx_model.c", "vx_buffers.c", "vx_decoding.c")
 _PRIVATE = (
     *(
         f"board_{function}"
@@ -108,8 +108,8 @@ def files_of(package: Package, code: CProgram, board_api: str, name: str) -> dic
         files[f"{CONSTANTS}.bin"] = bytes(code.constants)
     included = dict.fromkeys(files, "vx_program.c")
     included |= {f"{each['name']}.weights": f"{each['name']}.cc" for each in regions if board_api == TIM_VX}
-    files |= sources.shipped("runtime", "vx_board.h", "vx_model.c", "vx_buffers.c", "vx_instance.h", "vx_program.h")
-    part = pictures.part_of(package)
+    files |= sources.shipped("runtime", "vx_board.h", *_LIBRARY, "vx_instance.h", "vx_program.h")
+    part = pictures.part_of(package) if package.takes_pictures else sound.part_of(package)
     files |= _board_files(package, board_api) | part.library | part.demo
     generated = ["vx_program.c", *(["vx_kernels.c", "vx_kernels.h"] if code.kernels else [])]
     values = sources.template_values(package, name) | {
@@ -119,6 +119,7 @@ def files_of(package: Package, code: CProgram, board_api: str, name: str) -> dic
         "board_api": board_api,
         "sources": [file for file in (*_LIBRARY, *generated, *part.library) if file.endswith(".c")],
         "demo_sources": [file for file in part.demo if file.endswith(".c")],
+        "demo_macros": part.demo_macros,
         "has_linker": any(nbg["version"] >= _FIRST_FOR_NBGLINKER for nbg in nbgs),
         "memory": _viplite_memory(package, regions),
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,13 +32,37 @@ _SHARED = (
 # Symbols, less their prefix.
 _API = ("input_count", "output_count", "input", "output", "create", "destroy", "run", "reset", "error")
 _IN_STEPS = ("input_buffer", "output_buffer", "start", "wait", "set_frame", "find", "objects", "free_objects")
+_FOR_SOUND = ("sound", "process", "process_frames", "frames")
+_ONCE = ("set_input", "best", "state_bytes", "save_state", "load_state")
 _PRIVATE = (
     *("size_of", "are_alike", "convert", "fitness_of", "to_half", "from_half"),
     *("driver_open", "driver_close", "driver_start", "driver_stop", "model_region_output"),
-    *("enter", "is_state", "run_in_place", "input_room", "ready_inputs", "end_worker", "check_fork"),
+    *(
+        "enter",
+        "is_state",
+        "is_next_state",
+        "draw_noise",
+        "runs_once",
+        "run_in_place",
+        "run_copying",
+        "input_room",
+        "ready_inputs",
+        "end_worker",
+        "check_fork",
+    ),
     *("fail", "take_turn", "end_turn", "check_input", "check_device_node", "check_chip", "is_simulated"),
 )
 _NO_TEST = {"made_by": "twin", "steps": 1, "inputs": {}, "checks": []}
+
+
+class Part(NamedTuple):
+    """The files that only some projects have."""
+
+    library: dict[str, bytes]
+    demo: dict[str, bytes]
+    private: tuple[str, ...]
+    """The library's symbols, less their prefix."""
+    demo_macros: tuple[str, ...] = ()
 
 
 def encoding(dtype: str, number_format: Format | None) -> str:
@@ -60,6 +84,7 @@ def _port(port: Port, limits: Sequence[float] = ()) -> dict[str, Any]:
         "outside": encoding(port.dtype, port.format),
         "inside": encoding(port.stored.dtype, port.stored) if port.stored else encoding(port.dtype, port.format),
         "initial": [f"{value:.9e}f" for value in port.initial],
+        "noise": port.noise and (int(port.noise[0] == "normal"), *port.noise[1:]),
         "limits": [*map(real_literal, np.array(limits, np.float32))],
     }
 
@@ -113,9 +138,10 @@ def _headers(package: Package, name: str, files: Mapping[str, bytes], private: S
     values = {
         "name": name,
         "takes_pictures": package.takes_pictures,
+        "takes_sound": bool(package.manifest.sound and package.manifest.sound.input),
         "task": package.manifest.task and package.manifest.task.name,
         "checksum": digest(*files.values())[:8],
-        "public": ["model", *(f"model_{function}" for function in (*_API, *_IN_STEPS))],
+        "public": ["model", *(f"model_{function}" for function in (*_API, *_IN_STEPS, *_FOR_SOUND, *_ONCE))],
         "private": [*_PRIVATE, *private],
     }
     templated = {f"{name}_model.h": "model.h", "vx_model.h": "vx_model.h", "vx_names.h": "vx_names.h"}

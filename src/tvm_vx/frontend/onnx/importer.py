@@ -1,9 +1,8 @@
 """Walking an ONNX graph: each node is converted, expanded by its definition, or folded."""
 
 import contextlib
-import copy
 from collections import ChainMap, Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,18 @@ import onnx
 from tvm_vx import limits
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend import bundles
-from tvm_vx.frontend.cutting import check_cuts
 from tvm_vx.frontend.model import AlreadyRefused, InputOptions, InvalidNodeError, Model, Refusals
 from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers its converters.
     attention,
     control,
+    cutting,
     definitions,
     elementwise,
     images,
     indexing,
     layers,
     movement,
+    noise,
     quantized,
     reading,
     recurrent,
@@ -64,6 +64,7 @@ class _Importer:
         self._opsets = {_short(entry.domain): entry.version for entry in model.opset_import}
         self._names: Counter[str] = Counter()
         self._depth = self._count = self._expanding = 0
+        self.noise: dict[Node, Port] = {}
         newest = onnx.defs.onnx_opset_version()
         if not reading.OLDEST_OPSET <= (opset := self._opsets.setdefault("", newest)) <= newest:
             raise UnsupportedError(
@@ -170,6 +171,10 @@ class _Importer:
         constant = bool(inputs) and all(value is None or value.is_const for value in inputs)
         if op_type not in sequences.TAKE_LISTS:
             bundles.refuse_bundles(inputs)
+        if op_type in noise.KINDS and self._depth == 1:
+            made, port = noise.as_an_input(node, inputs)
+            self.noise[made] = port
+            return [Builder(origin).astype(made, reading.working_dtype(made.dtype))]
         form = self._asked_form(op_type, origin)
         if op_type not in CONVERTERS or form == "definition":
             if body := definitions.body(node, inputs, opset):
@@ -229,29 +234,27 @@ def _exported_shape(
     return {name: [own if isinstance(own, int) and own else usual for own, usual in zip(shape, (1, 3, *size[::-1]))]}
 
 
-def cut(model: onnx.ModelProto, tensors: Sequence[str]) -> None:
-    """Makes these the outputs, and drops the nodes that they do not need."""
-    graph = model.graph
-    check_cuts(tensors, dict.fromkeys(name for node in graph.node for name in node.output if name))
-    declared = {value.name: value for value in (*graph.value_info, *graph.output)}
-    outputs = [copy.copy(declared.get(name, onnx.ValueInfoProto(name=name))) for name in tensors]
-    nodes = [*map(copy.copy, reading.needed(graph.node, tensors))]
-    del graph.output[:], graph.node[:], graph.value_info[:]
-    graph.output.extend(outputs)
-    graph.node.extend(nodes)
+def _caches(graph: onnx.GraphProto, inputs: Collection[str]) -> dict[str, str]:
+    """For each output that is an input with new rows in it, that input."""
+    outputs = {value.name for value in graph.output}
+    writes = [(node.output[0], node.input[0]) for node in graph.node if node.op_type == "TensorScatter"]
+    given = Counter(cache for _, cache in writes)
+    return {made: cache for made, cache in writes if made in outputs and cache in inputs and given[cache] == 1}
 
 
 def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     model = reading.parse(content)
     if options.signature:
         raise InputError("--signature is for TFLite files, and this one is ONNX. Leave it out")
-    metadata = metadata_of(model, bool(options.cut_after))
-    if options.cut_after:
-        cut(model, options.cut_after)
+    metadata = metadata_of(model, bool(options.cuts))
+    if options.cuts:
+        cutting.cut(model, options.cuts)
     importer = _Importer(model, path.parent, options.onnx_forms)
     constants = {tensor.name for tensor in model.graph.initializer}
     declared = {str(value.name): value for value in model.graph.input if value.name not in constants}
-    options.check_names(list(declared))
+    options.check_names(
+        [*declared, *(name for node in model.graph.node if node.op_type in noise.KINDS for name in node.output)]
+    )
     extents = {name: _extents(value) for name, value in declared.items()}
     dtypes = {name: reading.declared_dtype(value.type.tensor_type.elem_type) for name, value in declared.items()}
     frozen = {name: options.frozen_value(name, dtypes[name], extents.pop(name)) for name in options.freeze}
@@ -274,7 +277,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
             Builder(result.origin).astype(result, reading.declared_dtype(stated) if stated else result.dtype)
         )
     lengths = {at: length for at, result in enumerate(results) if (length := importer.lengths.of(result))}
-    graph = Graph(tuple(parameters), (*outputs, *(length.value for length in lengths.values())))
+    graph = Graph((*parameters, *importer.noise), (*outputs, *(length.value for length in lengths.values())))
 
     def input_port(node: Node) -> Port:
         formats = {user.as_(ops.Coding).format if user.is_a(ops.Dequantize) else None for user in graph.users[node]}
@@ -287,5 +290,7 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     for at, length in lengths.items():
         output_ports.append(Port(f"length of {output_ports[at].name}", (), "int32", internal=True))
         output_ports[at] = replace(output_ports[at], length=(length.axis, output_ports[-1].name))
-    imported = Model.of(path, "onnx", graph, [*map(input_port, parameters)], output_ports, frozen=frozen)
+    input_ports = [*map(input_port, parameters), *importer.noise.values()]
+    caches = _caches(model.graph, [each.name for each in parameters])
+    imported = Model.of(path, "onnx", graph, input_ports, output_ports, caches, frozen)
     return replace(imported, files=sorted(importer.external.files), metadata=metadata)

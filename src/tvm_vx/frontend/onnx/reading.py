@@ -117,13 +117,13 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def reads(node: onnx.NodeProto) -> list[str]:
+    inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
+    return [*node.input, *inner, *(out.name for graph in subgraphs(node) for out in graph.output)]
+
+
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     """The nodes that the outputs depend on, operands first, with unused outputs unnamed."""
-
-    def reads(node: onnx.NodeProto) -> list[str]:
-        inner = [name for graph in subgraphs(node) for each in graph.node for name in reads(each)]
-        return [*node.input, *inner, *(out.name for graph in subgraphs(node) for out in graph.output)]
-
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     order: dict[int, None] = {}
     entered: set[int] = set()

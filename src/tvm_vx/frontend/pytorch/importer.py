@@ -196,8 +196,8 @@ def _decomposed(program: Any, operators: set[Any]) -> Any:
 
 
 def import_program(path: Path, original: Any, options: InputOptions) -> Model:
-    if options.cut_after:
-        raise InputError("--cut-after is for ONNX and TFLite. Export a module that returns what you need")
+    if options.cuts:
+        raise InputError("--cut-before and --cut-after are for ONNX and TFLite. Export only the part that you need")
     tvm, program = TvmImporter(), _decomposed(original, set())
     walk, (results, given, ports, frozen) = _walked(program, options, tvm)
     for _ in range(_MOST_DECOMPOSITIONS):

@@ -9,7 +9,7 @@ import tflite
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.bundles import check_output
-from tvm_vx.frontend.cutting import check_cuts
+from tvm_vx.frontend.cutting import Cuts
 from tvm_vx.frontend.model import InputOptions, Model
 from tvm_vx.frontend.tflite import signatures
 from tvm_vx.frontend.tflite.control import HAVE_BODIES
@@ -34,24 +34,31 @@ from tvm_vx.package.ports import Port
 _Given = TypeVar("_Given")
 
 
-def cut(model: Any, signature: signatures.Signature, tensors: Sequence[str]) -> tuple[list[int], list[int]]:
-    """The indices of these tensors in the signature's graph, and the positions of the operators that they need."""
+def cut(model: Any, signature: signatures.Signature, cuts: Cuts) -> tuple[list[int], list[int], list[int]]:
+    """The indices of the part's inputs and outputs in the signature's graph, and the positions of its operators."""
     main = subgraph_at(model, signature.subgraph)
     operators = [main.Operators(at) for at in range(main.OperatorsLength())]
     made = {tensor_name(main, index): index for each in operators for index in vector(each, "Outputs")}
-    tensors = [name if name in made else signature.outputs.get(name, name) for name in tensors]
-    check_cuts(tensors, made)
-    outputs, needed = [made[name] for name in tensors], set[int]()
+    cuts = replace(cuts, after=[name if name in made else signature.outputs.get(name, name) for name in cuts.after])
+    cuts.check(made)
+    given, needed = [made[name] for name in cuts.before], set[int]()
+    outputs = [made[name] for name in cuts.after] or vector(main, "Outputs")
     kinds, wanted = [operator_type(model, each)[0] for each in operators], set(outputs)
     has_variables = "CALL_ONCE" in kinds or "VAR_HANDLE" in kinds
     # What is written to a variable is needed by the next inference, if this one reads variables.
     for keeps_state in (False, True):
         keeps_state &= has_variables and any(kinds[at] in ("READ_VARIABLE", *HAVE_BODIES) for at in needed)
         for at, each in reversed([*enumerate(operators)]):
-            if wanted.intersection(vector(each, "Outputs")) or (keeps_state and kinds[at] in (*STATEFUL, *HAVE_BODIES)):
+            if wanted.intersection({*vector(each, "Outputs")} - {*given}) or (
+                keeps_state and kinds[at] in (*STATEFUL, *HAVE_BODIES)
+            ):
                 needed.add(at)
                 wanted.update(vector(each, "Inputs"))
-    return outputs, sorted(needed)
+    cuts.check_use({index for at in needed for index in vector(operators[at], "Inputs")}, given)
+    if any(index in given for at in needed for index in vector(operators[at], "Outputs")):
+        raise InputError("--cut-before names one result of an operator whose others are needed. Name those too")
+    inputs = [*given, *(index for index in vector(main, "Inputs") if index in wanted or not given)]
+    return inputs, outputs, sorted(needed)
 
 
 def _extents(tensor: Any, info: TensorInfo, options: InputOptions) -> list[int | str]:
@@ -83,7 +90,8 @@ def import_tflite(path: Path, content: bytes, options: InputOptions) -> Model:
     model = tflite.Model.GetRootAsModel(content, 0)
     signature, walker = signatures.choose(model, options.signature), Walker(model, content)
     main = walker.subgraph(signature.subgraph)
-    infos = {index: main.info(index) for index in main.inputs}
+    taken, results, needed = cut(model, signature, options.cuts) if options.cuts else (main.inputs, main.outputs, None)
+    infos = {index: main.info(index) for index in taken}
     by_name = {info.name: index for index, info in infos.items()}
     if len(by_name) < len(infos):
         raise InputError("two of its inputs have the same name")
@@ -104,7 +112,6 @@ def import_tflite(path: Path, content: bytes, options: InputOptions) -> Model:
     }
     starts = given | {name: const(value) for name, value in frozen.items()}
     values: Values = {by_name[name]: real(node, infos[by_name[name]]) for name, node in starts.items()}
-    results, needed = cut(model, signature, options.cut_after) if options.cut_after else (main.outputs, None)
     walker.run(main, values, only=needed)
     walker.refusals.stop_at(main.computed(values, results))
     walker.refusals.raise_if_any()

@@ -59,8 +59,12 @@ def _db(noise: Array) -> float:
 
 
 class Scale:
-    def __init__(self, judge: PlanEvaluator, outputs: int, with_logits: bool = False) -> None:
-        """Past the model's `outputs` come the logits, which are only watched unless `with_logits` is set."""
+    def __init__(self, judge: PlanEvaluator, outputs: int, with_logits: bool = False, fitted: int = 0) -> None:
+        """Past the model's `outputs` come the logits, which are only watched unless `with_logits` is set.
+
+        `fitted` counts the samples that set ranges, and not only those that there is room and time to judge by.
+        """
+        self._are_few = fitted < 3 * _LEAST_SET_ASIDE
         self._judge, self._outputs, self._with_logits = judge, outputs, with_logits
 
     def _sets(self, errors: Errors, watched: bool = False) -> list[_Set]:
@@ -98,7 +102,7 @@ class Scale:
         aside = self._judge.set_aside
         if not alone.any():
             return None
-        if aside < _LEAST_SET_ASIDE:
+        if aside < _LEAST_SET_ASIDE and self._are_few:
             return (
                 f"The samples are too few to tell the accuracy on others: it was measured on {aside} that set no range"
             )

@@ -121,6 +121,13 @@ class SaturationCheck:
         feeds = {name: at for at, name in enumerate(self._carried, len(self._ports))}
         self._states = {side: State.of(self._package.all_inputs, feeds) for side in ("free", "limited")}
 
+    def continuing(self, other: "SaturationCheck") -> "SaturationCheck":
+        """Goes on from the state of the same model in another shape."""
+        for side, state in self._states.items():
+            theirs, own = other._states[side].values, state.values
+            state.values = own | {name: x for name, x in theirs.items() if name in own and x.shape == own[name].shape}
+        return self
+
     def _meant_ends(self, node: Node) -> tuple[float, float]:
         stored = node.format
         if stored is None or stored.is_float or stored.axis is not None:

@@ -8,12 +8,16 @@ import numpy as np
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.camera import first_real
 from tvm_vx.frontend.model import Model
+from tvm_vx.frontend.sound import sound_of
 from tvm_vx.options import Options, Unstated
+from tvm_vx.package.noise import Noise
 from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing, image_input, scaling_flags
+from tvm_vx.package.state import State
 from tvm_vx.quantization.statistics.samples import Samples, of_arrays, of_photos
 from tvm_vx.runtime.inputs.photos import Photos, photo_paths
 from tvm_vx.runtime.inputs.samples import Data, Sample, stream
+from tvm_vx.runtime.inputs.sounds import Sounds
 from tvm_vx.tasks.detect.candidates import Known
 from tvm_vx.tasks.detect.heads import fits_a_grid
 from tvm_vx.tasks.recognition import OF_OBJECTS, Wanted
@@ -26,7 +30,7 @@ _FAR_OUTSIDE = 0.3
 
 
 def _as_a_batch_takes_it(model: Model) -> tuple[list[Port], list[str], list[str]]:
-    return [port for port in model.inputs if not port.internal], [*model.state.values()], [*model.frozen]
+    return [port for port in model.inputs if not port.internal], model.optional_inputs, [*model.frozen]
 
 
 def _check_own_range(model: Model, photos: Preprocessing) -> None:
@@ -47,11 +51,18 @@ def _check_own_range(model: Model, photos: Preprocessing) -> None:
         )
 
 
+def _in_streams(sounds: Sounds, model: Model) -> Iterator[Sample]:
+    starts = State.of(model.inputs, model.feeds).starts
+    return (starts | sample if at in sounds.stream_starts else sample for at, sample in enumerate(sounds))
+
+
 class CalibrationData:
     def __init__(self, source: Model, options: Options) -> None:
         self._source, self._options = source, options
         self._samples: Samples | None = None
-        self._paths = photo_paths(options.calibration, *_as_a_batch_takes_it(source))
+        self.sound = sound_of(source, options)
+        self._sounds = Sounds.of(options.calibration, self.sound, *_as_a_batch_takes_it(source)[:2])
+        self._paths = None if self._sounds else photo_paths(options.calibration, *_as_a_batch_takes_it(source))
         self.count = len(self._paths) if self._paths else None
         ports = [port for port in source.inputs if port.name not in source.feeds]
         wanted = self._paths or options.preprocessing
@@ -61,6 +72,15 @@ class CalibrationData:
             _check_own_range(source, self.preprocessing)
         image = image_input(ports)
         self._size = Preprocessing.of(ports).size if image and image.shape[0] == 1 else None
+
+    @property
+    def is_of_arrays(self) -> bool:
+        return not (self._paths or self._sounds)
+
+    @property
+    def as_a_batch_takes_it(self) -> tuple[list[Port], list[str], list[str]]:
+        ports, optional, ignored = _as_a_batch_takes_it(self._source)
+        return self.preprocessing.with_frames(ports) if self.preprocessing else ports, optional, ignored
 
     @property
     def pictures(self) -> Preprocessing | None:
@@ -74,9 +94,9 @@ class CalibrationData:
     def task_name(self) -> str:
         """The user's, or else the metadata's. A head shows by itself what it is, and a cut model may be anything."""
         said = self._source.metadata.task
-        is_implied = (
-            self._options.task == "auto" and said in ("classify", "mask", "text") and not self._source.cut_after
-        )
+        is_implied = self._options.task == "auto" and said in ("classify", "mask", "text") and not self._source.cuts
+        if self._options.task == "auto" and self.sound and self.sound.output:
+            return "sound"
         if self._options.task == "auto" and token_input(self._source.graph):
             return "tokens"
         return str(said) if is_implied else self._options.task
@@ -102,7 +122,7 @@ class CalibrationData:
         may_detect = self._paths or options.detections != "auto" or options.task in OF_OBJECTS
         if (
             not is_free
-            or options.task in ("values", "sound")
+            or self.task_name in ("values", "sound")
             or (self.task_name == "auto" and not (self._size or may_detect))
         ):
             return None
@@ -114,8 +134,11 @@ class CalibrationData:
         described, is_a_stream = _as_a_batch_takes_it(model), bool(model.feeds)
         if self._samples is None and self._paths and self.preprocessing:
             self._samples = of_photos(Photos(self._paths, self.preprocessing, *described[:2]), is_a_stream)
+        elif self._samples is None and self._sounds:
+            self._samples = of_arrays(_in_streams(self._sounds.at_two_levels(), model), is_a_stream)
         elif self._samples is None:
-            self._samples = of_arrays(self._arrays(self._options.calibration, *described), is_a_stream)
+            noise, given = Noise(), self._arrays(self._options.calibration, *described)
+            self._samples = of_arrays((noise.draw(model.inputs) | sample for sample in given), is_a_stream)
         return self._samples
 
     def _arrays(self, data: Data, ports: Sequence[Port], *names: Sequence[str]) -> Iterator[Sample]:

@@ -75,7 +75,7 @@ class Planner:
         self._prices: dict[Hashable, float] = {}
 
     def _judge(self, evaluator: PlanEvaluator, wide_outputs: Sequence[Node], with_logits: bool = False) -> _Judge:
-        scale = Scale(evaluator, self._outputs.outputs, with_logits)
+        scale = Scale(evaluator, self._outputs.outputs, with_logits, self._calibrated.observed.fitted_count)
         with_formats = partial(self._pipeline.quantize, self._outputs.graph, fallback=_FALLBACK)
         return _Judge(evaluator, scale, wide_outputs, Trials(evaluator, scale, with_formats))
 

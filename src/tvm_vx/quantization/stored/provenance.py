@@ -21,7 +21,7 @@ _REMEDY = "Calibrate this model with --calibration, and save its own plan"
 
 def _file_checksum(model: Model) -> str:
     """Of the files and of what was made of them. It outlasts changes to the importers, and the graph's does not."""
-    parts: list[str | bytes] = [repr((list(model.cut_after), model.signature))]
+    parts: list[str | bytes] = [repr((list(model.cuts.after), model.signature)), *model.cuts.before]
     for path in model.files:
         with path.open("rb") as stream:
             parts.append(hashlib.file_digest(stream, "sha256").digest())
@@ -44,7 +44,9 @@ def _checksums(model: Model) -> tuple[str, ...]:
 def provenance_of(model: Model, photos: Preprocessing | None, options: Options) -> Provenance:
     settings = {key: value for key, value in photos.settings.items() if value is not None} if photos else {}
     given: Any = tuple(options.names or ()), tuple(options.anchors or ())  # type: ignore[arg-type]
-    return Provenance(model.path.name, _checksums(model), _shapes(model), _visible_state(model), settings, *given)
+    return Provenance(
+        model.path.name, _checksums(model), _shapes(model), _visible_state(model), settings | options.sound, *given
+    )
 
 
 def check_model(made_for: Provenance, model: Model) -> None:
@@ -75,11 +77,16 @@ def _are_alike(given: Any, recorded: Any) -> bool:
 def with_recorded(options: Options, made_for: Provenance) -> Options:
     """The options with the plan's settings for photos and for results."""
     recorded, unstated = made_for.preprocessing, {"mean": 0, "std": 1, "camera": "none"}
-    for name, given in options.preprocessing.items() if recorded else ():
+    for name, given in options.preprocessing.items() if recorded.keys() - {"sample_rate", "stft"} else ():
         if name in _SETS_RANGES and not _are_alike(given, own := recorded.get(name, unstated.get(name))):
             flag = f"--{name.replace('_', '-')}"
             raise InputError(
                 f"it was made with {flag} {_text(own)}, and not {_text(given)}. Leave {flag} out, or calibrate again"
+            )
+    for name, given in options.sound.items():
+        if given != (own := recorded.get(name, given)):
+            raise InputError(
+                f"it was made with another --{name.replace('_', '-')}: {own}. Leave that out, or calibrate again"
             )
     options = replace(
         options, names=options.names or made_for.names or None, anchors=options.anchors or made_for.anchors or None

@@ -42,6 +42,8 @@ class Photos(_Table, omit_defaults=True):
     pad_value: int | None = None
     camera: str | None = None
     camera_size: tuple[int, int] | None = None
+    sample_rate: int | None = None
+    stft: tuple[int, int, str] | None = None
 
 
 class Graph(_Table):

@@ -86,15 +86,34 @@ class Built:
         self._library.vx_close(self._handle)
 
 
+class Copying:
+    """Gives slots, as `Precompiled` has them, to a graph that copies all its tensors in each run."""
+
+    def __init__(self, graph: Built | Delegated) -> None:
+        self._graph, self._slots = graph, dict[int, bytes]()
+        self.write, self.read = self._slots.__setitem__, self._slots.__getitem__
+        self.export, self.close = graph.export, graph.close
+
+    def compile(self) -> None:
+        with _without_computing() if isinstance(self._graph, Delegated) else contextlib.nullcontext():
+            self._graph.compile()
+
+    def swap(self, first: int, second: int) -> None:
+        self._slots[first], self._slots[second] = self._slots[second], self._slots[first]
+
+    def process(self, inputs: int, output_bytes: Sequence[int]) -> None:
+        self._slots.update(enumerate(self._graph.run([*map(self.read, range(inputs))], output_bytes), inputs))
+
+
 class Graphs:
     """The open graphs. Each method answers the request of its name."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Built | Precompiled | Delegated] = {}
+        self._open: dict[int, Copying | Precompiled] = {}
         self._context = functools.cache(functools.partial(Context, stock_flags=STOCK_FLAGS in os.environ))
 
     def open(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
-        self._open[request["id"]] = Built(request["library"], request["symbol"], parts)
+        self._open[request["id"]] = Copying(Built(request["library"], request["symbol"], parts))
         return []
 
     def load(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
@@ -104,23 +123,30 @@ class Graphs:
 
     def delegate(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
         sys.path += request["import_path"]
-        self._open[request["id"]] = Delegated(request["library"], *parts)
+        self._open[request["id"]] = Copying(Delegated(request["library"], *parts))
         return []
 
     def identify(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
         return [json.dumps(self._context(request["library"]).chip_id()).encode()]
 
     def compile(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
-        graph = self._open[request["id"]]
-        with _without_computing() if isinstance(graph, Delegated) else contextlib.nullcontext():
-            graph.compile()
+        self._open[request["id"]].compile()
         return []
 
     def export(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
         return [self._open[request["id"]].export()]
 
     def run(self, request: dict[str, Any], parts: list[bytes]) -> list[bytes]:
-        return self._open[request["id"]].run(parts, request["output_bytes"])
+        graph = self._open[request["id"]]
+        for slots in request["swapped"]:
+            graph.swap(*slots)
+        for slot, content in zip(request["written"], parts):
+            graph.write(slot, content)
+        graph.process(request["inputs"], request["output_bytes"])
+        return self.read(request, [])
+
+    def read(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
+        return [*map(self._open[request["id"]].read, request["slots"])]
 
     def close(self, request: dict[str, Any], _: list[bytes]) -> list[bytes]:
         self._open.pop(request["id"]).close()

@@ -150,6 +150,8 @@ def _as_labelled(described: Mapping[str, Any], binary: bytes) -> Mapping[str, An
 
 
 class Precompiled:
+    """Its slots are numbered through its inputs, and then its outputs."""
+
     def __init__(
         self,
         context: Context,
@@ -161,12 +163,13 @@ class Precompiled:
         self._kernel = context.create("vxImportKernelFromURL", context.handle, b"vx_vivante_pointer", self._binary)
         self._graph = context.create("vxCreateGraph", context.handle)
         self._node = context.create("vxCreateGenericNode", self._graph, self._kernel)
-        self._inputs, self._outputs = (
-            [_Tensor(context, _as_labelled(each, binary)) for each in side] for side in (inputs, outputs)
-        )
-        for at, tensor in enumerate(self._inputs + self._outputs):
-            context.call("vxSetParameterByIndex", self._node, at, tensor.handle)
+        self._slots = [_Tensor(context, _as_labelled(each, binary)) for each in (*inputs, *outputs)]
+        self._bind(range(len(self._slots)))
         self.compile()
+
+    def _bind(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self._context.call("vxSetParameterByIndex", self._node, slot, self._slots[slot].handle)
 
     def compile(self) -> None:
         self._context.call("vxVerifyGraph", self._graph)
@@ -174,16 +177,23 @@ class Precompiled:
     def export(self) -> bytes:
         return self._binary.raw[:-1]
 
-    def run(self, inputs: Sequence[bytes], _: Sequence[int]) -> list[bytes]:
-        for tensor, content in zip(self._inputs, inputs):
-            tensor.write(content)
+    def write(self, slot: int, content: bytes) -> None:
+        self._slots[slot].write(content)
+
+    def read(self, slot: int) -> bytes:
+        return self._slots[slot].read()
+
+    def swap(self, first: int, second: int) -> None:
+        self._slots[first], self._slots[second] = self._slots[second], self._slots[first]
+        self._bind([first, second])
+
+    def process(self, _inputs: int, _output_bytes: Sequence[int]) -> None:
         self._context.call("vxProcessGraph", self._graph)
-        return [tensor.read() for tensor in self._outputs]
 
     def close(self) -> None:
         library = self._context.library
         library.vxReleaseNode(byref(self._node))
         library.vxReleaseGraph(byref(self._graph))
         library.vxReleaseKernel(byref(self._kernel))
-        for tensor in self._inputs + self._outputs:
+        for tensor in self._slots:
             library.vxReleaseTensor(byref(tensor.handle))

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -47,6 +47,11 @@ class GraphHandle:
 
 
 _NO_GRAPH = GraphHandle(-1, "")
+Kind = tuple[Shape, str]
+
+
+def _array(content: bytes, shape: Shape, dtype: str) -> Array:
+    return np.frombuffer(content, dtype).reshape(shape).copy()
 
 
 def _stop(process: subprocess.Popen[bytes], descriptors: Sequence[int], scratch: Path, owner: int) -> None:
@@ -175,11 +180,28 @@ class Driver:
         """The precompiled (NBG) form of a graph that has not been compiled or run."""
         return self._call(graph, "export")[0]
 
-    def run(self, graph: GraphHandle, inputs: Sequence[Array], outputs: Sequence[tuple[Shape, str]]) -> list[Array]:
+    def run(self, graph: GraphHandle, inputs: Sequence[Array], outputs: Sequence[Kind]) -> list[Array]:
+        return [*self.run_in_slots(graph, inputs, outputs).values()]
+
+    def run_in_slots(
+        self,
+        graph: GraphHandle,
+        inputs: Sequence[Array | None],
+        outputs: Sequence[Kind],
+        swapped: Sequence[tuple[int, int]] = (),
+        unread: Collection[int] = (),
+    ) -> dict[int, Array]:
+        """Slots count through the inputs and then the outputs. An input that is None keeps what its slot holds."""
         assert not self._for_a_board, "it would return with no error and no result"
         sizes = [int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in outputs]
-        parts = self._call(graph, "run", [array.tobytes() for array in inputs], output_bytes=sizes)
-        return [np.frombuffer(part, dtype).reshape(shape).copy() for part, (shape, dtype) in zip(parts, outputs)]
+        written = {slot: array.tobytes() for slot, array in enumerate(inputs) if array is not None}
+        read = {slot: kind for slot, kind in enumerate(outputs, len(inputs)) if slot not in unread}
+        slots = {"inputs": len(inputs), "swapped": swapped, "written": [*written], "slots": [*read]}
+        parts = self._call(graph, "run", [*written.values()], output_bytes=sizes, **slots)
+        return {slot: _array(part, *read[slot]) for slot, part in zip(read, parts)}
+
+    def read(self, graph: GraphHandle, slot: int, kind: Kind) -> Array:
+        return _array(self._call(graph, "read", slots=[slot])[0], *kind)
 
     def close(self, graph: GraphHandle) -> None:
         self._call(graph, "close")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,11 +17,14 @@ from tvm_vx.package.archive import Package
 from tvm_vx.runtime.driver import board, precompiled
 from tvm_vx.runtime.driver.process import Driver, GraphHandle
 from tvm_vx.runtime.driver.sdk import Sdk
+from tvm_vx.runtime.driver.slots import Slots
 from tvm_vx.runtime.driver.toolchain import runs_here
 
 log = logging.getLogger(__name__)
 
 LOADER = "vx_loader.h"
+# So many values come with the other results sooner than in a message of their own.
+_SMALL_STATE = 16_384
 
 
 def library_sources(sources: dict[str, bytes]) -> dict[str, bytes]:
@@ -40,7 +44,8 @@ class Regions:
         self._uses_cache = driver_log is None or simulated
         self._uses_stored = driver_log is None or not self._can_build
         self._log: list[str] = []
-        self._graphs: dict[str, GraphHandle] = {}
+        self._graphs: dict[str, Slots] = {}
+        self._unread: dict[str, list[int]] = {name: [] for name in self._entries}
         self.latest: dict[str, list[Array]] = {}
         """What each region gave when it last ran."""
         self._driver = self._start()
@@ -152,24 +157,30 @@ class Regions:
         self._driver.compile(graph)
         return graph
 
-    def _graph(self, name: str) -> GraphHandle:
+    def _graph(self, name: str) -> Slots:
         if name not in self._graphs:
             graph = self._open(name)
-            self._graphs[name] = graph
+            self._graphs[name] = Slots(self._driver, graph, self._entries[name], self._unread[name])
         return self._graphs[name]
 
     def open_all(self) -> None:
         """Otherwise each region is opened when it first runs."""
-        for name in self._entries:
-            self._graph(name)
+        while closed := [name for name in self._entries if name not in self._graphs]:
+            self._graph(closed[0])
+
+    def keep_state(self) -> None:
+        """From now on `run` gives a stand-in for state that is large or that users never see."""
+        for each in self._package.manifest.kept_state:
+            if (port := self._package.all_outputs[each.output]).internal or math.prod(port.shape) > _SMALL_STATE:
+                self._unread[each.region].append(each.output_slot)
 
     def input_count(self, name: str) -> int:
         return len(self._entries[name].inputs)
 
     def run(self, name: str, inputs: Sequence[Array]) -> list[Array]:
-        graph = self._graph(name)
-        outputs = [(each.shape, each.dtype) for each in self._entries[name].outputs]
-        self.latest[name] = self._driver.run(graph, inputs, outputs)
+        if self._unread[name]:
+            self.open_all()  # Opening one can restart the driver.
+        self.latest[name] = self._graph(name).run(inputs)
         return self.latest[name]
 
     def close(self) -> None:

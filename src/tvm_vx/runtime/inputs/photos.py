@@ -20,6 +20,7 @@ from tvm_vx.package.ports import Port
 from tvm_vx.package.preprocessing import Preprocessing
 from tvm_vx.runtime.inputs.lists import LIST_SUFFIXES, PHOTO_SUFFIXES, rows_of
 from tvm_vx.runtime.inputs.samples import Batch, Sample, array_files, batch_of, visible_files
+from tvm_vx.runtime.inputs.sounds import sound_paths
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -88,7 +89,7 @@ def files_in(data: object) -> list[Path]:
     found = []
     for path in (Path(each) for each in parts if isinstance(each, (str, Path))):
         if path.is_dir():
-            found += [*_in_folder(path)[0], *array_files(path)]
+            found += [*_in_folder(path)[0], *array_files(path), *sound_paths(path)]
         else:
             found += [path, *(_listed(path) if path.suffix.lower() in LIST_SUFFIXES else ())]
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import os
 import zipfile
 import zlib
@@ -88,6 +89,11 @@ def _has_sample_axis(port: Port, array: Array) -> bool:
 class Batch:
     """Samples for a model's inputs. Those in `optional` may be left out."""
 
+    stream_starts: Collection[int] = ()
+    """The samples before which all state returns to its first value."""
+    shared: Mapping[str, Array] = {}
+    """The inputs that are the same in all of several samples."""
+
     def __init__(
         self,
         given: Mapping[str, Any] | Array,
@@ -120,6 +126,7 @@ class Batch:
         if len(set(counts.values())) > 1:
             listed = ", ".join(f"'{name}' has {count}" for name, count in sorted(counts.items()))
             raise InputError(f"The inputs have different numbers of samples: {listed}. Give each as many.")
+        self.shared = {name: array[0, ...] for name, array in self._arrays.items() if counts and name not in counts}
         self.stacked = bool(counts)
         """Whether the data has a leading axis of samples. An array without one serves every sample."""
         self.count = max(counts.values(), default=1)
@@ -144,13 +151,55 @@ class Listed(Batch):
         return iter(self._samples)
 
 
+class _Folder(Batch):
+    """Its files in the order of their names. Each is read when its turn comes."""
+
+    def __init__(self, folder: Path, *model: Any) -> None:
+        self._files, self._model, self.stacked = _files_with_arrays(folder), model, True
+        self.count = sum(batch_of(file, *model).count for file in self._files)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return stream(self._files, *self._model)
+
+
+def _files_with_arrays(folder: Path) -> list[Path]:
+    if not (files := array_files(folder)):
+        raise InputError(f"The folder '{folder}' is empty of photos and of .npy and .npz files. Put samples in it.")
+    return files
+
+
+def _is_a_result(path: PathLike) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return archive.comment == ZIP_COMMENT
+
+
+def _for_the_next_model(outputs: Sample, ports: Sequence[Port], optional: Collection[str] = (), *_: Any) -> Sample:
+    """Each input gets the output of its own name, or else the only one of its size."""
+    found = {}
+    for port in (port for port in ports if port.name not in optional):
+        size = math.prod(port.shape)
+        fitting = [name for name, x in outputs.items() if size in (x.size, math.prod(x.shape[1:]))]
+        if len(fitting := [port.name] if port.name in outputs else fitting) != 1:
+            listed = ", ".join(f"'{name}' is {list(x.shape)}" for name, x in outputs.items())
+            raise InputError(
+                f"The input '{port.name}' is {list(port.shape)}, and {len(fitting)} of these outputs have its size: "
+                f"{listed}. Save the right one under the input's name."
+            )
+        found[port.name] = outputs[fitting[0]].reshape(-1, *port.shape)
+    return found
+
+
 def batch_of(data: Any, *model: Any) -> Batch:
-    """A `Batch` from a file or from arrays; errors name the file."""
+    """A `Batch` from a file, a folder or arrays; errors name the file. One package's outputs can feed the next."""
     if not isinstance(data, (str, Path)):
         return Batch(data, *model)
+    if Path(data).is_dir():
+        return _Folder(Path(data), *model)
     arrays = read_arrays(data)
     try:
-        return Batch(arrays, *model)
+        return Batch(_for_the_next_model(arrays, *model) if _is_a_result(data) else arrays, *model)
     except InputError as error:
         raise InputError(f"'{data}': {error}") from None
 
@@ -158,9 +207,7 @@ def batch_of(data: Any, *model: Any) -> Batch:
 def stream(data: Data, *model: Any) -> Iterator[Sample]:
     """The samples of a file, a folder of files in the order of their names, arrays, or an iterable of those."""
     if isinstance(data, (str, Path)) and Path(data).is_dir():
-        if not (files := array_files(Path(data))):
-            raise InputError(f"The folder '{data}' is empty of photos and of .npy and .npz files. Put samples in it.")
-        data = files
+        data = _files_with_arrays(Path(data))
     parts = [data] if isinstance(data, (str, Path, np.ndarray, Mapping)) else data
     assert isinstance(parts, Iterable)
     return itertools.chain.from_iterable(batch_of(part, *model) for part in parts)

@@ -87,7 +87,9 @@ def _nearest(candidates: Iterator[Array], ours: Array) -> tuple[float, Array]:
     return min(((float(np.sqrt(np.mean((each - ours) ** 2))), each) for each in candidates), key=lambda pair: pair[0])
 
 
-def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array], file: Delegation | None) -> str | None:
+def _wrong_layer(
+    twin: Interpreter, sample: Sample, results: dict[Node, Array], file: Delegation | None, leniency: float
+) -> str | None:
     twin.run(sample)
     for node, steps in twin.steps.items():
         execute(steps)
@@ -95,7 +97,7 @@ def _wrong_layer(twin: Interpreter, sample: Sample, results: dict[Node, Array], 
             ordered = _reordered(results[node], file.channel_orders.get(node.origin.source) if file else None)
             error, expected = _nearest((each for values in ordered for each in _layouts(values, node)), twin[node])
             step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
-            allowed = max(_STEPS * step, _SHARE * float(expected.std()))
+            allowed = leniency * max(_STEPS * step, _SHARE * float(expected.std()))
             if error <= allowed:
                 twin[node][...] = expected
             elif file and _nearest(iter([np.sort(expected, None)]), np.sort(twin[node], None))[0] <= allowed:
@@ -154,7 +156,12 @@ def _complaint(package: Package, rebuilt: Rebuilt, samples: Sequence[Sample], de
 
 
 def _check(
-    package: Package, twin: Interpreter, computing: set[str], runtime: SourceRuntime, samples: Sequence[Sample]
+    package: Package,
+    twin: Interpreter,
+    computing: set[str],
+    runtime: SourceRuntime,
+    samples: Sequence[Sample],
+    leniency: float = 1,
 ) -> LayerCheck:
     checked = 0
     for sample in samples:
@@ -167,7 +174,7 @@ def _check(
         )
         if not (checked := len(results)):
             return LayerCheck(0, f"{runtime.name} shows none of its layers' results")
-        if wrong := _wrong_layer(twin, first, results, package.manifest.delegate):
+        if wrong := _wrong_layer(twin, first, results, package.manifest.delegate, leniency):
             return LayerCheck(checked, wrong)
     return LayerCheck(checked, None)
 
@@ -181,7 +188,9 @@ def check_layers(
     return found if found.complaint else replace(found, complaint=_complaint(package, rebuilt, samples, device))
 
 
-def check_file(package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample]) -> LayerCheck:
+def check_file(
+    package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, samples: Sequence[Sample], leniency: float
+) -> LayerCheck:
     """A TFLite file is imported as any other would be. Its tensors have the names of the source's layers."""
     with tempfile.TemporaryDirectory() as folder:
         write_bytes(path := Path(folder, "model.tflite"), package.to_bytes())
@@ -193,4 +202,5 @@ def check_file(package: Package, rebuilt: Rebuilt, runtime: SourceRuntime, sampl
         _computing(graph) & _computing(rebuilt.imported.source.graph),
         runtime,
         samples,
+        leniency,
     )

@@ -16,6 +16,8 @@ WELL_ABOVE_THE_FLOOR_DB = 23.5
 """What a search asks of a task's score, and of samples that it made up."""
 # Noise that swamps any signal, and can still be summed.
 _RUINED = 1e200
+# The logits of neighbouring tokens are alike too, by up to about a half.
+_SHORTEST_SIGNAL, _ALIKE = 128, 0.7
 _EXACT_DTYPES = ("bool", "int32", "int64", "uint32", "uint64")
 
 
@@ -39,11 +41,20 @@ def _logit_axis(shape: Sequence[int]) -> int | None:
     return long[-1] if long and (len(shape) < 4 or len(long) == 1) else None
 
 
+def is_a_signal(values: Array) -> bool:
+    """Whether each sample is one long run in which neighbours are alike, as in sound and not among classes."""
+    if (length := max(values.shape[1:], default=0)) < _SHORTEST_SIGNAL or values.size != len(values) * length:
+        return False
+    rows = values.reshape(-1, length).astype(np.float64)
+    rows -= rows.mean(1, keepdims=True)
+    return bool((rows[:, 1:] * rows[:, :-1]).sum() > _ALIKE * (rows**2).sum())
+
+
 def _decisions(expected: Array, values: Values) -> list[Decisions]:
     axis = class_axis(expected)
     if axis is None and values.scores.any():
         return [OverHalf(expected, values.scores)]
-    if axis is None and len(values.ranges) == 1:
+    if axis is None and len(values.ranges) == 1 and not is_a_signal(expected):
         axis = _logit_axis(expected.shape[1:])
     found = [] if axis is None else [TopClass(expected, values.ordinary, axis)]
     return [each for each in found if each.signal]

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import tflite
 from tvm_vx.errors import InputError, first_line
 from tvm_vx.files import PathLike, read_bytes
 from tvm_vx.formats import Array
-from tvm_vx.frontend.onnx import importer as onnx_importer
+from tvm_vx.frontend.cutting import WHOLE, Cuts
+from tvm_vx.frontend.onnx import cutting as onnx_cutting
 from tvm_vx.frontend.tflite import importer as tflite_importer
 from tvm_vx.frontend.tflite import signatures
 from tvm_vx.runtime.inputs.samples import Sample
@@ -53,7 +54,7 @@ class OnnxRuntime:
         exact: bool = True,
         kernels: str | None = None,
         traced: bool = False,
-        cut_after: Sequence[str] = (),
+        cuts: Cuts = WHOLE,
     ) -> None:
         runtime = _imported("onnxruntime")
         options = runtime.SessionOptions()
@@ -67,10 +68,10 @@ class OnnxRuntime:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._layers: dict[str, str] = {}
         source: str | bytes = os.fspath(path)
-        if traced or cut_after:
+        if traced or cuts:
             model = onnx.load(path, format="protobuf")
-            if cut_after:
-                onnx_importer.cut(model, cut_after)
+            if cuts:
+                onnx_cutting.cut(model, cuts)
             nodes = [node for node in model.graph.node if node.output and traced]
             self._layers = {node.name or node.output[0]: node.output[0] for node in nodes}
             fresh = set(self._layers.values()) - {each.name for each in model.graph.output}
@@ -92,11 +93,11 @@ class OnnxRuntime:
         return {layer: results[tensor] for layer, tensor in self._layers.items()}
 
 
-def _part_of_tflite(content: bytes, key: str | None, tensors: Sequence[str]) -> bytes:
-    """A file whose first subgraph is the signature's, ending at `tensors` if there are any."""
+def _part_of_tflite(content: bytes, key: str | None, cuts: Cuts) -> bytes:
+    """A file whose first subgraph is the signature's, between the cuts if there are any."""
     tables = tflite.Model.GetRootAsModel(content, 0)
     signature = signatures.choose(tables, key or signatures.FIRST_SUBGRAPH)
-    if not signature.subgraph and not tensors:
+    if not signature.subgraph and not cuts:
         return content
     model, writer = (
         _imported("ai_edge_litert.schema_py_generated").ModelT.InitFromPackedBuf(content, 0),
@@ -105,8 +106,8 @@ def _part_of_tflite(content: bytes, key: str | None, tensors: Sequence[str]) -> 
     graphs, model.signatureDefs = model.subgraphs, None
     main, graphs[signature.subgraph] = graphs[signature.subgraph], graphs[0]
     graphs[0] = main
-    if tensors:
-        main.outputs, needed = tflite_importer.cut(tables, signature, tensors)
+    if cuts:
+        main.inputs, main.outputs, needed = tflite_importer.cut(tables, signature, cuts)
         main.operators = [main.operators[at] for at in needed]
     # LiteRT looks up every operator that is listed, used or not.
     operators = [each for graph in model.subgraphs for each in graph.operators or ()]
@@ -132,11 +133,11 @@ class LiteRt:
         exact: bool = True,
         kernels: str | None = None,
         traced: bool = False,
-        cut_after: Sequence[str] = (),
+        cuts: Cuts = WHOLE,
         signature: str | None = None,
     ) -> None:
         self._content, self._threads, self._traced = read_bytes(path, "model"), threads, traced
-        self._content = _part_of_tflite(self._content, signature, cut_after)
+        self._content = _part_of_tflite(self._content, signature, cuts)
         # Only the default delegate knows MediaPipe's operator.
         delegate = not exact or "Convolution2DTransposeBias" in tflite_custom_operators(self._content)
         self._kernels = kernels or ("AUTO" if delegate else "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
@@ -191,7 +192,7 @@ def source_runtime(
     exact: bool = True,
     kernels: str | None = None,
     traced: bool = False,
-    cut_after: Sequence[str] = (),
+    cuts: Cuts = WHOLE,
     signature: str | None = None,
 ) -> SourceRuntime:
     """With `exact` off, the runtime runs as fast as it can instead of as the model says.
@@ -199,7 +200,7 @@ def source_runtime(
     `kernels` picks another of its `KERNEL_SETS`, and `traced` lets it `trace`.
     """
     is_tflite = read_bytes(path, "model")[4:8] == b"TFL3" or Path(path).suffix.lower() == ".tflite"
-    settings = path, threads, exact, kernels, traced, cut_after
+    settings = path, threads, exact, kernels, traced, cuts
     with failures_of((LiteRt if is_tflite else OnnxRuntime).name, path):
         return LiteRt(*settings, signature) if is_tflite else OnnxRuntime(*settings)
 

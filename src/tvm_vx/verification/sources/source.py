@@ -9,7 +9,9 @@ from typing import Any
 from tvm_vx.errors import InputError
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
+from tvm_vx.frontend.cutting import Cuts
 from tvm_vx.package.archive import Package
+from tvm_vx.package.noise import Noise
 from tvm_vx.package.state import State
 from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.runtime.inputs.samples import Batch, Sample
@@ -34,13 +36,26 @@ class Source:
     program: Any = None
     """A PyTorch model's, where it is already loaded."""
 
+    def starts_afresh(self, at: int) -> bool:
+        return self.reset_state or at in self.batch.stream_starts
+
+    @property
+    def _noise_inputs(self) -> list[str]:
+        return [port.name for port in self.package.inputs if port.noise]
+
+    def samples(self) -> Iterator[Sample]:
+        """With the same noise each time."""
+        noise = Noise()
+        return (noise.draw(self.package.inputs) | sample for sample in self.batch)
+
     def runtime(self, **settings: Any) -> Any:
         if self.program is not None:
             from tvm_vx.verification.sources.pytorch import PyTorch
 
             return PyTorch(self.program)
         manifest = self.package.manifest
-        return source_runtime(self.path, cut_after=manifest.cut_after, signature=manifest.signature, **settings)
+        cuts = Cuts((*manifest.cut_before, *self._noise_inputs), manifest.cut_after)
+        return source_runtime(self.path, cuts=cuts, signature=manifest.signature, **settings)
 
     def _visible(self, outputs: Sample) -> list[Array]:
         for port in self.package.outputs:
@@ -57,18 +72,21 @@ class Source:
 
     def _each(self, runtime: SourceRuntime) -> Iterator[list[Array]]:
         package = self.package
-        if set(runtime.inputs) != {*package.frozen_inputs, *(port.name for port in package.inputs)}:
+        own, has_noise = {*package.frozen_inputs, *(port.name for port in package.inputs)}, self._noise_inputs
+        # An input that only gives noise its shape is gone from a source whose noise is given.
+        if not (own.issuperset(runtime.inputs) if has_noise else own == set(runtime.inputs)):
             raise InputError(
                 f"'{self.path}' has the inputs {runtime.inputs}, which are not the package's. Give "
                 "the model that it was compiled from."
             )
         state = State.of(package.inputs, {given: made for made, given in package.manifest.state.items()})
-        for sample in self.batch:
+        for at, sample in enumerate(self.samples()):
             with failures_of(runtime.name, self.path):
-                if self.reset_state:
+                if self.starts_afresh(at):
                     state.reset()
                     runtime.reset()
-                outputs = runtime.run(state.completed(for_the_source(package, sample)))
+                given = state.completed(for_the_source(package, sample))
+                outputs = runtime.run({name: given[name] for name in runtime.inputs})
                 state.advance(outputs)
             yield self._visible(outputs)
 
@@ -92,8 +110,8 @@ class Source:
             yield from itertools.repeat({})
         reference = Interpreter(graph, rebuilt.kernels)
         state = State.of(model.inputs, model.feeds)
-        for sample in self.batch:
-            if self.reset_state:
+        for number, sample in enumerate(self.samples()):
+            if self.starts_afresh(number):
                 state.reset()
             state.advance(reference.run(state.completed(self.package.fitted(sample))))
             yield {at: ranking.rows(reference[ranking.values]) for at, ranking in found.items()}
