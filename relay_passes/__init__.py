@@ -10,6 +10,7 @@ from tvm_vx.relay_passes.canonical.fold_colours import FoldColours
 from tvm_vx.relay_passes.canonical.fuse_activations import FuseActivations
 from tvm_vx.relay_passes.canonical.lay_out_attention import LayOutAttention
 from tvm_vx.relay_passes.canonical.leave_caches_in_place import LeaveCachesInPlace
+from tvm_vx.relay_passes.canonical.lower_windows import LowerWindows
 from tvm_vx.relay_passes.canonical.merge_fc import MergeFC
 from tvm_vx.relay_passes.canonical.recognise_attention import RecogniseAttention
 from tvm_vx.relay_passes.canonical.recognise_cells import RecogniseCells
@@ -17,6 +18,7 @@ from tvm_vx.relay_passes.canonical.recognise_composites import RecogniseComposit
 from tvm_vx.relay_passes.canonical.recognise_tables import RecogniseTables
 from tvm_vx.relay_passes.canonical.separate_heads import SeparateHeads
 from tvm_vx.relay_passes.canonical.simplify import Simplify
+from tvm_vx.relay_passes.canonical.spread_channel_scales import SpreadChannelScales
 from tvm_vx.relay_passes.canonical.sum_by_products import SumByProducts
 from tvm_vx.relay_passes.canonical.unroll_rnn import UnrollRNN
 from tvm_vx.relay_passes.delegates.convolve_for_teflon import ConvolveForTeflon
@@ -33,10 +35,12 @@ from tvm_vx.relay_passes.folds.merge_convolutions import MergeConvolutions
 from tvm_vx.relay_passes.folds.move_pointwise import MovePointwise
 from tvm_vx.relay_passes.forms.convolve_elementwise import ConvolveElementwise
 from tvm_vx.relay_passes.forms.fc_to_conv import FCToConv
+from tvm_vx.relay_passes.forms.gather_in_range import GatherInRange
 from tvm_vx.relay_passes.forms.keep_codes import KeepCodes
 from tvm_vx.relay_passes.forms.lower_deconv import LowerDeconv
 from tvm_vx.relay_passes.forms.lower_dilation import LowerDilation
 from tvm_vx.relay_passes.forms.lower_strides import LowerStrides
+from tvm_vx.relay_passes.forms.rank_on_the_npu import RankOnTheNpu
 from tvm_vx.relay_passes.forms.split_kernels import SplitKernels
 from tvm_vx.relay_passes.forms.tile_channels import TileChannels
 from tvm_vx.relay_passes.forms.trim_kernels import TrimKernels
@@ -70,6 +74,7 @@ __all__ = [
     "FoldShuffles",
     "FoldSums",
     "FuseActivations",
+    "GatherInRange",
     "GroupChannels",
     "KeepCodes",
     "LayOutAttention",
@@ -79,6 +84,7 @@ __all__ = [
     "LowerDilation",
     "LowerPerChannel",
     "LowerStrides",
+    "LowerWindows",
     "MergeConvolutions",
     "MergeFC",
     "MovePointwise",
@@ -86,6 +92,7 @@ __all__ = [
     "MoveToUint8",
     "PartByScale",
     "Quantize",
+    "RankOnTheNpu",
     "RecogniseAttention",
     "RecogniseCells",
     "RecogniseComposites",
@@ -94,6 +101,7 @@ __all__ = [
     "SeparateOffsets",
     "Simplify",
     "SplitKernels",
+    "SpreadChannelScales",
     "SumByProducts",
     "TileChannels",
     "TrimKernels",

@@ -72,6 +72,8 @@ def tensor_in(number_format: Format, shape: Sequence[int]) -> Tensor:
 
 def npu_format(node: Node) -> Format:
     """How the NPU stores a node's real values."""
+    if node.dtype in ("float16", "float64"):
+        raise Refusal(f"it makes the {node.dtype} that the model gives, and the host converts to that", "That is free.")
     if not node.is_real:
         raise Refusal(
             f"it works on {node.dtype}, and the NPU computes only on real numbers",
@@ -79,7 +81,7 @@ def npu_format(node: Node) -> Format:
         )
     stored = (node.format or FP32).as_uint8()
     if stored.axis is not None:
-        raise Refusal("its activations have a scale for each channel", "Quantize activations per tensor.")
+        raise Refusal("its activations have a scale for each channel", "Give --calibration, with which they get one.")
     if stored.dtype not in REAL_DTYPES or (stored.dtype == "int16" and stored.fraction_bits is None):
         raise Refusal(
             f"the NPU takes 16-bit codes only with a power-of-two scale, not this {stored.dtype} format",

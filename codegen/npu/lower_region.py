@@ -14,6 +14,14 @@ from tvm_vx.target import Chip
 _RELAX_CONVOLUTIONS = {f"relax.nn.conv{axes}d{kind}" for axes in (1, 2, 3) for kind in ("", "_transpose")}
 
 
+def _unlike_convolution(node: Node) -> Refusal:
+    if not node.is_real:
+        return Refusal("it convolves plain integers", "Compile the float model, or one with QDQ nodes.")
+    if node.args[1].is_const:
+        return Refusal("it was not lowered to two axes", "Do not disable the pass LowerWindows, or calibrate again.")
+    return Refusal("its weights are computed, and it is transposed or too large for a matrix product")
+
+
 def _lower_node(lowering: Lowering, node: Node, in_fp32: bool = False) -> None:
     if (name := node.name) not in OPS:
         if node.is_a(ops.Coding):
@@ -23,7 +31,7 @@ def _lower_node(lowering: Lowering, node: Node, in_fp32: bool = False) -> None:
         if node.is_a(ops.Recurrent):
             raise Refusal("it was not unrolled", "Do not disable the pass UnrollRNN.")
         if name in _RELAX_CONVOLUTIONS:
-            raise Refusal("the NPU's convolutions have 1 or 2 spatial axes and constant real weights", "Use --freeze.")
+            raise _unlike_convolution(node)
         raise Refusal(f"the NPU has no operator for {name}")
     lowering.source = node.origin.source
     lowering.in_fp32 = detour = in_fp32 or goes_through_fp32(lowering, node)

@@ -12,6 +12,7 @@ from tvm_vx.codegen.npu.workarounds.full_precision import inexact_before_a_step
 from tvm_vx.codegen.npu.workarounds.unknown_faults import Avoided, Way, way_for
 from tvm_vx.codegen.partition.chunks import Chunk
 from tvm_vx.ir import ops
+from tvm_vx.ir.analysis.indices import IN_RANGE
 from tvm_vx.ir.analysis.postprocessing import postprocessing
 from tvm_vx.ir.choices import Choices
 from tvm_vx.ir.graph import Graph, Node
@@ -35,7 +36,8 @@ def working_nodes(graph: Graph) -> list[Node]:
 
 def _signature(node: Node) -> Hashable:
     operands = tuple(arg if arg.is_const else (arg.op, arg.shape, arg.dtype, arg.format) for arg in node.args)
-    return node if node.is_a(ops.Opaque, ops.Item) else node.operator, node.format, operands
+    is_in_range = node.origin.role == IN_RANGE
+    return node if node.is_a(ops.Opaque, ops.Item) else node.operator, node.format, operands, is_in_range
 
 
 def _islands(nodes: list[Node]) -> list[list[Node]]:

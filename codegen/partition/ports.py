@@ -32,6 +32,15 @@ def _first_real(graph: Graph, port: Port, node: Node) -> Node:
     return node
 
 
+def _cast_last(output: Node) -> Node:
+    """With its cast to float16 or float64 after any reshapes."""
+    if not output.is_a(ops.Rearrangement) or output.is_real or not output.dtype.startswith("float"):
+        return output
+    if not (cast := _cast_last(output.args[0])).is_a(ops.Cast) or not cast.args[0].is_real:
+        return output
+    return Builder(cast.origin).astype(Builder(output.origin).op(output.operator, cast.args[0]), output.dtype)
+
+
 def peel_ports(
     graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], widening: bool = False
 ) -> tuple[Graph, list[Port], list[Port]]:
@@ -58,7 +67,7 @@ def peel_ports(
         parameters.append(node)
         new_inputs.append(port)
     results, new_outputs = [], []
-    for port, node in zip(outputs, graph.outputs):
+    for port, node in zip(outputs, map(_cast_last, graph.outputs)):
         encodes = node.is_a(ops.Quantize) and (node.as_(ops.Coding).format == port.format or node.dtype == "float16")
         narrows = node.is_a(ops.Cast) and node.dtype.startswith("float") and not node.is_real
         real = node.args[0] if encodes or narrows else node

@@ -70,7 +70,11 @@ class _Steps:
     def _logged(self, what: str, result: subprocess.CompletedProcess[str], allowed: Sequence[int] = (0,)) -> str:
         with (self._folder / "log.txt").open("a") as log:
             log.write(f"$ {what}\n{result.stderr}{result.stdout[:2000]}\n")
-        alarms = [line for line in result.stderr.splitlines() if any(alarm in line for alarm in _ALARMS)]
+        alarms = [
+            line
+            for line in result.stderr.splitlines()
+            if "Trying again" not in line and any(alarm in line for alarm in _ALARMS)
+        ]
         if result.returncode not in allowed or alarms:
             raise StepFailed(f"{what}: {' '.join(alarms) or (result.stdout + result.stderr).strip()[-600:]}")
         return result.stdout

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterable, Iterator
 
+from tvm_vx.codegen.npu.graph_builder import CONVOLUTIONS
 from tvm_vx.errors import AccuracyError
+from tvm_vx.ir import ops
 from tvm_vx.quantization.search.without_data import fp16_risks
-from tvm_vx.stages import Planned
+from tvm_vx.stages import Lowered, Planned
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +70,21 @@ def _on_the_plan(planned: Planned) -> Iterator[str]:
         yield (
             "The model is already quantized and keeps its formats; --precision "
             f"{imported.options.precision} applies only to the rest."
+        )
+
+
+def on_the_shader(lowered: Lowered) -> Iterator[str]:
+    """A plan may have chosen floating point, and a layer's shape may leave the driver no other."""
+    planned, calls = lowered.planned, [call for graph in lowered.npu_graphs.values() for call in graph.operations]
+    layers = {node.origin.source for node in planned.graph.nodes if node.is_a(ops.Weighted)}
+    in_codes = {call.source: False for call in calls if call.call in CONVOLUTIONS and call.source in layers}
+    in_codes |= {call.source: True for call in calls if call.call in CONVOLUTIONS and call.inputs[1].format}
+    imported = planned.imported
+    is_expected = imported.options.precision.startswith("fp") or not (imported.is_planned or imported.is_quantized)
+    if (slow := [name for name, is_fast in in_codes.items() if not is_fast]) and not is_expected:
+        yield (
+            f"{len(slow)} layer(s) with constant weights are in floating point, and so on the slow shader and not the "
+            f"NN engine, such as '{slow[0]}'. `vxc inspect --sort time` shows what they cost."
         )
 
 

@@ -87,7 +87,10 @@ def _real_passes(structure: Structure, calibrated: bool, for_npu: bool, choices:
             passes.ContiguousCopies(),
         ]
     recognising = [passes.RecogniseComposites(), passes.RecogniseAttention(), passes.SeparateHeads()]
+    is_current = structure.import_version > 1
     return [
+        *([passes.LowerWindows()] if is_current else []),
+        *([passes.SpreadChannelScales()] if is_current and calibrated and for_npu else []),
         passes.Simplify(),
         passes.UnrollRNN(choices, structure.fuses_cells, structure.parts_directions_once),
         *(recognising if structure.keeps_composites and calibrated else []),
@@ -158,7 +161,7 @@ def _form_passes(chip: Chip, choices: Choices, opt_level: int) -> list[GraphPass
         ]
     return [
         # A file's inputs keep the source's formats.
-        *([] if chip.delegate else [passes.KeepCodes()]),
+        *([] if chip.delegate else [passes.KeepCodes(), passes.RankOnTheNpu(), passes.GatherInRange()]),
         passes.ConvolveElementwise(choices),
         passes.WriteInPlace(choices),
         passes.TileChannels(chip, choices),

@@ -191,8 +191,8 @@ class Lowered:
 def _loaded(model: PathLike | Model, options: Options, saved: SavedPlan | None) -> Model:
     if not isinstance(model, Model):
         names = ("input_shapes", "freeze", "state", "model_format", "cut_before", "cut_after", "signature")
-        forms = saved.plan.structure.onnx_forms if saved else None
-        return frontend.load(model, **{name: getattr(options, name) for name in names}, onnx_forms=forms)
+        structure, given = saved.plan.structure if saved else Structure(), {x: getattr(options, x) for x in names}
+        return frontend.load(model, **given, onnx_forms=structure.onnx_forms, import_version=structure.import_version)
     if options.input_shapes or options.freeze or options.cut_before or options.cut_after or options.signature:
         raise InputError(
             "This model is already imported. Give input_shapes, freeze, the cuts and signature to tvm_vx.load."

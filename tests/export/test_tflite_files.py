@@ -200,7 +200,9 @@ def test_the_driver_is_right_without_our_flags(net, build):
 @pytest.mark.sim
 def test_a_fault_with_no_rule_is_found_at_export_and_avoided(net, monkeypatch, tmp_path):
     guarded = vx.guarded
-    monkeypatch.setattr(vx, "guarded", lambda graph, chip, cautious: guarded(graph, chip, True) if cautious else graph)
+    monkeypatch.setattr(
+        vx, "guarded", lambda graph, chip, how: guarded(graph, chip, how) if how is vx.Caution.COPIES else graph
+    )
     path, samples = saved(net, _padded_pool(net)), net.samples(2)
     package = exported(path, file := tmp_path / "model.tflite")
     assert any("reads copies" in note for note in package.manifest.notes)

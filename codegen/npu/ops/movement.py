@@ -26,6 +26,7 @@ from tvm_vx.codegen.npu.graph_builder import (
 from tvm_vx.formats import Array, Format, Shape
 from tvm_vx.ir import ops
 from tvm_vx.ir.analysis.copies import flat_range, is_contiguous
+from tvm_vx.ir.analysis.indices import IN_RANGE
 from tvm_vx.ir.analysis.views import permuted
 from tvm_vx.ir.graph import Node
 from tvm_vx.target.cost import rules
@@ -245,22 +246,33 @@ def gathered(lowering: Lowering, x: Tensor, indices: Array, axis: int) -> Tensor
         indices = np.add.outer(indices * columns[0], np.arange(columns[0])).ravel()
         extent, inner = extent * columns[0], columns[1]
     rows, picks = lowering.reshape(x, (outer, extent, inner)), Tensor(indices.shape, "int32", data=indices.astype("i4"))
+    return lowering.reshape(_rows_at(lowering, rows, picks), final)
+
+
+def _rows_at(lowering: Lowering, rows: Tensor, picks: Tensor) -> Tensor:
+    """Along the middle of three axes."""
+    outer, extent, inner = rows.shape
     # The driver sees the first two axes as one.
-    most = max(MAX_EXTENT // max(extent, len(indices)), 1) if lowering.chip.has_fault("long-gather") else outer
+    most = max(MAX_EXTENT // max(extent, picks.size), 1) if lowering.chip.has_fault("long-gather") else outer
     parts = []
     for start in range(0, outer, most):
         kept = range(start, min(start + most, outer))
         part = sliced(lowering, rows, [kept, range(extent), range(inner)]) if outer > most else rows
-        parts.append(lowering.emit("Gather", [part, picks], part.like((len(kept), len(indices), inner)), axis=1))
-    return lowering.reshape(joined(lowering, parts, 0) if outer > most else parts[0], final)
+        parts.append(lowering.emit("Gather", [part, picks], part.like((len(kept), picks.size, inner)), axis=1))
+    return joined(lowering, parts, 0) if outer > most else parts[0]
 
 
 @lowers(ops.Take, ops.Flip, ops.Tile)
 def gather(lowering: Lowering, node: Node) -> Tensor:
-    """With constant indices."""
+    """With constant indices, or with computed ones that were real numbers and are clipped to the axis."""
     x = _data(lowering, node.args[0])
     if node.is_a(ops.Take) and not node.args[1].is_const:
-        raise Refusal("its indices are known only at run time, and the NPU would not check them", "Use --freeze.")
+        if node.origin.role != IN_RANGE:
+            remedy = "Clip them to the axis while they are real numbers, or accept the CPU."
+            raise Refusal("its indices are known only at run time, and the NPU would not check them", remedy)
+        rows = lowering.reshape(x, around(x.shape, node.as_(ops.Take).axis))
+        picks = lowering.reshape(lowering.tensor(node.args[1]), (node.args[1].size,))
+        return lowering.finish(_rows_at(lowering, rows, picks), node)
     if _gathers(lowering, x, node.size):
         places = node.operator.evaluate([_places(x), *(arg.value for arg in node.args[1:])])
         return lowering.finish(_picked(lowering, x, places), node)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
 
 import numpy as np
@@ -30,6 +31,12 @@ _FUSED = ("Add", "DataConvert", "Div", "Multiply", "Relu", "Sigmoid", "Sub")
 # A copy can call for another. After this many rounds they only chase each other.
 _MOST_ROUNDS = 6
 _NARROWEST_ROW_BYTES = 3
+
+
+class Caution(IntEnum):
+    """Each is slower than the last, and is for a graph in which the simulator has shown a fault with that."""
+
+    RULES, NO_VIEWS, COPIES = range(3)
 
 
 def _ends(x: Node) -> tuple[float, float]:
@@ -319,8 +326,7 @@ def _with_copies_everywhere(graph: Graph, delegate: Delegate) -> Graph:
     return with_cures(graph, dict.fromkeys(readings, _copy))
 
 
-def guarded(graph: Graph, chip: Chip, is_cautious: bool = False) -> Graph:
-    """`is_cautious` is slow, and for a graph in which the simulator has shown a fault that has no rule."""
+def guarded(graph: Graph, chip: Chip, caution: Caution = Caution.RULES) -> Graph:
     assert chip.delegate is not None
     delegate = chip.delegate
 
@@ -333,8 +339,10 @@ def guarded(graph: Graph, chip: Chip, is_cautious: bool = False) -> Graph:
             return _with_fewer_axes(node)
         return _with_two_axes(node) if _has_one_axis(node) else None
 
-    graph = _with_copies_everywhere(graph.rewrite(lifted), delegate) if is_cautious else graph.rewrite(lifted)
+    graph = (
+        _with_copies_everywhere(graph.rewrite(lifted), delegate) if caution is Caution.COPIES else graph.rewrite(lifted)
+    )
     for _ in range(_MOST_ROUNDS):
-        if graph is (graph := _step(graph, chip, is_cautious)):
+        if graph is (graph := _step(graph, chip, caution > Caution.RULES)):
             break
     return graph

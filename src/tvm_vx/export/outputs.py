@@ -19,7 +19,7 @@ from tvm_vx.export.self_tests import with_self_test
 from tvm_vx.export.written import Written
 from tvm_vx.files import PathLike
 from tvm_vx.ir.garbage import give_back_memory
-from tvm_vx.notes import Notes
+from tvm_vx.notes import Notes, on_the_shader
 from tvm_vx.package import tflite_files
 from tvm_vx.package.archive import Package
 from tvm_vx.package.manifest import MAIN
@@ -138,7 +138,7 @@ class Request:
         if (chip := imported.target.chip) is None:
             return Accepted(lower({}))
         taken = self._by_the_driver(lower, chip, self._wanted(imported, chip), notes)
-        for note in (*taken.notes, *_notes_on_size(taken, chip)):
+        for note in (*taken.notes, *_notes_on_size(taken, chip), *on_the_shader(taken.lowered)):
             notes.add(note)
         return taken
 

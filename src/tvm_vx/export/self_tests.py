@@ -43,6 +43,7 @@ _NUDGES = 2
 # A tolerance is a share of the expected values' spread: at least the first, and no use past the second.
 _LEAST_SHARE, _MOST_SHARE = 0.1, 0.5
 _NEGLIGIBLE = 1e-3
+_LONGEST_SECONDS = 900
 
 Check = dict[str, Any]
 
@@ -104,12 +105,16 @@ def _with_jitters(
     return expected, [3 * max(distance(values, each[at]) for each in others) for at, values in enumerate(expected)]
 
 
+def _seconds(package: Package, graphs: Mapping[str, NpuGraph], steps: int) -> float:
+    return steps * sum(entry.runs * simulator_seconds(graphs[entry.name]) for entry in package.manifest.regions)
+
+
 def _simulated(
     package: Package, graphs: Mapping[str, NpuGraph], patterns: dict[str, Any], steps: int, checks: list[Check]
 ) -> list[Array]:
     """This is most of an export's time, so the same model in another format finds it in the cache."""
     manifest = package.manifest
-    seconds = steps * sum(entry.runs * simulator_seconds(graphs[entry.name]) for entry in manifest.regions)
+    seconds = _seconds(package, graphs, steps)
 
     def fill(folder: Path) -> None:
         running = waiting("The simulator is running the self-test", seconds)
@@ -251,6 +256,13 @@ def file_record(package: Package, file: Delegated, simulates: bool) -> dict[str,
 
 def with_self_test(package: Package, lowered: Lowered, precompiled: bool) -> Package:
     """The twin gives the expected result, or the simulator if the regions are `precompiled`, which proves they load."""
+    if precompiled and (seconds := _seconds(package, lowered.npu_graphs, _inputs(package)[1])) > _LONGEST_SECONDS:
+        log.warning(
+            "The simulator would take about %d minutes for this model, so it has not run, and the twin gives the "
+            "self-test's result. Run the self-test on the board before you trust it there.",
+            seconds / 60,
+        )
+        precompiled = False
     try:
         record = _record(package, lowered, precompiled)
     except (VxError, RuntimeError) as error:

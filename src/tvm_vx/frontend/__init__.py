@@ -65,17 +65,18 @@ def load(
     cut_after: Sequence[str] = (),
     signature: str | None = None,
     onnx_forms: Mapping[str, str] | None = None,
+    import_version: int = 2,
 ) -> Model:
     """Import a model file or an `ExportedProgram`. `state` maps an output to the input whose next value it is.
 
     `cut_before` and `cut_after` name tensors that become the inputs and the outputs, in place of the model's own.
-    `signature` picks one of a TFLite file's several. `onnx_forms` comes from a saved plan, and names the nodes that it
-    was made for in another form.
+    `signature` picks one of a TFLite file's several. The last two come from a saved plan, and give the graph the form
+    that it was made for.
     """
     cuts = Cuts(*([each] if isinstance(each, str) else list(each) for each in (cut_before, cut_after)))
     if model_format not in (None, *FORMATS):
         raise InputError(f"--model-format '{model_format}' is unknown. {choices_hint(str(model_format), FORMATS)}")
-    options = InputOptions(input_shapes or {}, freeze or {}, cuts, signature, onnx_forms or {})
+    options = InputOptions(input_shapes or {}, freeze or {}, cuts, signature, onnx_forms or {}, import_version)
     is_program = type(path).__name__ == "ExportedProgram"
     try:
         model = import_pytorch(path, options) if is_program else _import(Path(path), model_format, options)

@@ -114,7 +114,8 @@ class InputOptions:
     cuts: Cuts = WHOLE
     signature: str | None = None
     onnx_forms: Mapping[str, str] = field(default_factory=dict)
-    """As a plan's `Structure` has them."""
+    import_version: int = 2
+    """Both as a plan's `Structure` has them."""
 
     def check_names(self, names: Sequence[str]) -> None:
         for flag, given in (("--input-shapes", self.shapes), ("--freeze", self.freeze)):

@@ -1,4 +1,4 @@
-"""Reading an image between its pixels. At constant places it is gathers and sums, which the NPU can do."""
+"""Reading an image between its pixels. It is gathers and sums, which the NPU can do."""
 
 import functools
 import itertools
@@ -38,7 +38,9 @@ def zero_outside(build: Builder, taps: Taps, extent: int) -> Taps:
     return [(at, build.op(ops.Where(), inside(at), weight, 0.0)) for at, weight in taps]
 
 
-def sample(build: Builder, image: Node, first_axis: int, taps: Sequence[Taps]) -> Node:
+def sample(
+    build: Builder, image: Node, first_axis: int, taps: Sequence[Taps], combine: ops.Operator | None = None
+) -> Node:
     """The axes from `first_axis` on, one for each of `taps`, become the axes of the places. Edges repeat outwards."""
     extents, after = image.shape[first_axis:][: len(taps)], image.shape[first_axis + len(taps) :]
     flat, terms = build.reshape(image, (*image.shape[:first_axis], -1, *after)), []
@@ -50,7 +52,7 @@ def sample(build: Builder, image: Node, first_axis: int, taps: Sequence[Taps]) -
         weight = functools.reduce(build.multiply, [weight for _, weight in corner])
         picked = build.take(flat, functools.reduce(build.add, offsets), first_axis)
         terms.append(build.multiply(picked, build.reshape(weight, (*weight.shape, *[1] * len(after)))))
-    return functools.reduce(build.add, terms)
+    return functools.reduce(functools.partial(build.op, combine or ops.Add()), terms)
 
 
 def _reflected(build: Builder, places: Node, low: float, high: float) -> Node:

@@ -68,6 +68,8 @@ class Structure:
     """For each kind of fold, the layers that have one, with its name."""
     onnx_forms: dict[str, str] = field(default_factory=dict)
     """The nodes that are imported by ONNX's "definition" of them or as a "relax" call, and not by our converter."""
+    import_version: int = 2
+    """Version 1 leaves volumes, computed weights, dynamic quantization and activations' channel scales alone."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ from tvm_vx.runtime.waveforms import Waveforms
 from tvm_vx.tasks import best_class
 from tvm_vx.tasks.detect.heads import check_kind
 from tvm_vx.tasks.recognition import OF_OBJECTS
+from tvm_vx.tasks.tokens import token_input
+from tvm_vx.verification.free_running import run_freely
 from tvm_vx.verification.labels.reading import read_labels
 from tvm_vx.verification.labels.scores import LabelledScore, Labels
 from tvm_vx.verification.layers.errors import layer_errors
@@ -232,6 +234,13 @@ def compare(
     if heard:
         result.outputs = heard.judged(result.outputs, [*package.manifest.state], floor)
     result.task_name = compared.task_name if result.all_scores else "sound" if task == "sound" else "values"
+    # The simulator would take as long again, and the twin has its numbers.
+    if (
+        result.task_name == "tokens"
+        and settings.device != "sim"
+        and (token := token_input(rebuilt.imported.model.graph))
+    ):
+        result.free_running = run_freely(source, runner, token)
     result.saturation = None if result.passed else _saturation(source)
     _add_classes(result, compared, None if isinstance(labels, Labels) else labels)
     if isinstance(labels, Labels):

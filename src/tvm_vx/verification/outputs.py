@@ -24,7 +24,8 @@ from tvm_vx.tasks.task import Task
 from tvm_vx.verification import tallies
 from tvm_vx.verification.measure.levels import band_name
 from tvm_vx.verification.measure.parts import Measure, PartAccuracy, is_a_signal
-from tvm_vx.verification.measure.readings import readings
+from tvm_vx.verification.measure.readings import readings, row_axes_in
+from tvm_vx.verification.measure.rows import in_expected_order
 from tvm_vx.verification.result import DetectionVerdict, ScoreVerdict
 
 if TYPE_CHECKING:
@@ -148,8 +149,10 @@ class OutputComparison:
         for band in sorted({each.band for each in results} - {0}):
             self._add_parts([each for each in results if each.band == band], band_name(band))
         reals = [[self._real(side) for side in each.sides] for each in results]
+        axes = {at: axis for at, axis in row_axes_in(self._readings).items() if at not in self._listed}
+        ordered = [in_expected_order(sides[_SOURCE], sides[_PACKAGE], axes) for sides in reals]
         for at, whole in enumerate(self.wholes):
-            whole.add([sides[_SOURCE][at] for sides in reals], [sides[_PACKAGE][at] for sides in reals])
+            whole.add([sides[_SOURCE][at] for sides in reals], [each[at] for each in ordered])
         for each, sides in zip(results, reals):
             self._add_task(each, sides)
 

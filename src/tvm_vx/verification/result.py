@@ -40,6 +40,17 @@ class LayerCheck:
 
 
 @dataclass(frozen=True)
+class FreeRunning:
+    """A language model on the tokens that it chose itself."""
+
+    steps: int
+    same: int
+    """How many steps pass before the source would first choose another."""
+    agreement: float
+    passed: bool
+
+
+@dataclass(frozen=True)
 class LayerAccuracy:
     name: str
     op: str
@@ -101,6 +112,7 @@ class Verification:
     """For a classifier, how often the source's best class is the package's best ("top1") or among its five ("top5")."""
     saturation: str | None = None
     """Where it fails: what `run` says of a sample that leaves the calibrated ranges."""
+    free_running: FreeRunning | None = None
     task_name: str = "values"
     scores: Sequence[ScoreVerdict] = ()
     labelled_scores: Sequence[LabelledScore] = ()
@@ -133,7 +145,9 @@ class Verification:
 
     @property
     def passed(self) -> bool:
-        scores_enough = all(each.passed for each in self.all_scores)
+        scores_enough = all(each.passed for each in self.all_scores) and (
+            not self.free_running or self.free_running.passed
+        )
         return scores_enough and all(part.passed for output in self.outputs for part in output.parts)
 
     def to_json(self) -> dict[str, Any]:

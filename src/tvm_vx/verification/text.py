@@ -43,6 +43,8 @@ def _verdict(result: Verification) -> str:
         said = f"FAIL: {low.metric} against the source's {_judged(result)} is {low.score:.3f}, below {low.floor}"
         shown = "--per-layer shows where" if result.task_name in best_class.NAMES else "--draw shows them"
         return f"{said}; {check.complaint}." if check else f"{said}. {shown}; --min-sqnr at compile buys accuracy."
+    if (free := result.free_running) and not free.passed:
+        return f"FAIL: on its own tokens, the agreement is {free.agreement:.3f}. --precision int16 buys accuracy."
     if result.passed:
         return f"PASS: every part of every output reaches {target}"
     failed = [(part, output) for output in result.outputs for part in output.parts if not part.passed]
@@ -61,6 +63,10 @@ def _findings(result: Verification) -> list[str]:
         ]
     if same := result.agreement:
         lines.append(f"Agreement with the source: top-1 {same['top1']}/{count}, top-5 {same['top5']}/{count}")
+    if free := result.free_running:
+        lines.append(
+            f"On {free.steps} tokens of its own: agreement {free.agreement:.3f}; the first {free.same} are equal"
+        )
     if found := result.detections:
         drift = f"; scores drift by {found.score_drift:.3f}, boxes have an IoU of {found.mean_iou:.3f}" * bool(
             found.kept

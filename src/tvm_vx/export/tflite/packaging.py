@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -27,6 +28,8 @@ from tvm_vx.package.program import Program
 from tvm_vx.relay_passes.delegates.part_by_scale import orders_by_source
 from tvm_vx.runtime.driver import sdk
 from tvm_vx.stages import Lowered, prepare
+
+log = logging.getLogger(__name__)
 
 
 def check_ports(model: Model) -> None:
@@ -55,7 +58,7 @@ def _sha256(content: bytes) -> str:
 @dataclass(frozen=True)
 class BuiltinFile:
     lowered: Lowered
-    is_cautious: bool = False
+    caution: vx.Caution = vx.Caution.RULES
 
     @property
     def wide_layers(self) -> list[str]:
@@ -69,7 +72,7 @@ class BuiltinFile:
         assert chip is not None and chip.delegate is not None
         plain = to_builtins(lowered.graph, lowered.inputs, lowered.outputs)
         graph = (
-            vx.guarded(plain, chip, self.is_cautious)
+            vx.guarded(plain, chip, self.caution)
             if chip.delegate.uses_the_vendors_driver
             else teflon.guarded(plain, chip.delegate)
         )
@@ -111,11 +114,15 @@ class BuiltinFile:
         try:
             return self._tested(findings, nbg)
         except DriverError as error:
-            if nbg or self.is_cautious:
+            if nbg or self.caution is vx.Caution.COPIES:
                 raise
-            note = f"{first_line(error)} So every operator now reads copies, which is slow. Please report this."
-        notes = [*findings.notes, *Notes([note]).all]
-        return replace(self, is_cautious=True).finished(replace(findings, notes=notes))
+            failure, caution = first_line(error), vx.Caution(self.caution + 1)
+        if caution is vx.Caution.NO_VIEWS:
+            log.info("%s Trying again with a copy at every slice and concat.", failure)
+        else:
+            note = f"{failure} So every operator now reads copies, which is slow. Please report this."
+            findings = replace(findings, notes=[*findings.notes, *Notes([note]).all])
+        return replace(self, caution=caution).finished(findings)
 
     def _tested(self, findings: Findings, nbg: CachedNbg | None) -> Package:
         package = self.draft(findings, nbg)

@@ -16,7 +16,7 @@ from tvm_vx.ir.graph import Node
 _FORBIDDEN = -1e9
 
 
-def _split_heads(build: Builder, x: Node, heads: int) -> Node:
+def split_heads(build: Builder, x: Node, heads: int) -> Node:
     """As [batch, heads, tokens, features]."""
     if x.rank == 4:
         return x
@@ -25,7 +25,7 @@ def _split_heads(build: Builder, x: Node, heads: int) -> Node:
     return build.transpose(build.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
 
 
-def _join_heads(build: Builder, x: Node, like: Node) -> Node:
+def join_heads(build: Builder, x: Node, like: Node) -> Node:
     return x if like.rank == 4 else build.reshape(build.transpose(x, (0, 2, 1, 3)), (*like.shape[:2], -1))
 
 
@@ -82,9 +82,9 @@ def _by_group(build: Builder, rows: Node, shared: Node) -> Node:
 def _attention(site: Site) -> list[Node]:
     site.attr("softmax_precision", 1)  # Every real type is computed in float32.
     role, shown = site.build.role, site.one_of("qk_matmul_output_mode", 0, 1, 2, 3)
-    query = _split_heads(role("query"), site[0], site.attr("q_num_heads", 0))
+    query = split_heads(role("query"), site[0], site.attr("q_num_heads", 0))
     key, value = (
-        role(name).concat([*filter(None, [past]), _split_heads(role(name), new, site.attr("kv_num_heads", 0))], 2)
+        role(name).concat([*filter(None, [past]), split_heads(role(name), new, site.attr("kv_num_heads", 0))], 2)
         for name, new, past in (("key", site[1], site.optional(4)), ("value", site[2], site.optional(5)))
     )
     if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0] or query.shape[1] % key.shape[1]:
@@ -99,7 +99,7 @@ def _attention(site: Site) -> list[Node]:
     def silenced(x: Node) -> Node:
         return x if _is_all(sees_any, 1) else role("silenced").multiply(x, sees_any)
 
-    results = [_join_heads(site.build, silenced(_by_group(site.build, weights, value)), site[0]), key, value]
+    results = [join_heads(site.build, silenced(_by_group(site.build, weights, value)), site[0]), key, value]
     if site.wants(3):
         exactly_masked = role("shown").add(capped, _mask(site, query.shape[2], key.shape[2], -math.inf)[0])
         results.append((scores, capped, exactly_masked, silenced(weights))[shown])
@@ -108,21 +108,27 @@ def _attention(site: Site) -> list[Node]:
 
 @converts("RotaryEmbedding")
 def _rotary(site: Site) -> Node:
+    settings = (site.attr(name, 0) for name in ("num_heads", "rotary_embedding_dim", "interleaved"))
+    return rotated(site.build, site[0], site[1], site[2], site.optional(3), *settings)
+
+
+def rotated(
+    build: Builder, x: Node, cosines: Node, sines: Node, places: Node | None, heads: int, width: int, in_pairs: int
+) -> Node:
     """As x * cos + swapped(x) * sin, with whole tables, so that the features are moved once."""
-    build, x, heads = site.build, site[0], site.attr("num_heads", 0)
     if x.rank == 3 and (heads < 1 or x.shape[2] % heads):
         raise InputError(f"an input of {list(x.shape)} does not divide into {heads} heads")
     split = build.reshape(x, (*x.shape[:2], heads, -1)) if x.rank == 3 else x
-    width = site.attr("rotary_embedding_dim", 0) or split.shape[3]
-    if {site[1].shape[-1] * 2, site[2].shape[-1] * 2} != {width} or width > split.shape[3]:
-        raise InputError(f"its tables of {list(site[1].shape)} do not turn {width} of {split.shape[3]} features")
+    width = width or split.shape[3]
+    if {cosines.shape[-1] * 2, sines.shape[-1] * 2} != {width} or width > split.shape[3]:
+        raise InputError(f"its tables of {list(cosines.shape)} do not turn {width} of {split.shape[3]} features")
     features, half = np.arange(width), width // 2
-    pair, second = np.divmod(features, 2) if site.attr("interleaved", 0) else np.divmod(features, half)[::-1]
+    pair, second = np.divmod(features, 2) if in_pairs else np.divmod(features, half)[::-1]
     tables = []
-    for name, at, signs in (("cosines", 1, np.ones(width)), ("sines", 2, 2.0 * second - 1)):
+    for name, given, signs in (("cosines", cosines, np.ones(width)), ("sines", sines, 2.0 * second - 1)):
         part = build.role(name)
-        table = part.multiply(part.take(site[at], pair, -1), signs)
-        table = table if site.optional(3) is None else part.take(table, site[3], 0)
+        table = part.multiply(part.take(given, pair, -1), signs)
+        table = table if places is None else part.take(table, places, 0)
         tables.append(part.unsqueeze(table, -2 if x.rank == 3 else -3))
     turned, partners = build.slice(split, 3, 0, width), np.lexsort((1 - second, pair))[2 * pair + second]
     swapped = build.role("swapped").take(turned, partners, 3)

@@ -8,7 +8,7 @@ from tvm import relax
 
 from tvm_vx import limits
 from tvm_vx.errors import UnsupportedError
-from tvm_vx.frontend import sampling
+from tvm_vx.frontend import regions, sampling
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir.builders.builder import const
 from tvm_vx.ir.builders.windows import Window
@@ -16,7 +16,7 @@ from tvm_vx.ir.graph import Node
 from tvm_vx.ir.relax.opaque import relax_op
 
 
-@converts("GridSample")
+@converts("GridSample", "com.microsoft.GridSample")
 def _grid_sample(site: Site) -> Node:
     mode = site.one_of("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix("bi")
     how = sampling.Grid(mode, site.one_of("padding_mode", *sampling.OUTSIDES), bool(site.attr("align_corners", 0)))
@@ -29,6 +29,26 @@ def _window(site: Site, kernel: list[int]) -> Window:
     return Window(
         kernel, site.attr("strides", [1] * rank), site.attr("dilations", [1] * rank), pads[:rank], pads[rank:]
     )
+
+
+@converts("RoiAlign")
+def _roi_align(site: Site) -> Node:
+    modes = ("half_pixel", "output_half_pixel")
+    is_aligned = site.one_of("coordinate_transformation_mode", *(modes if site.opset > 15 else modes[::-1])) == modes[0]
+    size = site.attr("output_height", 1), site.attr("output_width", 1)
+    limits.check_shape((*size, samples := max(site.attr("sampling_ratio", 0), 0), samples), "its result")
+    how = regions.RoiAlign(
+        size, site.attr("spatial_scale", 1.0), samples, is_aligned, site.one_of("mode", "avg", "max") == "max"
+    )
+    return how.pooled(site.build, site[0], site[1], site[2])
+
+
+@converts("DeformConv")
+def _deformable_convolution(site: Site) -> Node:
+    site.attr("offset_group", 1)  # The offsets' shape says it too.
+    window = _window(site, site.attr("kernel_shape", list(site[1].shape[2:])))
+    operands = site[0], site[1], site[2], site.optional(3), site.optional(4)
+    return regions.deformable_convolution(site.build, *operands, window, site.attr("group", 1))
 
 
 @converts("Col2Im")

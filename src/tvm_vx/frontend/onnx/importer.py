@@ -19,7 +19,10 @@ from tvm_vx.frontend.onnx import (  # noqa: F401  Importing a family registers i
     control,
     cutting,
     definitions,
+    dynamic,
     elementwise,
+    fused,
+    fused_attention,
     images,
     indexing,
     layers,
@@ -57,9 +60,10 @@ def _is_computed(value: Node | None) -> bool:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path, forms: Mapping[str, str]) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path, options: InputOptions) -> None:
         self.refusals = Refusals()
-        self.external, self._forms, self.lengths = reading.ExternalData(folder), forms, Lengths()
+        self.external, self._forms, self.lengths = reading.ExternalData(path), options.onnx_forms, Lengths()
+        self._version = options.import_version
         self._is_a_detector = any(node.op_type == "NonMaxSuppression" for node in model.graph.node)
         self._opsets = {_short(entry.domain): entry.version for entry in model.opset_import}
         self._names: Counter[str] = Counter()
@@ -181,6 +185,8 @@ class _Importer:
                 return self._expand(body, inputs, origin)
             if constant and (folded := definitions.fold(node, inputs, opset)):
                 return folded
+            if node.domain == "com.microsoft.nchwc":
+                raise UnsupportedError("it is laid out for one CPU; save the model at ORT_ENABLE_EXTENDED or below")
             raise UnsupportedError("this operator is not supported")
 
         def run_body(graph: onnx.GraphProto, values: Sequence[Node], step: Origin | None) -> list[Node]:
@@ -188,7 +194,7 @@ class _Importer:
             return self.graph(graph, ChainMap(given, scope), step or within)
 
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        context = run_body, self.lengths, self._is_a_detector
+        context = run_body, self.lengths, self._is_a_detector, self._version
         site = Site(node.op_type, Builder(origin), inputs, opset, node.output, attributes, *context)
         converted = layers.einsum_in_relax(site) if form == "relax" else CONVERTERS[op_type](site)
         if unread := sorted(set(attributes) - site.read):
@@ -249,7 +255,9 @@ def import_onnx(path: Path, content: bytes, options: InputOptions) -> Model:
     metadata = metadata_of(model, bool(options.cuts))
     if options.cuts:
         cutting.cut(model, options.cuts)
-    importer = _Importer(model, path.parent, options.onnx_forms)
+    if options.import_version > 1:
+        dynamic.leave_unrounded(model.graph)
+    importer = _Importer(model, path, options)
     constants = {tensor.name for tensor in model.graph.initializer}
     declared = {str(value.name): value for value in model.graph.input if value.name not in constants}
     options.check_names(

@@ -53,7 +53,7 @@ def _gather_elements(site: Site) -> Node:
     return relax_op(site.build.origin, relax.op.gather_elements, x, _wrapped(site, indices, x.shape[axis]), axis=axis)
 
 
-@converts("GatherND")
+@converts("GatherND", "com.microsoft.GatherND")
 def _gather_nd(site: Site) -> Node:
     (x, indices), batch = site.operands, site.attr("batch_dims", 0)
     if not indices.is_const:

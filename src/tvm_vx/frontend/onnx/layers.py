@@ -1,7 +1,7 @@
 """Convolutions, matrix products and pooling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tvm import relax
@@ -85,15 +85,26 @@ def einsum_in_relax(site: Site) -> Node:
     return relax_op(site.build.origin, lambda *operands: relax.op.einsum(operands, equation), *site.operands)
 
 
+def _pool(site: Site) -> Callable[..., Node]:
+    return windows.pool_in_planes if site.import_version > 1 else windows.pool
+
+
 def average_pool(site: Site, x: Node) -> Node:
     window = _sliding_window(site, x, site.attr("kernel_shape"))
     options = bool(site.attr("ceil_mode", 0)), bool(site.attr("count_include_pad", 0))
     if all(options) and max(window.dilation) > 1 and any(windows.ceil_padding(x.shape[2:], window)):
         raise UnsupportedError("runtimes disagree on what a dilated window counts where ceil_mode makes it overhang")
-    return windows.pool(site.build, "avg", x, window, *options)
+    return _pool(site)(site.build, "avg", x, window, *options)
 
 
 converts("AveragePool")(lambda site: average_pool(site, site[0]))
+
+
+@converts("com.microsoft.NhwcMaxPool")
+def _max_pool_of_channels_last(site: Site) -> Node:
+    x = site.build.move_axis(site[0], -1, 1)
+    window, ceil = _sliding_window(site, x, site.attr("kernel_shape")), bool(site.attr("ceil_mode", 0))
+    return site.build.move_axis(_pool(site)(site.build, "max", x, window, ceil), 1, -1)
 
 
 @converts("MaxPool")
@@ -101,7 +112,7 @@ def _max_pool(site: Site) -> list[Node]:
     build, x = site.build, site[0]
     window, ceil = _sliding_window(site, x, site.attr("kernel_shape")), bool(site.attr("ceil_mode", 0))
     column_major = site.attr("storage_order", 0)
-    peaks = windows.pool(build, "max", x, window, ceil)
+    peaks = _pool(site)(build, "max", x, window, ceil)
     if not site.wants(1):
         return [peaks]
     places = positions(x)

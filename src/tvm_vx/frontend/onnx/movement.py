@@ -150,7 +150,7 @@ def _depth_and_space(site: Site) -> Node:
     return move(site.build, site[0], site.attr("blocksize"), site.one_of("mode", "DCR", "CRD") == "CRD")
 
 
-@converts("Trilu")
+@converts("Trilu", "com.microsoft.Trilu")
 def _triangle(site: Site) -> Node:
     x, diagonal = site[0], np.ravel(site.setting("k", 1, 0))[0]
     kept = (np.triu if site.attr("upper", 1) else np.tril)(np.ones(x.shape[-2:], bool), diagonal)

@@ -28,7 +28,7 @@ def _format(dtype: str, x: Node, scale: Node, zero: Node | None, axis: int, bloc
     return Format.of(dtype, scale.value, zero.value if zero else 0, axis % x.rank if scale.size > 1 else None)
 
 
-def _spread(site: Site, values: Node | None, x: Node, axis: int, block: int = 0) -> Node:
+def spread(site: Site, values: Node | None, x: Node, axis: int, block: int = 0) -> Node:
     """A scale or zero point as real numbers that broadcast over `x`."""
     build = site.build
     real = const(0.0) if values is None else build.astype(values, "float32")
@@ -44,16 +44,16 @@ def dequantize(site: Site, first: int, axis: int = 0, block: int = 0) -> Node:
     build, x, scale, zero = site.build, site[first], site[first + 1], site.optional(first + 2)
     if number_format := _format(x.dtype, x, scale, zero, axis, block):
         return build.op(ops.Dequantize(number_format), x)
-    centred = build.subtract(build.astype(x, "float32"), _spread(site, zero, x, axis, block))
-    return build.multiply(centred, _spread(site, scale, x, axis, block))
+    centred = build.subtract(build.astype(x, "float32"), spread(site, zero, x, axis, block))
+    return build.multiply(centred, spread(site, scale, x, axis, block))
 
 
 def _quantize(site: Site, x: Node, scale: Node, zero: Node | None, dtype: str, axis: int = 0, block: int = 0) -> Node:
     build, dtype = site.build, zero.dtype if zero else dtype
     if number_format := _format(dtype, x, scale, zero, axis, block):
         return build.op(ops.Quantize(number_format), x)
-    steps = build.op(ops.Round(), build.divide(x, _spread(site, scale, x, axis, block)))
-    codes = build.add(steps, _spread(site, zero, x, axis, block))
+    steps = build.op(ops.Round(), build.divide(x, spread(site, scale, x, axis, block)))
+    codes = build.add(steps, spread(site, zero, x, axis, block))
     return build.astype(build.clip(codes, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
 
@@ -106,9 +106,10 @@ def _real_bias(site: Site, index: int) -> Node | None:
     return build.multiply(site.real(index), build.reshape(build.multiply(site[1], site[4]), (-1,)))
 
 
-@converts("QLinearConv")
+@converts("QLinearConv", "com.microsoft.QLinearConv")
 def _convolution(site: Site) -> Node:
-    result = convolve(site, dequantize(site, 0), dequantize(site, 3), _real_bias(site, 8))
+    weights, bias = dequantize(site, 3), _real_bias(site, 8)
+    result = _channels_first(site, dequantize(site, 0), lambda x: convolve(site, x, weights, bias))
     return _requantize(site, result, 6, site[0].dtype)
 
 
@@ -125,7 +126,7 @@ def _general_product(site: Site) -> Node:
     return result if site.optional(7) is None else _requantize(site, result, 7, site[0].dtype)
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def unpacked(packed: Array, bits: int) -> Array:
     """Each row's codes. A byte's lowest bits come first."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     return (packed[..., None] >> shifts & (1 << bits) - 1).reshape(len(packed), -1)
@@ -143,21 +144,24 @@ def _narrow_product(site: Site) -> Node:
     zeros = np.full((1, blocks[-1] + 1), 1 << bits - 1)
     if site.optional(3) is not None:
         zeros = site.value(3, "zero point").reshape(outputs, -1)
-        zeros = zeros if site[3].is_real else _unpacked(zeros, bits)
-    codes = _unpacked(site.value(1, "weight matrix").reshape(outputs, -1), bits)[:, :inputs].astype(np.float32)
+        zeros = zeros if site[3].is_real else unpacked(zeros, bits)
+    codes = unpacked(site.value(1, "weight matrix").reshape(outputs, -1), bits)[:, :inputs].astype(np.float32)
     weights = (codes - zeros[:, blocks]) * site.value(2, "scale").reshape(outputs, -1)[:, blocks]
     return site.build.dense(site[0], weights, site.optional(5))
 
 
 def _centred(site: Site, index: int, axis: int) -> Node:
-    build, x = site.build, site[index]
-    return build.subtract(
-        build.astype(x, "int32"), build.astype(_spread(site, site.optional(index + 2), x, axis), "int32")
-    )
+    """Beside an operand that was left unrounded, it is real."""
+    build, x, dtype = site.build, site[index], "float32" if site[0].is_real else "int32"
+    if x.is_real:
+        return x
+    return build.subtract(build.astype(x, dtype), build.astype(spread(site, site.optional(index + 2), x, axis), dtype))
 
 
 converts("ConvInteger")(lambda site: convolve(site, _centred(site, 0, 0), _centred(site, 1, 0), None))
-converts("MatMulInteger")(lambda site: site.build.matmul(_centred(site, 0, -2), _centred(site, 1, -1)))
+converts("MatMulInteger", "com.microsoft.MatMulInteger16")(
+    lambda site: site.build.matmul(_centred(site, 0, -2), _centred(site, 1, -1))
+)
 
 
 @converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")

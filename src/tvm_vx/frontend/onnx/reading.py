@@ -1,5 +1,7 @@
 """Parsing an ONNX file, with its external data and local functions."""
 
+import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,22 +61,30 @@ def working_array(array: Array) -> Array:
 
 @dataclass
 class ExternalData:
-    folder: Path
+    model: Path
     files: set[Path] = field(default_factory=set)
     """Those that have been read."""
 
 
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return -(-math.prod(tensor.dims) * (int(dtype.name[-1]) if dtype.name in _NARROW else 8 * dtype.itemsize) // 8)
+
+
 def _external_bytes(tensor: onnx.TensorProto, external: ExternalData) -> bytes:
-    folder = external.folder
+    folder = external.model.parent
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     path = (folder / location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    # A hub's cache has both as links into one folder, which is then the model's own too.
+    is_named_inside = Path(os.path.abspath(folder / location)).is_relative_to(os.path.abspath(folder))
+    is_beside_it = is_named_inside and path.parent == external.model.resolve().parent
+    if not (path.is_relative_to(folder.resolve()) or is_beside_it):
         raise InputError(f"the external data '{location}' of '{tensor.name}' lies outside the model's folder")
     if not path.is_file():
         raise InputError(f"the external data file '{location}' is missing. Copy it next to the model")
     offset, size = int(entries.get("offset", 0)), path.stat().st_size
-    length = int(entries.get("length", size - offset))
+    length = int(entries["length"]) if "length" in entries else _byte_count(tensor)
     if min(offset, length) < 0 or offset + length > size or length > limits.FILE_BYTES:
         raise InputError(f"the external data file '{location}' does not hold '{tensor.name}'. Copy it again")
     external.files.add(path)

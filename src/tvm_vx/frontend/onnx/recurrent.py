@@ -1,5 +1,7 @@
 """LSTM, GRU and RNN."""
 
+from collections.abc import Sequence
+
 from tvm_vx.errors import InputError
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir.builders.activations import PARAMETERS, Activation
@@ -17,11 +19,9 @@ def _activations(site: Site) -> list[Activation] | None:
     return found or None
 
 
-@converts("GRU", "LSTM", "RNN")
-def _recurrent(site: Site) -> list[Node]:
-    kind = site.op_type.lower()
-    if (size := site.attr("hidden_size", site[2].shape[-1])) != site[2].shape[-1]:
-        raise InputError(f"hidden_size is {size} but the recurrent weights are {list(site[2].shape)}")
+def recurrent(site: Site, kind: str, w: Node, r: Node, further: Sequence[Node | None]) -> list[Node]:
+    if (size := site.attr("hidden_size", r.shape[-1])) != r.shape[-1]:
+        raise InputError(f"hidden_size is {size} but the recurrent weights are {list(r.shape)}")
     options = Options(
         direction=site.one_of("direction", "forward", "reverse", "bidirectional"),
         batch_first=bool(site.one_of("layout", 0, 1)),
@@ -30,4 +30,7 @@ def _recurrent(site: Site) -> list[Node]:
         input_forget=kind == "lstm" and bool(site.attr("input_forget", 0)),
         linear_before_reset=kind == "gru" and bool(site.attr("linear_before_reset", 0)),
     )
-    return onnx_layer(site.build, kind, options, site[0], site[1], site[2], *site.inputs[3:])
+    return onnx_layer(site.build, kind, options, site[0], w, r, *further)
+
+
+converts("GRU", "LSTM", "RNN")(lambda site: recurrent(site, site.op_type.lower(), site[1], site[2], site.inputs[3:]))

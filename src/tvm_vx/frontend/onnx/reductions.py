@@ -110,7 +110,7 @@ def _group_norm(site: Site) -> Node:
     return group_norm(site.build, site[0], groups, site[1], site[2], site.attr("epsilon", 1e-5))
 
 
-@converts("LayerNormalization", "RMSNormalization")
+@converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _layer_norm(site: Site) -> list[Node]:
     build, x, epsilon = site.build, site[0], site.attr("epsilon", 1e-5)
     site.one_of("stash_type", 1)

@@ -22,6 +22,7 @@ class Site(Operands):
     lengths: Lengths
     in_a_detector: bool
     """Whether the model has a NonMaxSuppression."""
+    import_version: int
     read: set[str] = field(default_factory=set)
     """The attributes that the converter has looked at. Any other would be ignored, and so is an error."""
 

@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tvm_vx.errors import InputError, first_line
+from tvm_vx.errors import InputError, VxError, first_line
 from tvm_vx.frontend.model import InputOptions, Model
 from tvm_vx.ir.graph import Graph
+from tvm_vx.terminal import quiet_stderr
 
 
 def read_program(source: Any) -> Any:
@@ -22,18 +23,20 @@ def read_program(source: Any) -> Any:
             "a .pt2 archive needs PyTorch, which the extra [torch] of tvm-vx holds. Run: pip install torch"
         )
     import torch
+    import torch.ao.quantization.fx._decomposed  # It registers the operators of quantized programs.
 
     from tvm_vx.frontend.pytorch.archive import copy_without_code
 
     try:
-        with tempfile.TemporaryDirectory(prefix="vxc-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="vxc-") as scratch, quiet_stderr():
             copy_without_code(Path(source), copy := Path(scratch, "model.pt2"))
             return torch.export.load(copy)
     except InputError:
         raise
     except Exception as error:  # PyTorch's errors share no narrower base.
         raise InputError(
-            f"PyTorch {torch.__version__} cannot load it ({first_line(error)}). Write it with torch.export.save"
+            f"PyTorch {torch.__version__} cannot load it ({first_line(error.__cause__ or error)}). Export it again "
+            "with this version, and with no operators of other libraries"
         ) from error
 
 
@@ -46,7 +49,12 @@ def _imported(source: Any, options: InputOptions) -> Model:
 
 def _in_parts(path: Path, options: InputOptions) -> tuple[Any, ...]:
     """With the nodes in order at the front, pickling them does not recurse."""
-    model = _imported(path, options)
+    try:
+        model = _imported(path, options)
+    except (VxError, MemoryError, OSError):
+        raise
+    except Exception as error:  # PyTorch's own may hold what cannot be sent back.
+        raise RuntimeError(f"the importer failed: {error!r}") from None
     graph = model.graph
     return graph.nodes, graph.inputs, graph.outputs, model.inputs, model.outputs, model.state, model.frozen
 

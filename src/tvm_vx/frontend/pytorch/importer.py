@@ -14,10 +14,10 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from tvm_vx.errors import InputError, UnsupportedError
+from tvm_vx.errors import InputError, UnsupportedError, first_line
 from tvm_vx.formats import Array
 from tvm_vx.frontend.model import InputOptions, Model, Refusals
-from tvm_vx.frontend.pytorch import indexing, spectra
+from tvm_vx.frontend.pytorch import indexing, quantized, spectra
 from tvm_vx.frontend.pytorch.layers import CONVERTERS
 from tvm_vx.frontend.pytorch.spectra import Complex
 from tvm_vx.frontend.pytorch.through_tvm import TvmImporter, in_pytorch
@@ -129,6 +129,7 @@ class _Walk:
         try:
             is_random = is_aten and torch.Tag.nondeterministic_seeded in node.target.tags and name not in CONVERTERS
             is_fixed = all(each.is_const for each in leaves if isinstance(each, Node | Complex))
+            is_fixed &= name not in quantized.KEEP_FORMATS
             if is_fixed and not is_random and not isinstance(node.target, torch._ops.HigherOrderOperator):
                 return pytree.tree_map_only(torch.Tensor, _constant, in_pytorch(node.target, arguments, {}))
             if not is_aten:
@@ -191,8 +192,11 @@ def _walked(program: Any, options: InputOptions, tvm: TvmImporter) -> tuple[_Wal
 def _decomposed(program: Any, operators: set[Any]) -> Any:
     """Even with no operators, this turns in-place ones into plain ones."""
     table = torch.export.default_decompositions().materialize()
-    with warnings.catch_warnings(action="ignore"):
-        return program.run_decompositions({each: table[each] for each in operators if each in table})
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return program.run_decompositions({each: table[each] for each in operators if each in table})
+    except Exception as error:  # PyTorch's errors share no narrower base.
+        raise UnsupportedError(f"PyTorch cannot trace it again ({first_line(error)}). Export it to ONNX") from error
 
 
 def import_program(path: Path, original: Any, options: InputOptions) -> Model:

@@ -38,6 +38,13 @@ converts("amax.default")(lambda build, x, axes, keep: build.reduce(ops.ReduceMax
 converts("amin.default")(lambda build, x, axes, keep: build.reduce(ops.ReduceMin, x, axes or range(x.rank), keep))
 
 
+@converts("cat.default")
+def _concat(build: Builder, parts: Sequence[Node], axis: int) -> Node:
+    """An empty part may have any shape, as the start of a growing cache does."""
+    dtype = "float32" if any(x.is_real for x in parts) else np.result_type(*(x.dtype for x in parts)).name
+    return build.concat([build.astype(x, dtype) for x in parts], axis)
+
+
 @converts("min.dim")
 def _least(build: Builder, x: Node, axis: int, keep: bool) -> list[Node]:
     values, places = (build.reduce(kind, x, [axis], keep) for kind in (ops.ReduceMin, ops.ArgMin))
@@ -58,13 +65,24 @@ def _adaptive_max(build: Builder, x: Node, counts: Sequence[int]) -> list[Node]:
     return [windows.pool(build, "max", x, window)]
 
 
+@converts("adaptive_avg_pool3d.default", "_adaptive_avg_pool3d.default")
+def _adaptive_average(build: Builder, x: Node, counts: Sequence[int]) -> Node:
+    """One axis at a time, since its windows may differ in size."""
+    if x.rank == 5 and (window := windows.tiling(x.shape[2:], tuple(counts))):
+        return windows.pool_in_planes(build, "avg", x, window)
+    for axis, count in enumerate(counts, x.rank - 3):
+        ends = [(at * x.shape[axis] // count, -(-(at + 1) * x.shape[axis] // count)) for at in range(count)]
+        x = build.concat([build.reduce(ops.ReduceMean, build.slice(x, axis, *each), [axis]) for each in ends], axis)
+    return x
+
+
 @converts("grid_sampler.default", "grid_sampler_2d.default")
 def _grid_sample(build: Builder, x: Node, grid: Node, mode: int, outside: int, aligns_corners: bool) -> Node:
     how = sampling.Grid(("linear", "nearest", "cubic")[mode], sampling.OUTSIDES[outside], aligns_corners)
     return how.sampled(build, x, grid)
 
 
-@converts("conv1d.default", "conv2d.default")
+@converts("conv1d.default", "conv2d.default", "conv3d.default")
 def _convolution(build: Builder, x: Node, weights: Node, bias: Node | None, *settings: Any) -> Node:
     *sizes, groups = settings
     strides, padding, dilation = (np.broadcast_to(each, weights.rank - 2).tolist() for each in sizes)
@@ -73,6 +91,17 @@ def _convolution(build: Builder, x: Node, weights: Node, bias: Node | None, *set
         build, x if x.rank == weights.rank else build.unsqueeze(x, 0), weights, bias, window, groups
     )
     return result if x.rank == weights.rank else build.squeeze(result, [0])
+
+
+@converts("conv_transpose3d.input")
+def _transposed_volume_convolution(build: Builder, x: Node, weights: Node, bias: Node | None, *settings: Any) -> Node:
+    strides, padding, extra, dilation = (np.broadcast_to(settings[at], 3) for at in (0, 1, 2, 4))
+    window = windows.Window(
+        weights.shape[2:], *(each.tolist() for each in (strides, dilation, padding, padding - extra))
+    )
+    filters, batch = windows.swap_filter_channels(build, weights, settings[3]), build.reshape(x, (-1, *x.shape[-4:]))
+    made = windows.transposed_convolution(build, batch, filters, bias, window, settings[3])
+    return made if x.rank == 5 else build.squeeze(made, [0])
 
 
 def _normalised(

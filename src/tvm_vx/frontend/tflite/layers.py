@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import tflite
+from flatbuffers import flexbuffers
 
 from tvm_vx.errors import InputError, UnsupportedError
 from tvm_vx.frontend.tflite.movement import in_channel_order
@@ -62,6 +63,47 @@ def _mediapipe_transposed_convolution(site: Site) -> Node:
     cropped = np.maximum(kernel - (before - 1) % strides - 1, 0) if same and strides.min() > 0 else 0
     sizes = strides * (before - 1) + kernel - cropped
     return _transposed(site, site[0], site[2], strides.tolist(), same, sizes.tolist())
+
+
+def _volume_window(site: Site, kernel: Sequence[int]) -> tuple[Window, bool]:
+    """And whether its padding is SAME."""
+    strides, dilation = (
+        [site.option(name.format(axis)) for axis in "DHW"] for name in ("Stride{}", "Dilation{}Factor")
+    )
+    return Window(kernel, strides, dilation, [0] * 3, [0] * 3), site.option("Padding") == tflite.Padding.SAME
+
+
+@converts("CONV_3D")
+def _volume_convolution(site: Site) -> Node:
+    build, x = site.build, site.build.move_axis(site[0], -1, 1)
+    weights = relayout(build, site[1], "DHWCK", "KCDHW")
+    window, is_same = _volume_window(site, weights.shape[2:])
+    made = windows.convolution(build, x, weights, site.optional(2), window.same(x.shape[2:]) if is_same else window, 1)
+    return build.move_axis(site.activated(made), 1, -1)
+
+
+@converts("CONV_3D_TRANSPOSE")
+def _transposed_volume_convolution(site: Site) -> Node:
+    build, x, sizes = site.build, site.build.move_axis(site[2], -1, 1), site.ints(0, "shape")[1:4]
+    weights = relayout(build, site[1], "DHWKC", "KCDHW")
+    window, is_same = _volume_window(site, weights.shape[2:])
+    before = window.same(tuple(sizes)).before if is_same else window.before
+    full = (np.array(x.shape[2:]) - 1) * window.strides + window.spans
+    window = Window(window.kernel, window.strides, window.dilation, before, (full - before - sizes).tolist())
+    made = windows.transposed_convolution(build, x, weights, site.optional(3), window, 1)
+    return build.move_axis(site.activated(made), 1, -1)
+
+
+@converts("AveragePool3D", "MaxPool3D")
+def _volume_pool(site: Site) -> Node:
+    """LiteRT has these as custom operators."""
+    given, x = flexbuffers.Loads(site.custom_options), site.build.move_axis(site[0], -1, 1)
+    if given.get("data_format", "NDHWC") != "NDHWC":
+        raise UnsupportedError("it needs the layout NDHWC")
+    window = Window(given["ksize"][1:4], given["strides"][1:4], [1] * 3, [0] * 3, [0] * 3)
+    window = window.same(x.shape[2:]) if given["padding"] == "SAME" else window
+    made = windows.pool_in_planes(site.build, "max" if site.op_type == "MaxPool3D" else "avg", x, window)
+    return site.build.move_axis(made, 1, -1)
 
 
 @converts("FULLY_CONNECTED")

@@ -14,6 +14,11 @@ from tvm_vx.ir.builders.filter_layout import relayout
 from tvm_vx.ir.builders.formulas import progression
 from tvm_vx.ir.graph import Node
 
+WORK_ON_CODES = (
+    *("AVERAGE_POOL_2D", "DEPTH_TO_SPACE", "GATHER_ND", "MAXIMUM", "MAX_POOL_2D", "MINIMUM", "PAD", "PADV2"),
+    *("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SELECT", "SELECT_V2", "SPACE_TO_DEPTH"),
+)
+"""LiteRT reads their operands' codes as if they had the result's scale."""
 COPY_CODES = (
     *("BROADCAST_TO", "EXPAND_DIMS", "GATHER", "RESHAPE", "REVERSE_V2", "SLICE"),
     *("SPLIT", "SPLIT_V", "SQUEEZE", "STRIDED_SLICE", "TILE", "TRANSPOSE"),

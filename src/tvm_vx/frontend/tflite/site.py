@@ -60,7 +60,8 @@ class Site(Operands):
         return Activation(_ACTIVATIONS[code])
 
     def activated(self, x: Node) -> Node:
-        return self.activation(self.build, x)
+        """Outside its recurrent layers LiteRT takes a fused activation for a range, and so ignores a tanh."""
+        return x if self.activation.name == "tanh" else self.activation(self.build, x)
 
 
 CONVERTERS = Converters[Callable[[Site], Node | Sequence[Node]]]()

@@ -236,6 +236,9 @@ class Walker:
             unrounded = self._unrounded if self._depth else self._unrounded.__wrapped__
             inputs = [unrounded(each) if each and each.is_const and each.format else each for each in inputs]
 
+        if op_type in movement.WORK_ON_CODES:
+            inputs = [x and movement.as_codes_of(build, x, outputs[0]) for x in inputs]
+
         def assign(position: int, value: Node) -> None:
             if (info := infos[position]) and tensor_at(graph.table, indices[position]).IsVariable():
                 self.assigned[self._own_name(graph, indices[position])] = stored(build.reshape(value, info.shape), info)

@@ -8,6 +8,8 @@ from tvm_vx.ir.graph import Graph, Node
 
 PLACE = "place"
 """The role of the nodes that compare a position with every place in a cache."""
+IN_RANGE = "in range"
+"""The role of a gather whose computed indices cannot leave their axis, and of the nodes that make them."""
 
 
 def _extent(user: Node, index: Node) -> int | None:

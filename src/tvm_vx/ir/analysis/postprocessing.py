@@ -26,3 +26,16 @@ def candidates(graph: Graph, after: set[Node]) -> list[Node]:
     """The real tensors from which `after` chooses."""
     operands = (arg for node in graph.nodes if node in after for arg in node.args)
     return list(dict.fromkeys(arg for arg in operands if arg not in after and arg.is_real and not arg.is_const))
+
+
+def inner_choices(graph: Graph) -> list[Node]:
+    """Each TopK whose rows go through further layers, as in RT-DETR."""
+    choosers = [node for node in graph.nodes if node.name == "relax.topk"]
+    before_layers = set(in_order(node for node in graph.nodes if node.products)) if choosers else set()
+    return [node for node in choosers if node in before_layers]
+
+
+def picks_peaks(graph: Graph) -> bool:
+    """Whether it compares values with the largest round them, which any rounding can turn at a near tie."""
+    comparisons = (node for node in graph.nodes if node.dtype == "bool" and len(node.args) == 2)
+    return any(a.is_a(ops.MaxPool2d) and a.args[0] is b for x in comparisons for a, b in (x.args, x.args[::-1]))

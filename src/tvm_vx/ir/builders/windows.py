@@ -49,6 +49,10 @@ class Window:
         reach = [(math.ceil(size / stride) - 1) * stride for size, stride in zip(sizes, self.strides)]
         return self.padded([max(r + span - size, 0) for r, span, size in zip(reach, self.spans, sizes)], extra_first)
 
+    def along(self, *axes: int) -> "Window":
+        fields = self.kernel, self.strides, self.dilation, self.before, self.after
+        return Window(*([each[axis] for axis in axes] for each in fields))
+
     def in_two_axes(self) -> "Window":
         """A 1-D window runs along the width."""
         if len(self.kernel) > 1:
@@ -121,12 +125,13 @@ def transposed_convolution(
         return _weighted(build, ops.Conv2dTranspose, x, weights, bias, inner, groups)
     if native:
         result = _weighted(build, ops.Conv2dTranspose, x, weights, None, inner, groups)
-    elif max(window.dilation) > 1 or groups > 1:
-        raise UnsupportedError("dilation and groups need constant weights and at most two spatial axes")
+    elif not weights.is_const and (max(window.dilation) > 1 or groups > 1):
+        raise UnsupportedError("dilation and groups need constant weights")
     else:
         make = getattr(relax.op.nn, f"conv{rank}d_transpose")
         filters = swap_filter_channels(build, weights, groups)
-        result = relax_op(build.origin, make, x, filters, strides=window.strides, padding=[*before, *after])
+        options = {"strides": window.strides, "padding": [*before, *after], "dilation": window.dilation}
+        result = relax_op(build.origin, make, x, filters, groups=groups, **options)
     return _biased(build, build.pad(result, extra[0], extra[1]), bias)
 
 
@@ -156,6 +161,34 @@ def tiling(sizes: Shape, counts: Shape) -> Window | None:
     kernel, rank = [size // count for size, count in zip(sizes, counts)], len(sizes)
     is_even = not any(size % count for size, count in zip(sizes, counts))
     return Window(kernel, kernel, [1] * rank, [0] * rank, [0] * rank) if is_even else None
+
+
+def pool_in_planes(
+    build: Builder, kind: str, x: Node, window: Window, ceil: bool = False, count_pad: bool = False
+) -> Node:
+    """As `pool`, but a volume is pooled across its planes and then along its depth, which a pooling unit can do."""
+    if _check_rank(x, window) < 3 or list(window.kernel) == list(x.shape[2:]):
+        return pool(build, kind, x, window, ceil, count_pad)
+    planes = pool(build, kind, build.reshape(x, (x.shape[0], -1, *x.shape[3:])), window.along(1, 2), ceil, count_pad)
+    deep, depth = build.role("depth"), window.along(0)
+    upright = Window(
+        [*depth.kernel, 1], [*depth.strides, 1], [*depth.dilation, 1], [*depth.before, 0], [*depth.after, 0]
+    )
+    pooled = pool(deep, kind, deep.reshape(planes, (*x.shape[:3], -1)), upright, ceil, count_pad)
+    return deep.reshape(pooled, (*pooled.shape[:3], *planes.shape[2:]))
+
+
+def correlation(build: Builder, x: Node, weights: Node, window: Window, groups: int) -> Node:
+    """A convolution whose weights are computed, as a product with every window's elements."""
+    padded = build.role("windows").pad(x, [0, 0, *window.before], [0, 0, *window.after])
+    plane = np.arange(math.prod(padded.shape[2:])).reshape(padded.shape[2:])
+    views = np.lib.stride_tricks.sliding_window_view(plane, tuple(window.spans))
+    places = views[tuple(slice(None, None, step) for step in (*window.strides, *window.dilation))]
+    sizes, rows = places.shape[: x.rank - 2], build.role("windows").reshape(padded, (x.shape[0] * x.shape[1], -1))
+    columns = build.role("windows").take(rows, places.reshape(math.prod(sizes), -1).T.ravel(), 1)
+    filters = build.reshape(weights, (groups, weights.shape[0] // groups, -1))
+    product = build.matmul(filters, build.reshape(columns, (x.shape[0], groups, -1, math.prod(sizes))))
+    return build.reshape(product, (x.shape[0], weights.shape[0], *sizes))
 
 
 def pool(build: Builder, kind: str, x: Node, window: Window, ceil: bool = False, count_pad: bool = False) -> Node:

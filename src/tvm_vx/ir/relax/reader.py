@@ -49,7 +49,7 @@ def _origin(variable: Any, call: Any) -> Origin:
     return Origin(str(variable.name), str(getattr(getattr(call, "op", None), "name", "")).split(".")[-1])
 
 
-def _window(attrs: Any, kernel: Any) -> windows.Window:
+def window_of(attrs: Any, kernel: Any) -> windows.Window:
     pads = _ints(attrs.padding)
     rank = len(pads) // 2
     return windows.Window(_ints(kernel), _ints(attrs.strides), _ints(attrs.dilation), pads[:rank], pads[rank:])
@@ -66,10 +66,10 @@ def _convolution(build: Builder, name: str, attrs: Any, x: Node, weights: Node) 
     spatial, groups = "HW" if x.rank == 4 else "W", int(attrs.groups)
     if not name.endswith("transpose"):
         filters = relayout(build, weights, attrs.kernel_layout, "OI" + spatial)
-        window, apply = _window(attrs, filters.shape[2:]), windows.convolution
+        window, apply = window_of(attrs, filters.shape[2:]), windows.convolution
     else:
         stored = relayout(build, weights, attrs.kernel_layout, "IO" + spatial)
-        filters, plain = windows.swap_filter_channels(build, stored, groups), _window(attrs, stored.shape[2:])
+        filters, plain = windows.swap_filter_channels(build, stored, groups), window_of(attrs, stored.shape[2:])
         after = np.subtract(plain.after, _ints(attrs.output_padding)).tolist()
         window = windows.Window(plain.kernel, plain.strides, plain.dilation, plain.before, after)
         apply = windows.transposed_convolution
@@ -176,7 +176,7 @@ def _layer(build: Builder, name: str, call: Any, args: list[Node], shape: Shape)
         case "conv1d" | "conv2d" | "conv1d_transpose" | "conv2d_transpose":
             return _convolution(build, name, attrs, *args)
         case "max_pool1d" | "max_pool2d" | "avg_pool1d" | "avg_pool2d" if attrs.layout == attrs.out_layout:
-            options = (_window(attrs, attrs.pool_size), bool(attrs.ceil_mode), bool(attrs.count_include_pad))
+            options = (window_of(attrs, attrs.pool_size), bool(attrs.ceil_mode), bool(attrs.count_include_pad))
             return _in_channel_order(build, x, attrs.layout, lambda x: windows.pool(build, name[:3], x, *options))
         case "resize2d" if (attrs.layout, attrs.method) == ("NCHW", "linear"):
             coordinates = str(attrs.coordinate_transformation_mode)

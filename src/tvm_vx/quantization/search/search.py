@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from tvm_vx.formats import FLOOR_DB, PLENTY_DB
+from tvm_vx.ir.analysis.postprocessing import picks_peaks
 from tvm_vx.quantization.plan import FULL_LEVELS, NARROWER_LEVELS, Plan
 from tvm_vx.quantization.search.costs import PlanCosts
 from tvm_vx.quantization.search.noises import Fp32, Noises, narrowable_layers
@@ -87,7 +88,9 @@ class Search:
         if found := self._cheapest(trials, target, *frontiers):
             return found
         target = min(target, _MOST_FROM_FP32_DB)
-        if found := self._cheapest(trials, target, [wide]):
+        # A few near ties are not worth the shader's time for whole layers.
+        is_only_ties = picks_peaks(self._space.groups.graph)
+        if found := self._cheapest(trials, min(target, _NEAR_THE_FLOOR_DB) if is_only_ties else target, [wide]):
             return found
         # Only what is dearer than all that has failed, so that a higher target never costs less.
         tried = max(each.cycles for solutions in frontiers for each in solutions)

@@ -55,6 +55,7 @@ class Graph(_Table):
     directions: dict[str, Literal["apart", "joined"]] = {}
     folds: dict[str, dict[str, str]] = {}
     onnx_forms: dict[str, Literal["definition", "relax"]] = {}
+    import_version: Literal[1, 2] = 1
 
 
 class File(_Table):

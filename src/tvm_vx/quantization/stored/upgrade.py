@@ -42,6 +42,7 @@ def structure_of(tensors: Collection[str], graph_version: int) -> Structure:
         fuses_cells=any(name.endswith(ops.GatedSum.op) for name in tensors),
         directions=_directions(tensors),
         onnx_forms=_onnx_forms(tensors),
+        import_version=1,
     )
 
 

@@ -9,7 +9,8 @@ from tvm_vx.formats import Array, decibels
 from tvm_vx.package.ports import Port
 from tvm_vx.verification.measure.columns import UNLIKE
 from tvm_vx.verification.measure.decisions import Choices, Decisions, Equal, OverHalf, TopClass
-from tvm_vx.verification.measure.readings import Reading
+from tvm_vx.verification.measure.readings import Reading, row_axes_in
+from tvm_vx.verification.measure.rows import in_expected_order
 from tvm_vx.verification.measure.values import Values, class_axis
 
 WELL_ABOVE_THE_FLOOR_DB = 23.5
@@ -78,6 +79,8 @@ class Measure:
         by their values alone, and ends the name of each part.
         """
         self._ports, self.count = ports, len(expected)
+        self._row_axes = {at: axis for at, axis in row_axes_in(readings).items() if at not in skipped}
+        self._expected = expected if self._row_axes else []
         self._judges: list[tuple[Values | None, list[Decisions]]] = []
         self._names: list[tuple[str, str]] = []
         signals: list[float] = []
@@ -106,7 +109,9 @@ class Measure:
         self.ceilings = np.full(len(owners), np.inf)
         """For each part, the most decibels that are asked of it."""
 
-    def _real(self, outputs: Sequence[Array]) -> list[Array]:
+    def _real(self, at: int, outputs: Sequence[Array]) -> list[Array]:
+        if self._row_axes:
+            outputs = in_expected_order(self._expected[at], outputs, self._row_axes)
         return [port.real(each).astype(np.float64) for port, each in zip(self._ports, outputs)]
 
     def noise(self, at: int, outputs: Sequence[Array]) -> Array:
@@ -116,7 +121,7 @@ class Measure:
         """
         sums: list[float] = []
         with np.errstate(all="ignore"):
-            for (values, decisions), got in zip(self._judges, self._real(outputs)):
+            for (values, decisions), got in zip(self._judges, self._real(at, outputs)):
                 sums += [*(values.noise(at, got) if values and values.names else ())]
                 sums += [each.losses(at, got).sum() for each in decisions]
             ratios = np.where(np.equal(sums, 0), 0, sums / self.signals[: len(sums)])
@@ -141,7 +146,7 @@ class Measure:
         with np.errstate(all="ignore"):
             for output, (port, (_, decisions)) in enumerate(zip(self._ports, self._judges)):
                 for each in decisions:
-                    reals = (port.real(outputs[output]).astype(np.float64) for outputs in results)
+                    reals = (self._real(at, outputs)[output] for at, outputs in enumerate(results))
                     flipped = sum(int(np.count_nonzero(each.losses(at, got))) for at, got in enumerate(reals))
                     counted[port.name, each.name] = each.count, flipped
         return [PartAccuracy(*name, each.sqnr_db, *counted.get(name, ())) for name, each in zip(self._names, figures)]

@@ -9,6 +9,7 @@ from tvm_vx.formats import Array
 from tvm_vx.ir import ops
 from tvm_vx.ir.graph import Graph, Node, in_order
 from tvm_vx.verification.measure.columns import alike
+from tvm_vx.verification.measure.rows import row_axes
 
 SCORES = (ops.Sigmoid, ops.HardSigmoid, ops.Softmax)
 _KEEPS_VALUES = (ops.Movement, ops.Coding, ops.Convert, ops.Cast)
@@ -29,6 +30,8 @@ class Reading:
     """The constants that a `Where` writes over other values."""
     is_state: bool = False
     """The model reads it, not the user, so it is one part."""
+    row_axis: int | None = None
+    """Where it has rows that may come in any order."""
 
 
 PLAIN = Reading(np.array(0), np.array(False))
@@ -96,7 +99,12 @@ def readings(graph: Graph, state: Collection[int] = ()) -> list[Reading]:
             found[node] = replace(PLAIN, scores=np.array(node.is_a(*SCORES)))
         else:
             found[node] = _of_node(node, [found[arg] for arg in node.data_args])
+    found |= {node: replace(found[node], row_axis=axis) for node, axis in row_axes(graph).items()}
     return [replace(PLAIN, is_state=True) if at in state else found[node] for at, node in enumerate(graph.outputs)]
+
+
+def row_axes_in(read: Sequence[Reading]) -> dict[int, int]:
+    return {at: each.row_axis for at, each in enumerate(read) if each.row_axis is not None}
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ class Source:
         noise = Noise()
         return (noise.draw(self.package.inputs) | sample for sample in self.batch)
 
+    def first_state(self) -> State:
+        return State.of(self.package.inputs, {given: made for made, given in self.package.manifest.state.items()})
+
     def runtime(self, **settings: Any) -> Any:
         if self.program is not None:
             from tvm_vx.verification.sources.pytorch import PyTorch
@@ -79,7 +82,7 @@ class Source:
                 f"'{self.path}' has the inputs {runtime.inputs}, which are not the package's. Give "
                 "the model that it was compiled from."
             )
-        state = State.of(package.inputs, {given: made for made, given in package.manifest.state.items()})
+        state = self.first_state()
         for at, sample in enumerate(self.samples()):
             with failures_of(runtime.name, self.path):
                 if self.starts_afresh(at):
