@@ -7,7 +7,7 @@ HAS_SIMULATOR := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 # Two test processes fill the cores.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 TVM_NUM_THREADS=1
 
-.PHONY: demo test test-long lint zoo exports corpus fuzz survey sdk
+.PHONY: demo test test-long lint zoo speech exports corpus fuzz survey sdk
 
 demo: sdk
 	$(BIN)/vxc compile $(DIGITS)/model.onnx --target imx8mp --calibration $(DIGITS)/calibration.npz -o build/digits.tar
@@ -31,6 +31,11 @@ test-long: sdk
 # For example: make zoo ZOO="yolov8n_int8 --target a311d"
 zoo: sdk
 	$(BIN)/python -m scripts.zoo.run --write $(ZOO)
+
+# It needs Debian's pocketsphinx-testdata. For example: make speech SPEECH="gtcrn whisper"
+speech: sdk
+	$(BIN)/pip install --quiet --editable ".[speech]"
+	$(BIN)/python -m scripts.speech.run --write $(SPEECH)
 
 exports: sdk
 	$(BIN)/python -m scripts.boards.export_corpus --write

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tvm_vx.codegen.cpu.chains import PRIVATE
@@ -21,6 +22,11 @@ from tvm_vx.ir.relax import own_ops
 from tvm_vx.ir.relax.opaque import relax_type, static_result
 
 
+def _without_scope_pragma(statement: Any) -> Any:
+    """TVM's scatters hold one, which its own LLVM target ignores with a warning on stderr."""
+    return statement.body if statement.attr_key == "pragma_scope" else statement
+
+
 @tvm.transform.module_pass(opt_level=0, name="LowerKernels")
 def _lower_kernels(module: tvm.IRModule, _: Any) -> tvm.IRModule:
     """Our kernels need three passes, and TVM's simplifier would inline every `let` in them."""
@@ -34,6 +40,8 @@ def _lower_kernels(module: tvm.IRModule, _: Any) -> tvm.IRModule:
     steps = [passes.FlattenBuffer(), passes.VectorizeLoop(True), passes.MakePackedAPI()]
     lowered = tvm.transform.Sequential(steps)(ours)
     if theirs:
+        cleaning = tvm.tirx.AttrStmt, _without_scope_pragma
+        theirs = {name: each.with_body(tvm_ffi.structural_map(each.body, cleaning)) for name, each in theirs.items()}
         lowered.update(tvm.tirx.get_tir_pipeline("s_tir")[0](tvm.IRModule(theirs)))
     return lowered
 

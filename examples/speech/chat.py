@@ -43,7 +43,8 @@ def prepare(sample: str, target: str = "a733") -> None:
 
 def run(question: str, device: str = "cpu") -> None:
     tokens = tokens_of(question)
-    asked = len(tokens)
+    if (asked := len(tokens)) > CACHE:
+        sys.exit(f"The question has {asked} tokens, and the cache holds {CACHE}. Ask a shorter one.")
     with tvm_vx.Runner("smollm.tar", device) as model:
         for position in range(CACHE):
             best = model.next_token({"input_ids": [[tokens[position]]], "cache_position": [position]})

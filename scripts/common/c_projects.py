@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +42,21 @@ def shares_its_buffers(project: Path, package: Package, *options: str) -> bool:
     return simulated(build(project, *options, optimized=False, name="sharing"), package).returncode == 0
 
 
-def simulated(main: Path, package: Package, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
-    """A variable that is given as empty text is unset."""
-    memory = sum(region.memory for region in package.manifest.regions)
+def simulated(
+    main: Path,
+    package: Package,
+    *arguments: str,
+    others: Sequence[Package] = (),
+    given: str | None = None,
+    **variables: str,
+) -> subprocess.CompletedProcess[str]:
+    """`others` are in the same program, and `given` is its input. A variable that is given as empty text is unset."""
+    memory = sum(region.memory for each in (package, *others) for region in each.manifest.regions)
     environment = os.environ | sdk.require().environment(package.manifest.simulator_id, memory) | variables
     environment = {name: value for name, value in environment.items() if value}
-    return subprocess.run([main, *arguments], cwd=main.parent, env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [main, *arguments], cwd=main.parent, env=environment, input=given, capture_output=True, text=True
+    )
 
 
 def outputs_of(main: Path, package: Package, samples: Mapping[str, Array], **variables: str) -> dict[str, Array]:

@@ -95,6 +95,7 @@ class Flat:
     def op(self, name: str, inputs: list[int | None], outputs: Any, options: str | None = None, **fields: Any) -> Any:
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, name)
+        code.version = 2 if name == "BROADCAST_TO" else 1  # It has no version 1.
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         operator.opcodeIndex = len(self.model.operatorCodes)
         operator.inputs, operator.outputs = (

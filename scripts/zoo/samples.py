@@ -33,7 +33,7 @@ def _photos(sources: Sources, folder: Path) -> tuple[Path, Path]:
     return folder / "calibration", folder / "test"
 
 
-def _text(size: tuple[int, int], _: Sources, folder: Path) -> tuple[Path, Path]:
+def printed_text(size: tuple[int, int], folder: Path) -> tuple[Path, Path]:
     """Dark lines of print on paper, 32 pixels apart."""
     random = np.random.default_rng(0)
     for name, count in _SETS.items():
@@ -87,8 +87,8 @@ _FEATURES: dict[str, Callable[[Array], Array]] = {
 }
 KINDS: dict[str, Maker] = {
     "photos": _photos,
-    "text-pages": functools.partial(_text, (320, 192)),
-    "text-lines": functools.partial(_text, (192, 32)),
+    "text-pages": lambda _, folder: printed_text((320, 192), folder),
+    "text-lines": lambda _, folder: printed_text((192, 32), folder),
     **{name: functools.partial(_speech, features) for name, features in _FEATURES.items()},
 }
 

@@ -197,8 +197,9 @@ def verify(
     rpc_key: str | None = None,
     force: bool = False,
     entry_point: str | None = None,
+    seed: int = 0,
 ) -> Verification:
-    """Compare a package with its source model in onnxruntime or LiteRT. The last six keywords are `Runner`'s.
+    """Compare a package with its source model in onnxruntime or LiteRT. The last seven keywords are `Runner`'s.
 
     A model with a task is judged by its score, and by `min_sqnr` too only if that is given. `draw` is a folder for the
     photos with boxes or masks on them, and `html` a page with the worst of them.
@@ -206,7 +207,7 @@ def verify(
     destinations = Destinations([model, package, *label_files(labels), *files_in(inputs)], force)
     destinations.claim(html)
     destinations.claim(driver_log)
-    passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}
+    passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point, "seed": seed}
     with Runner(package, device, threads=threads, driver_log=driver_log, force=force, checks=False, **passed) as runner:
         settings = Settings(device, labels, min_sqnr, reset_state, per_layer, detections, draw, html, task)
         batch = runner.batch(inputs)  # It turns the runner to the shape that suits them.

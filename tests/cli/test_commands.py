@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 from scripts.common.onnx_graphs import Net
 from scripts.fuzz import mutations
-from tests.support import DIGITS, DIGITS_CALIBRATION, DIGITS_MODEL, DIGITS_TEST, saved
+from tests.support import DIGITS, DIGITS_CALIBRATION, DIGITS_MODEL, DIGITS_TEST, on_cpu, saved
 from tvm_vx import limits
 from tvm_vx.cli.values import input_shapes
 from tvm_vx.formats import sqnr_db
@@ -62,7 +64,7 @@ def test_compile_run_verify_inspect(vxc, tmp_path):
     assert vxc("verify", DIGITS_MODEL, "d.tar", "-i", DIGITS_TEST, "--min-sqnr", 90)[0] == 1
     report = json.loads(vxc("inspect", "d.tar", "--json")[1])
     assert (report["format_version"], report["target"], report["npu_regions"], report["fallbacks"]) == (
-        4,
+        5,
         "imx8mp",
         1,
         [],
@@ -189,7 +191,7 @@ def repacked(source, path, changes):
     ("changes", "expected"),
     [
         ({"regions/vx_region_0.weights": lambda old: b"\1" + old[:-1]}, "vx_region_0.weights"),
-        ({"manifest.json": lambda old: old.replace(b'"format_version": 4', b'"format_version": 5')}, "Upgrade tvm-vx"),
+        ({"manifest.json": lambda old: old.replace(b'"format_version": 5', b'"format_version": 6')}, "Upgrade tvm-vx"),
         ({"../escape": lambda _: b"x"}, "'../escape'"),
         ({"/absolute": lambda _: b"x"}, "'/absolute'"),
     ],
@@ -308,3 +310,17 @@ def test_mutated_inputs_end_in_success_or_a_refusal():
     counts, crashes = mutations.fuzz(500)
     assert crashes == []
     assert {verdict for _, verdict in counts} == {"accepted", "refused"}
+
+
+def test_tvms_scatter_is_built_in_silence(net, capfd):
+    made = net.ScatterElements(net.input(4, 6), net.ArgMax(net.input(4, 6)), net.input(1, 6))
+    on_cpu(net, made)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("flags", [[], ["-v"]])
+def test_the_libraries_logs_show_only_when_asked_for(net, flags, tmp_path):
+    target = "llvm -mtriple=aarch64-linux-gnu -mattr=+unheard-of"
+    arguments = ["compile", saved(net, net.Tanh(net.input(4))), "--target", target, "-o", tmp_path / "a.tar", *flags]
+    done = subprocess.run([sys.executable, "-m", "tvm_vx", *arguments], capture_output=True, text=True, check=True)
+    assert ("unheard-of" in done.stderr) == bool(flags)

@@ -80,8 +80,8 @@ def test_tensors_stay_in_sram_and_the_simulator_runs_a_stand_in(model, chip, tmp
 
 
 def test_an_export_runs_the_simulator_once(model, monkeypatch, tmp_path):
-    runs, run = [], Driver.run
-    monkeypatch.setattr(Driver, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    runs, run = [], Driver.run_in_slots
+    monkeypatch.setattr(Driver, "run_in_slots", lambda *arguments: runs.append(1) or run(*arguments))
     monkeypatch.setattr("tvm_vx.export.self_tests.digest", lambda *_: str(np.random.default_rng().integers(2**62)))
     compiled(model, "s905d3", tmp_path, output_format="c")
     assert len(runs) == 1

@@ -6,7 +6,7 @@ from onnx import helper
 import tvm_vx
 from scripts.common.onnx_graphs import Net
 from scripts.common.trial import Trial
-from scripts.fuzz import onnx_node_tests
+from scripts.fuzz import onnx_node_tests, onnx_rarer_cases
 from tests.support import on_cpu, saved
 
 # Those on which stock TVM gives a wrong answer with no error.
@@ -176,3 +176,10 @@ def test_each_quantized_operator_is_within_one_step_of_onnxruntime(net, name):
 def test_a_crop_past_the_end_takes_from_the_padding(net, pads):
     y = net.Pad(net.input(3), pads, -1.0)
     assert tvm_vx.run(tvm_vx.compile(saved(net, y), "llvm"), np.float32([1, 2, 3]))[y].tolist() == [-1]
+
+
+@pytest.mark.parametrize(
+    "name", sorted(onnx_rarer_cases.CASES.keys() - {"NonMaxSuppression", "NonZero", "ConvInteger", "MatMulInteger"})
+)
+def test_a_rarer_operator_gives_what_onnxruntime_does(net, name):
+    on_cpu(net, onnx_rarer_cases.CASES[name](net))

@@ -8,130 +8,19 @@ from onnxruntime.quantization import quantize_dynamic
 
 import tvm_vx
 from scripts.common.trial import Trial, held_out, worst_db
+from scripts.fuzz.onnxruntime_cases import CASES, ROUNDING_CASES, codes
 from tests.support import ENOUGH, check_simulated, on_cpu, saved
-
-MS = {"domain": "com.microsoft"}
-TOKENS = np.array([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]], np.int32)
-FLAGS = np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 0]], np.int32)
-
-
-def codes(net, *shape, dtype="int8"):
-    return net.random.integers(np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2, shape).astype(dtype)
-
-
-def convolution(activation, *parameters, adds=False):
-    def make(net):
-        operands = (
-            net.input(1, 3, 5, 5),
-            net.weights(4, 3, 3, 3),
-            net.weights(4),
-            net.input(1, 4, 3, 3) if adds else None,
-        )
-        extra = {"activation_params": parameters} if parameters else {}
-        return net.FusedConv(*operands, activation=activation, **extra, **MS)
-
-    return make
-
-
-def attention(mask=None, past=False, **attributes):
-    def make(net):
-        width = sum(attributes.get("qkv_hidden_sizes", [24]))
-        operands = net.input(2, 5, 8), net.weights(8, width, scale=0.4), net.weights(width), mask
-        earlier = net.input(2, 2, 2, 3, 4) if past else None
-        return net.Attention(*operands, earlier, num_heads=2, outputs=1 + past, **attributes, **MS)
-
-    return make
-
-
-def grouped_attention(count, earlier, size, **attributes):
-    def make(net):
-        operands = [net.input(1, count, width) for width in (64, 32, 32)]
-        caches = [net.Mul(net.input(1, 2, size, 16), np.float32(np.arange(size) < earlier)[:, None]) for _ in "kv"]
-        lengths = np.int32([earlier + count - 1]), np.int32(earlier + count)
-        tables = [net.weights(12, 8, scale=1) for _ in "cs"] if attributes.get("do_rotary") else []
-        settings = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **attributes, **MS}
-        return net.GroupQueryAttention(*operands, *caches, *lengths, *tables, **settings)
-
-    return make
-
-
-def embeddings(net):
-    tables = [net.weights(rows, 8, scale=1) for rows in (10, 6, 2)]
-    made = net.EmbedLayerNormalization(TOKENS, FLAGS, *tables, net.weights(8), net.weights(8), FLAGS, outputs=2, **MS)
-    return net.Add(made[0], net.input(2, 5, 8)), made[1]
-
-
-def quantized_embeddings(net):
-    operands = [codes(net, *shape, dtype="uint8") for shape in ((10, 8), (6, 8), (2, 8), (8,), (8,))]
-    settings = *np.float32([0.1, 0.05, 0.02, 0.01, 0.03]), *np.uint8([60, 50, 70, 10, 64])
-    made = net.QEmbedLayerNormalization(TOKENS, FLAGS, *operands, FLAGS, *settings, outputs=2, **MS)
-    return net.Add(made[0], net.input(2, 5, 8))
-
-
-def skip_norm(net):
-    made = net.SkipLayerNormalization(net.input(2, 3, 8), net.input(3, 8), *net.weights(3, 8), outputs=4, **MS)
-    return made[0], made[3]
-
-
-CASES = {
-    "conv relu": convolution("Relu", adds=True),
-    "conv clip": convolution("Clip", -0.5, 0.75),
-    "conv leaky": convolution("LeakyRelu", 0.2),
-    "conv hard sigmoid": convolution("HardSigmoid", 0.3, 0.4),
-    "gemm": lambda n: n.FusedGemm(
-        n.input(2, 5), n.weights(3, 5), n.weights(3), transB=1, activation="LeakyRelu", activation_alpha=0.3, **MS
-    ),
-    "matmul": lambda n: n.FusedMatMul(n.input(4, 2, 3), n.input(2, 5, 3), transBatchA=1, transB=1, alpha=0.5, **MS),
-    "bias gelu": lambda n: n.BiasGelu(n.input(2, 8), n.weights(8), **MS),
-    "fast gelu": lambda n: n.FastGelu(n.input(2, 8), n.weights(8), **MS),
-    "quick gelu": lambda n: n.QuickGelu(n.input(2, 8), alpha=1.3, **MS),
-    "skip norm": skip_norm,
-    "skip rms norm": lambda n: n.SkipSimplifiedLayerNormalization(
-        n.input(2, 3, 8), n.input(2, 3, 8), *n.weights(2, 8), **MS
-    ),
-    "rms norm": lambda n: n.SimplifiedLayerNormalization(n.input(2, 8), n.weights(8)),
-    "embeddings": embeddings,
-    "quantized embeddings": quantized_embeddings,
-    "attention with flags": attention(FLAGS),
-    "attention with lengths": attention(np.int32([3, 4]), scale=0.3),
-    "attention with ends and starts": attention(np.int32([4, 5, 1, 2])),
-    "causal attention with a past": attention(past=True, unidirectional=1),
-    "attention of unequal sizes": attention(qkv_hidden_sizes=[4, 4, 12]),
-    "cross attention": lambda n: n.MultiHeadAttention(
-        n.input(2, 3, 8),
-        n.input(2, 5, 8),
-        n.input(2, 5, 4),
-        n.weights(20),
-        FLAGS,
-        n.input(1, 2, 3, 5),
-        num_heads=2,
-        **MS,
-    ),
-    "grouped prompt": grouped_attention(4, 0, 8, do_rotary=1),
-    "grouped step": grouped_attention(1, 5, 8, do_rotary=1, rotary_interleaved=1),
-    "grouped window": grouped_attention(1, 5, 8, local_window_size=3),
-    "rotary": lambda n: n.RotaryEmbedding(n.input(2, 3, 8), np.int64([2]), *n.weights(2, 6, 2, scale=1), **MS),
-    "block table": lambda n: n.Add(
-        n.GatherBlockQuantized(codes(n, 10, 16, dtype="uint8"), TOKENS, n.weights(10, 2), block_size=16, **MS),
-        n.input(32),
-    ),
-    "product of codes": lambda n: n.MatMulIntegerToFloat(
-        n.input(3, 8, dtype="uint8"),
-        codes(n, 8, 4),
-        0.1,
-        n.weights(4),
-        np.uint8(100),
-        np.int8([0] * 4),
-        n.weights(4),
-        **MS,
-    ),
-    "pool of codes": lambda n: n.NhwcMaxPool(n.input(1, 5, 6, 3, dtype="uint8"), kernel_shape=[2, 3], **MS),
-}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_operator_gives_what_onnxruntime_does(net, name):
     on_cpu(net, CASES[name](net))
+
+
+@pytest.mark.parametrize("name", ROUNDING_CASES)
+def test_an_operator_that_rounds_is_near_onnxruntime(net, name):
+    trial = Trial(saved(net, ROUNDING_CASES[name](net)), net.samples(2))
+    assert worst_db(trial.expected(), trial.twin()) > 30
 
 
 def layers(net):

@@ -9,118 +9,22 @@ from flatbuffers import flexbuffers
 
 from scripts.common.tflite_graphs import Flat
 from scripts.common.trial import Trial, worst_db
+from scripts.fuzz.tflite_cases import COMMON, ON_THE_CPU, ON_THE_NPU, SHAPE
 from tests.support import check_simulated, saved_flat
-
-SHAPE = (1, 4, 6, 3)
-
-
-def flags(f, x):
-    return f.op("GREATER", [x, f.tensor((), data=0.3)], f.tensor(SHAPE, "bool"))
-
-
-def branches(f, x):
-    bodies = [f.subgraph(), f.subgraph()]
-    then, otherwise = (
-        b.returning(b.op(op, [b.input(SHAPE)], b.tensor(SHAPE))) for b, op in zip(bodies, ("TANH", "NEG"))
-    )
-    mean = f.op("MEAN", [x, f.ints([0, 1, 2, 3])], f.tensor(()), "Reducer")
-    condition = f.op("GREATER", [mean, f.tensor((), data=0)], f.tensor((), "bool"))
-    return f.op("IF", [condition, x], f.tensor(SHAPE), "If", thenSubgraphIndex=then, elseSubgraphIndex=otherwise)
-
-
-def composite(f, x):
-    body = f.subgraph()
-    index = body.returning(body.op("TANH", [body.input(SHAPE)], body.tensor(SHAPE)))
-    y = f.op("STABLEHLO_COMPOSITE", [x], f.tensor(SHAPE))
-    f.graph.operators[-1].builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
-    f.graph.operators[-1].builtinOptions2 = schema.StableHLOCompositeOptionsT("squash", index, [0])
-    return y
-
-
-def svdf(f, x):
-    rows = f.op("RESHAPE", [x, f.ints([2, 36])], f.tensor((2, 36)))
-    operands = [rows, f.weights(8, 36), f.weights(8, 3), f.weights(4), f.tensor((2, 24), variable=True)]
-    return f.op("SVDF", operands, f.tensor((2, 4)), "SVDF", rank=2, fusedActivationFunction=1)
-
-
-def to_batch(f, x):
-    return f.op("SPACE_TO_BATCH_ND", [x, f.ints([2, 3]), f.ints([[1, 1], [3, 0]])], f.tensor((6, 3, 3, 3)))
-
-
-WINDOW = {"strideH": 2, "strideW": 1, "filterHeight": 3, "filterWidth": 2}
-ON_THE_NPU = {
-    "batch to space": lambda f, x: f.op(
-        "BATCH_TO_SPACE_ND", [to_batch(f, x), f.ints([3, 2]), f.ints([[2, 0], [0, 1]])], f.tensor((1, 7, 5, 3))
-    ),
-    "composite": composite,
-    "cumsum": lambda f, x: f.op("CUMSUM", [x, f.ints(2)], f.tensor(SHAPE), "Cumsum", exclusive=True, reverse=True),
-    "floor mod": lambda f, x: f.op("FLOOR_MOD", [x, f.tensor((3,), data=[0.7, -0.9, 2])], f.tensor(SHAPE)),
-    "if": branches,
-    "l2 pool": lambda f, x: f.op("L2_POOL_2D", [x], f.tensor((1, 2, 6, 3)), "Pool2D", **WINDOW),
-    "lrn": lambda f, x: f.op(
-        "LOCAL_RESPONSE_NORMALIZATION",
-        [x],
-        f.tensor(SHAPE),
-        "LocalResponseNormalization",
-        radius=1,
-        bias=2,
-        alpha=0.3,
-        beta=0.6,
-    ),
-    "reduce all": lambda f, x: f.op("REDUCE_ALL", [flags(f, x), f.ints([3])], f.tensor(SHAPE[:3], "bool"), "Reducer"),
-    "reduce any": lambda f, x: f.op("REDUCE_ANY", [flags(f, x), f.ints([3])], f.tensor(SHAPE[:3], "bool"), "Reducer"),
-    "reverse sequence": lambda f, x: f.op(
-        "REVERSE_SEQUENCE", [x, f.ints([3])], f.tensor(SHAPE), "ReverseSequence", seqDim=2
-    ),
-    "scatter": lambda f, x: f.op(
-        "SCATTER_ND", [f.ints([[[0], [4], [2], [5]]]), x, f.ints([7, 6, 3])], f.tensor((7, 6, 3))
-    ),
-    "space to batch": to_batch,
-    "svdf": svdf,
-    "update": lambda f, x: f.op(
-        "DYNAMIC_UPDATE_SLICE", [x, f.input((1, 2, 3, 3)), f.ints([0, 9, 1, 0])], f.tensor(SHAPE)
-    ),
-}
-
-
-def places(f, x):
-    return f.op(
-        "ARG_MAX",
-        [f.op("RESHAPE", [x, f.ints([4, 18])], f.tensor((4, 18))), f.ints(1)],
-        f.tensor((4,), "int32"),
-        "ArgMax",
-        outputType=2,
-    )
-
-
-ON_THE_CPU = {
-    "embedding": lambda f, x: f.op("EMBEDDING_LOOKUP", [places(f, x), f.codes((18, 5), 0.1)], f.tensor((4, 5))),
-    "one hot": lambda f, x: f.op(
-        "ONE_HOT",
-        [places(f, x), f.ints(9), *(f.tensor((), data=v) for v in (2, -1))],
-        f.tensor((4, 9)),
-        "OneHot",
-        axis=-1,
-    ),
-    "range": lambda f, x: f.op(
-        "ADD", [x, f.op("RANGE", [f.tensor((), data=v) for v in (1, 0, -0.4)], f.tensor((3,)))], f.tensor(SHAPE), "Add"
-    ),
-    "moving update": lambda f, x: f.op(
-        "DYNAMIC_UPDATE_SLICE", [f.input((2, 19, 7, 3)), x, places(f, x)], f.tensor((2, 19, 7, 3))
-    ),
-}
 
 
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        *((name, "llvm") for name in ON_THE_NPU | ON_THE_CPU),
+        *((name, "llvm") for name in ON_THE_NPU | ON_THE_CPU | COMMON),
         *(pytest.param(name, "imx8mp", marks=pytest.mark.sim) for name in ON_THE_NPU),
     ],
 )
 def test_against_litert(name, target):
     flat = Flat()
-    trial = Trial(saved_flat(flat, (ON_THE_NPU | ON_THE_CPU)[name](flat, flat.input(SHAPE))), flat.samples(4), target)
+    trial = Trial(
+        saved_flat(flat, (ON_THE_NPU | ON_THE_CPU | COMMON)[name](flat, flat.input(SHAPE))), flat.samples(4), target
+    )
     assert worst_db(trial.expected(), trial.twin() if target == "llvm" else trial.simulated()) > 55
     assert trial.fallbacks == []
 

@@ -242,7 +242,7 @@ def test_a_saved_plan_reads_back_and_can_be_edited(tmp_path):
     assert tvm_vx.verify(DIGITS_MODEL, edited, DIGITS_TEST).passed
     for old, new, complaint in (
         ("classifier |", "clasifier |", "Did you mean 'classifier"),
-        ("version = 6", "version = 7", "Upgrade"),
+        ("version = 7", "version = 8", "Upgrade"),
         ("int16", "int9", "int9"),
     ):
         plan.write_text("\n".join(lines).replace(old, new))

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 from tvm_vx.errors import VxError, first_line
@@ -36,11 +37,22 @@ def _load_tvm_without_pytorch() -> None:
             del sys.modules["torch"]
 
 
+def _hide_the_libraries_logs() -> None:
+    """TVM and LLVM write to the process's stderr, in terms that a user cannot act on. Ours goes to a copy of it."""
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, encoding=sys.stderr.encoding, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    logging.root.addHandler(logging.NullHandler())
+    warnings.simplefilter("ignore")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     from tvm_vx.cli import commands
     from tvm_vx.cli.arguments import parser
 
     arguments = parser().parse_args(argv)
+    is_the_program = argv is None and sys.stderr is not None
+    if is_the_program and not getattr(arguments, "verbose", False):
+        _hide_the_libraries_logs()
     logger, handler = logging.getLogger("tvm_vx"), _Stderr()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

@@ -150,6 +150,7 @@ def _running_flags(command: argparse.ArgumentParser, inputs_required: bool) -> N
     add("--target", help="refuse a package that was compiled for another chip")
     add("--entry-point", metavar="NAME", help="of a package with several shapes (default: the one that suits the data)")
     add("--reset-state", action="store_true", help="start each sample from the first state")
+    add("--seed", type=int, default=0, metavar="N", help="for a model's random operators (default: 0)")
     add("--driver-log", metavar="FILE", help="keep the driver's own output, with its cycle blocks")
     add("--json", action="store_true", help="print the results as JSON")
     _force_flag(command)
@@ -158,7 +159,9 @@ def _running_flags(command: argparse.ArgumentParser, inputs_required: bool) -> N
 
 def parser() -> argparse.ArgumentParser:
     verbose = argparse.ArgumentParser(add_help=False)
-    verbose.add_argument("-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks")
+    verbose.add_argument(
+        "-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help="show tracebacks, and TVM's own log"
+    )
     shared: dict[str, Any] = {"parents": [verbose], "formatter_class": argparse.RawDescriptionHelpFormatter}
     first = [text.strip().splitlines()[0] for text in _EXAMPLES.values()]
     top = argparse.ArgumentParser(

@@ -46,7 +46,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
 
 
 def _runner_options(arguments: Namespace) -> dict[str, Any]:
-    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key", "force", "entry_point")
+    return _given(arguments, "threads", "driver_log", "rpc_tracker", "rpc_key", "force", "entry_point", "seed")
 
 
 def _package(arguments: Namespace) -> Package:

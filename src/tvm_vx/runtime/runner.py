@@ -376,11 +376,12 @@ def run(
     rpc_key: str | None = None,
     force: bool = False,
     entry_point: str | None = None,
+    seed: int = 0,
 ) -> Sample:
-    """Run a package once. With no inputs, `fill_mode` makes some. The last six keywords are `Runner`'s."""
+    """Run a package once. With no inputs, `fill_mode` makes some. The last seven keywords are `Runner`'s."""
     Destinations(files_in(inputs), force).claim(driver_log)
     passed: dict[str, Any] = {"rpc_tracker": rpc_tracker, "rpc_key": rpc_key, "entry_point": entry_point}
-    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, **passed) as runner:
+    with Runner(package, device, threads=threads, driver_log=driver_log, force=force, seed=seed, **passed) as runner:
         runner.checks = inputs is not None
         return runner.run(runner.filled(fill_mode) if inputs is None else inputs, reset_state=reset_state)
 

@@ -15,7 +15,7 @@ from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir.builders.builder import const
 from tvm_vx.ir.graph import Node
 
-_UNROUNDED = "UnroundedDynamicQuantizeLinear"
+UNROUNDED = "UnroundedDynamicQuantizeLinear"
 # Where each takes its first operand's scale, and its zero point.
 _OPERANDS = {"ConvInteger": (None, 2), "MatMulInteger": (None, 2), "MatMulIntegerToFloat": (2, 4), "QAttention": (3, 6)}
 
@@ -67,12 +67,12 @@ def leave_unrounded(graph: onnx.GraphProto) -> None:
     uses = _Uses(graph) if any(node.op_type == "DynamicQuantizeLinear" for node in graph.node) else None
     for node in graph.node:
         if uses and node.op_type == "DynamicQuantizeLinear" and len(node.output) == 3 and uses.only_feeds_layers(node):
-            node.op_type = _UNROUNDED
+            node.op_type = UNROUNDED
         for inner in reading.subgraphs(node):
             leave_unrounded(inner)
 
 
-converts(_UNROUNDED)(lambda site: [site[0], const(1.0), const(0, dtype="uint8")])
+converts(UNROUNDED)(lambda site: [site[0], const(1.0), const(0, dtype="uint8")])
 
 
 def real_values(site: Site, codes: int, scale: int, zero: int, axis: int = -1) -> Node:

@@ -40,7 +40,7 @@ def in_expected_order(expected: Sequence[Array], got: Sequence[Array], axes: Map
         )
         # Being one of the last rows, and having no match, costs nothing.
         distances, spare = (
-            np.nan_to_num(spatial.distance.cdist(theirs, ours, "sqeuclidean"), nan=1e30, posinf=1e30),
+            np.nan_to_num(spatial.distance.cdist(theirs, ours), nan=1e30, posinf=1e30),
             int(_OTHER_ROWS * count),
         )
         costs = np.pad(distances, (0, spare))
