@@ -1,7 +1,7 @@
 """Fetch the manual's transformer and PyTorch models from the Hugging Face Hub, with samples for each.
 
 Needs torch, transformers, safetensors and huggingface_hub. Each model gets a folder with its file, calibration.npz and
-test.npz, which `benchmark_hub.py` reads. Sentences are made from a few word lists, and speech from tones and noise.
+test.npz, which `benchmark_hub.py` reads. Sentences are made from a few word lists.
 """
 
 import argparse
@@ -136,31 +136,7 @@ def dinov2(folder: Path, photos: Path) -> None:
     _export_first_layer(module, module.encoder.encoder.layer[0], folder, samples)
 
 
-def _voiced(random: np.random.Generator) -> np.ndarray:
-    """Up to 30 s of syllables: harmonics of a gliding pitch under two formants, with hiss and pauses."""
-    time, pieces = np.arange(3_200) / 16_000, []
-    for _ in range(random.integers(30, 150)):
-        harmonics = random.uniform(90, 240) * np.arange(1, 30)[:, None]
-        gains = sum(
-            np.exp(-(((harmonics - formant) / 200) ** 2)) for formant in random.uniform((300, 900), (850, 2_500))
-        )
-        voice = (gains * np.sin(2 * np.pi * harmonics * time * (1 + random.normal(0, 0.3) * time))).sum(0)
-        pieces.append(
-            (0.05 * voice + random.normal(0, 0.004, time.size)) * np.hanning(time.size) * random.uniform() ** 2
-        )
-    return np.concatenate(pieces)
-
-
-def whisper(folder: Path, _: Path) -> None:
-    name, random = "openai/whisper-tiny", np.random.default_rng(0)
-    extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
-    spectra = extractor([_voiced(random) for _ in range(12)], sampling_rate=16_000, return_tensors="np").input_features
-    module = Features(transformers.WhisperModel.from_pretrained(name).encoder)
-    _export(module, folder, spectra[:8], spectra[8:])
-    _export_first_layer(module, module.encoder.layers[0], folder, spectra)
-
-
-MODELS: dict[str, Callable[[Path, Path], None]] = {each.__name__: each for each in (minilm, resnet18, dinov2, whisper)}
+MODELS: dict[str, Callable[[Path, Path], None]] = {each.__name__: each for each in (minilm, resnet18, dinov2)}
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import pytest
 
+import tvm_vx
 from scripts.common.onnx_graphs import Net
 from scripts.docs.flag_reference import PAGE, tables
 from tests.support import DIGITS, ROOT, stateful_net
@@ -152,3 +153,8 @@ def test_every_link_leads_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert not anchor or anchor in slugs, (page.name, path, anchor)
+
+
+def test_every_public_name_is_listed():
+    page = (ROOT / "docs" / "python-api.md").read_text()
+    assert [name for name in tvm_vx.__all__ if f"`{name}`" not in page] == []

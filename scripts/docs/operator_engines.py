@@ -1,6 +1,6 @@
 """Find where each source operator runs, for the manual's table.
 
-    python -m scripts.docs.operator_engines > src/tvm_vx/inspection/engines.toml
+    python -m scripts.docs.operator_engines > engines.toml && mv engines.toml src/tvm_vx/inspection/
 
 A small model of each is compiled in uint8 by the vendor's driver, which logs where it puts each operation. It is
 compiled again for each constant operand, with that operand as an input.

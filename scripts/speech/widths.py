@@ -15,7 +15,7 @@ def widths(files: list[Path], target: str) -> Iterator[Finding]:
     shapes = [{"x": [1, 3, 32, width]} for width in _WIDTHS]
     settings = {"calibration": calibration, "task": "text", "channel_order": "bgr", "mean": 127.5, "std": 127.5}
     tvm_vx.compile(files[0], target, "one.tar", input_shapes=shapes[1], **settings)
-    package = tvm_vx.compile(files[0], target, "three.tar", input_shapes=shapes[0], other_shapes=shapes[1:], **settings)
+    package = tvm_vx.compile(files[0], target, "three.tar", input_shapes=shapes, **settings)
     one, three = megabytes("one.tar"), megabytes("three.tar")
     yield Finding("Three widths over one", f"{three:.2f} over {one:.2f} MB: {three / one:.2f}", three <= 1.3 * one)
     for width, name in zip(_WIDTHS, ("main", "shape2", "shape3")):
