@@ -45,6 +45,7 @@ corpus: sdk
 	$(BIN)/python -m scripts.benchmarks.corpus_table
 	$(BIN)/python -m scripts.benchmarks.npu
 	$(BIN)/python -m scripts.benchmarks.vision $(RACE)
+	$(BIN)/python -m scripts.benchmarks.rewritten
 	$(BIN)/python -m scripts.benchmarks.cpu
 
 fuzz: sdk

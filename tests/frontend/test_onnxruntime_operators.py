@@ -2,11 +2,10 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from onnxruntime.quantization import quantize_dynamic
 
 import tvm_vx
+from scripts.benchmarks.rewritten import dynamic, optimised
 from scripts.common.trial import Trial, held_out, worst_db
 from scripts.fuzz.onnxruntime_cases import CASES, ROUNDING_CASES, codes
 from tests.support import ENOUGH, check_simulated, on_cpu, saved
@@ -31,26 +30,12 @@ def layers(net):
     return net.Add(net.MatMul(net.Relu(net.MatMul(made, net.weights(64, 16))), net.weights(16, 10)), net.weights(10))
 
 
-def optimised(path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(made := path.with_name("optimised.onnx"))
-    onnxruntime.InferenceSession(path, options)
-    return made
-
-
-def dynamic(path):
-    onnx.save(onnx.shape_inference.infer_shapes(onnx.load(path)), path)
-    quantize_dynamic(
-        path, made := path.with_name("dynamic.onnx"), weight_type=onnxruntime.quantization.QuantType.QUInt8
-    )
-    return made
-
-
 @pytest.mark.sim
-@pytest.mark.parametrize("rewrite", [optimised, dynamic, lambda path: optimised(dynamic(path))])
-def test_a_file_that_onnxruntime_wrote_runs_on_the_nn_engine(net, rewrite):
-    path, (judged, others) = rewrite(saved(net, layers(net))), held_out(net.samples(ENOUGH))
+@pytest.mark.parametrize("rewrites", [[optimised], [dynamic], [dynamic, optimised]])
+def test_a_file_that_onnxruntime_wrote_runs_on_the_nn_engine(net, rewrites):
+    path, (judged, others) = saved(net, layers(net)), held_out(net.samples(ENOUGH))
+    for rewrite in rewrites:
+        path = rewrite(path, path.with_stem(rewrite.__name__))
     assert any(node.domain == "com.microsoft" for node in onnx.load(path).graph.node)
     check_simulated(Trial(path, judged, "imx8mp", {"calibration": others, "precision": "int16"}))
 
