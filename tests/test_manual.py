@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import soundfile
 
 import tvm_vx
 from scripts.common.onnx_graphs import Net
@@ -21,7 +22,7 @@ from tests.support import DIGITS, ROOT, stateful_net
 from tests.support.detector import blob_detector, write_blob_photos
 
 PAGES = ["quick-start", "compiling", "quantization", "accuracy", "speed", "detectors", "transformers"]
-PAGES += ["deployment", "tflite", "tuning", "tasks", "results", "pictures-in-c"]
+PAGES += ["deployment", "tflite", "tuning", "tasks", "results", "pictures-in-c", "sound"]
 RELEASED = json.loads((ROOT / "tests" / "fixtures" / "released-manual.json").read_text())
 """What the manual of version 0.1.0 shows. Never write it anew."""
 NUMBER = r"(?<![\w.])\d[\d,]*(?:\.\d+)?"
@@ -66,28 +67,51 @@ def check_printed(shown, printed, of_the_example):
             assert alike or line.startswith(OF_THIS_MACHINE), (line, printed)
 
 
-@pytest.fixture
-def folder(tmp_path, digits_package):
-    shutil.copytree(DIGITS, tmp_path, dirs_exist_ok=True)
-    shutil.copy(digits_package, tmp_path / "model.tar")
-    detector, denoiser = Net(), Net()
-    detector.save(blob_detector(detector, gain=24 / 255), tmp_path / "yolox_nano.onnx")
+def write_detectors(folder):
+    (detector := Net()).save(blob_detector(detector, gain=24 / 255), folder / "yolox_nano.onnx")
     for name in ("calibration", "test"):
-        write_blob_photos(tmp_path / "photos" / name, detector.random)
+        write_blob_photos(folder / "photos" / name, detector.random)
     described = (other := Net()).model(blob_detector(other))
     onnx.helper.set_model_props(described, {"author": "Ultralytics", "task": "detect"})
-    onnx.save(described, tmp_path / "yolov8n.onnx")
-    shutil.copy(tmp_path / "photos" / "test" / "0.png", tmp_path / "coffee.png")
-    outputs, state = stateful_net(denoiser)
-    model, renamed = denoiser.model(outputs), {next(iter(state)): "tf_op_layer_stack_2", "h": "input_3"}
+    onnx.save(described, folder / "yolov8n.onnx")
+    shutil.copy(folder / "photos" / "test" / "0.png", folder / "coffee.png")
+
+
+def save_renamed(model, renamed, path):
     for names in (each for node in model.graph.node for each in (node.input, node.output)):
         names[:] = [renamed.get(name, name) for name in names]
     for value in (*model.graph.input, *model.graph.output):
         value.name = renamed.get(value.name, value.name)
-    onnx.save(model, tmp_path / "dtln1.onnx")
-    samples = denoiser.samples(16)
+    onnx.save(model, path)
+
+
+def write_dtln(folder):
+    outputs, state = stateful_net(net := Net())
+    renamed = {next(iter(state)): "tf_op_layer_stack_2", "h": "input_3"}
+    save_renamed(net.model(outputs), renamed, folder / "dtln1.onnx")
+    samples = net.samples(16)
     for name in ("speech", "frames"):
-        np.savez(tmp_path / f"{name}.npz", x=samples["x"], c=samples["c"])
+        np.savez(folder / f"{name}.npz", x=samples["x"], c=samples["c"])
+
+
+def write_gtcrn(folder):
+    spectrum = made = (net := Net()).input(1, 257, 1, 2)
+    following = {}
+    for name in ("conv", "tra", "inter"):
+        made = net.Add(made, net.Mul(net.input(1, 257, 1, 2, name=f"{name}_cache"), 0.1))
+        following[net.Mul(spectrum, 0.5)] = f"{name}_cache_out"
+    save_renamed(net.model([made, *following]), {made: "enh", **following}, folder / "gtcrn.onnx")
+    (folder / "noisy-speech").mkdir()
+    for name, loudness in (("noisy-speech/0.wav", 0.2), ("noisy.wav", 0.1)):
+        soundfile.write(folder / name, net.random.normal(0, loudness, 4000), 16_000)
+
+
+@pytest.fixture
+def folder(tmp_path, digits_package):
+    shutil.copytree(DIGITS, tmp_path, dirs_exist_ok=True)
+    shutil.copy(digits_package, tmp_path / "model.tar")
+    for write in (write_detectors, write_dtln, write_gtcrn):
+        write(tmp_path)
     return tmp_path
 
 
@@ -107,7 +131,7 @@ def test_the_commands_run(name, folder, vxc):
     for arguments, shown in [*todays, *((each, []) for each in dropped)]:
         code, printed, said = vxc(*arguments)
         assert code == 0, (arguments, said)
-        check_printed(shown, printed, of_the_example=not re.search("yolo|dtln", " ".join(arguments)))
+        check_printed(shown, printed, of_the_example=not re.search("yolo|dtln|gtcrn", " ".join(arguments)))
     for script in (each for each in scripts if "tvm_vx.Runner" in each):
         exec(script, {})
 

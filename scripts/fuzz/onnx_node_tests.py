@@ -2,7 +2,8 @@
 
     python -m scripts.fuzz.onnx_node_tests [-v] [NAME_PART ...]
 
-Exits with 1 if any case is wrong or crashes. A refusal is a clear error, and is only counted.
+Exits with 1 if any case is wrong or crashes. A refusal is a clear error, and is only counted. So is a case with
+random results.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import onnx
 
 import tvm_vx
 
+VERDICTS = ("passed", "refused", "random", "wrong", "crashed")
 CORE_OPERATORS = [
     "AveragePool",
     "BatchNormalization",
@@ -64,7 +66,7 @@ def _array(value: Any) -> np.ndarray:
 
 
 def outcome(case: Any, constant: bool = True) -> tuple[str, str]:
-    """One of passed, refused, wrong and crashed, with the details."""
+    """One of `VERDICTS`, with the details."""
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     inputs, expected = case.data_sets[0]
     named = list(zip((each.name for each in model.graph.input), inputs))
@@ -80,6 +82,8 @@ def outcome(case: Any, constant: bool = True) -> tuple[str, str]:
         return "refused", " ".join(str(error).split("model.onnx': ")[-1].split())
     except Exception as error:
         return "crashed", repr(error)
+    if any(port.noise for port in package.all_inputs):
+        return "random", "it expects one draw of NumPy's generator"
     for got, wanted in zip(results.values(), map(_array, expected), strict=True):
         if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return "wrong", f"{got.dtype} {got.shape} for {wanted.dtype} {wanted.shape}"
@@ -111,10 +115,7 @@ def main() -> int:
         if verdict in ("wrong", "crashed") or (verdict == "refused" and arguments.verbose):
             print(f"{verdict}{' (core)' * is_core} {case.name}: {details[:220]}", flush=True)
     for name, count in counts.items():
-        print(
-            f"{name}: {count.total()} cases, "
-            + ", ".join(f"{count[each]} {each}" for each in ("passed", "refused", "wrong", "crashed"))
-        )
+        print(f"{name}: {count.total()} cases, " + ", ".join(f"{count[each]} {each}" for each in VERDICTS))
     return int(bool(counts["all"]["wrong"] + counts["all"]["crashed"]))
 
 

@@ -1,5 +1,6 @@
 """A text recogniser that takes three widths from one package."""
 
+import lzma
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,19 +8,25 @@ import tvm_vx
 from scripts.speech.common import Finding, megabytes
 from scripts.zoo.samples import printed_text
 
-_WIDTHS = (96, 192, 320)
+_WIDTHS, _ON_THE_SIMULATOR = (96, 192, 320), 2
 
 
 def widths(files: list[Path], target: str) -> Iterator[Finding]:
-    calibration, test = printed_text((_WIDTHS[1], 32), Path())
+    calibration, tests = [], []
+    for width in _WIDTHS:
+        (folder := Path(str(width))).mkdir(exist_ok=True)
+        own, test = (sorted(each.iterdir()) for each in printed_text((width, 32), folder))
+        calibration, tests = calibration + own, [*tests, test]
     shapes = [{"x": [1, 3, 32, width]} for width in _WIDTHS]
     settings = {"calibration": calibration, "task": "text", "channel_order": "bgr", "mean": 127.5, "std": 127.5}
-    tvm_vx.compile(files[0], target, "one.tar", input_shapes=shapes[1], **settings)
+    tvm_vx.compile(files[0], target, "one.tar", input_shapes=shapes[-1], **settings)
     package = tvm_vx.compile(files[0], target, "three.tar", input_shapes=shapes, **settings)
-    one, three = megabytes("one.tar"), megabytes("three.tar")
-    yield Finding("Three widths over one", f"{three:.2f} over {one:.2f} MB: {three / one:.2f}", three <= 1.3 * one)
-    for width, name in zip(_WIDTHS, ("main", "shape2", "shape3")):
-        result = tvm_vx.verify(files[0], package, test, device="sim", entry_point=name)
-        yield Finding(
-            f"Agreement at a width of {width}, on the simulator", f"{result.scores[0].score:.3f}", result.passed
-        )
+    # A package of several shapes is compressed, so the other has to be as well.
+    one, three = len(lzma.compress(Path("one.tar").read_bytes())) / 1e6, megabytes("three.tar")
+    ratio = f"{three:.2f} over {one:.2f} MB: {three / one:.2f}"
+    yield Finding("Three widths over one, both compressed", ratio, three <= 1.3 * one)
+    for width, lines in zip(_WIDTHS, tests):
+        twin = tvm_vx.verify(files[0], package, lines)
+        simulator = tvm_vx.verify(files[0], package, lines[:_ON_THE_SIMULATOR], device="sim")
+        scores = f"{twin.scores[0].score:.3f} on the twin, {simulator.scores[0].score:.3f} on the simulator"
+        yield Finding(f"Agreement at a width of {width}", scores, twin.passed and simulator.passed)

@@ -1,4 +1,4 @@
-"""One model in several input shapes. They share the plan of the largest, and so the codes of their weights."""
+"""One model in several input shapes. They share one plan, and so the codes of their weights."""
 
 import itertools
 import logging
@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tvm_vx import terminal
 from tvm_vx.errors import InputError
 from tvm_vx.export.outputs import NPU_ONLY, Request
 from tvm_vx.export.written import Written
@@ -20,7 +19,9 @@ from tvm_vx.package.archive import Package
 from tvm_vx.package.ports import Port
 from tvm_vx.quantization.search.data import CalibrationData
 from tvm_vx.quantization.stored.reading import SavedPlan
+from tvm_vx.runtime.inputs.photos import picture_of
 from tvm_vx.runtime.inputs.samples import Sample, array_files, batch_of
+from tvm_vx.runtime.shapes import for_pictures
 from tvm_vx.stages import Imported
 from tvm_vx.trials import passes_verify
 
@@ -72,8 +73,22 @@ def _size(imported: Imported) -> int:
     return sum(math.prod(port.shape) for port in imported.model.inputs)
 
 
+def _with_own_photos(shapes: Sequence[Imported], photos: Sequence[Path]) -> tuple[list[Imported], int]:
+    """The shape that most photos suit is calibrated on all. Each other one is checked on those that it would get."""
+    inputs = [each.data.preprocessing.size for each in shapes if each.data.preprocessing]
+    suited = [for_pictures(inputs, [picture_of(path).size]) for path in photos]
+    if len({width / height for width, height in inputs}) == 1:
+        suited = []
+    own = [[path for path, chosen in zip(photos, suited) if chosen == at] for at in range(len(shapes))]
+    leader = max(range(len(shapes)), key=lambda at: (len(own[at]), _size(shapes[at])))
+    own[leader] = []
+    return [_with_data(each, paths or photos) for each, paths in zip(shapes, own)], leader
+
+
 def _with_own_samples(shapes: Sequence[Imported]) -> tuple[list[Imported], int]:
     """And which is to be calibrated. A shape that no sample has borrows those of that one."""
+    if photos := shapes[0].data.photos:
+        return _with_own_photos(shapes, photos)
     if not shapes[0].data.is_of_arrays:
         return [*shapes], max(range(len(shapes)), key=lambda at: _size(shapes[at]))
     parts = _parts(shapes[0].options.calibration)
@@ -89,15 +104,32 @@ def _with_own_samples(shapes: Sequence[Imported]) -> tuple[list[Imported], int]:
     return [_with_data(each, data or spare) for each, data, spare in zip(shapes, own, borrowed)], leader
 
 
-def _following(imported: Imported, leader: Written, make: Callable[[Imported], Written]) -> Written:
-    measured, named = leader.package.manifest.calibration, terminal.shapes(imported.data.as_a_batch_takes_it[0])
+def _following(imported: Imported, leader: Written, make: Callable[[Imported], Written]) -> Written | None:
+    """None if the leader's plan is not accurate enough for this shape."""
+    measured = leader.package.manifest.calibration
     assert measured is not None
     floor = max(min(imported.options.min_sqnr, measured.sqnr_db) - _ALLOWED_LOSS_DB, FLOOR_DB)
     written = make(replace(imported, saved=SavedPlan(leader.planned.plan, {})))
-    if passes_verify(imported, written.package, Unstated(floor)):
-        return written
-    log.warning("For %s the shared plan is not accurate enough, so it gets its own, and its own weights.", named)
-    return make(imported)
+    return written if passes_verify(imported, written.package, Unstated(floor)) else None
+
+
+def _calibrated(shapes: Sequence[Imported], first: int, make: Callable[[Imported], Written]) -> list[Written]:
+    """If a shape needs more than the first one's plan, its own plan may serve them all."""
+
+    def led_by(leader: int) -> list[Written | None]:
+        written = make(shapes[leader])
+        return [written if at == leader else _following(each, written, make) for at, each in enumerate(shapes)]
+
+    made = led_by(first)
+    if None in made:
+        needy = made.index(None)
+        second = led_by(needy)
+        if None in second:
+            log.warning("No one plan is accurate enough for every shape, so the package holds several sets of weights.")
+            made = [one or other for one, other in zip(made, second)]
+        else:
+            made = second
+    return [written or make(each) for written, each in zip(made, shapes)]
 
 
 def _held_twice(package: Package, count: int) -> str:
@@ -115,9 +147,7 @@ def each_made(shapes: Sequence[Imported], make: Callable[[Imported], Written]) -
     if len(shapes) == 1 or not shapes[0].calibrates:
         made = [*map(make, shapes)]
     else:
-        shapes, first = _with_own_samples(shapes)
-        leader = make(shapes[first])
-        made = [leader if at == first else _following(each, leader, make) for at, each in enumerate(shapes)]
+        made = _calibrated(*_with_own_samples(shapes), make)
     if len(made) > 1 and made[0].package.manifest.regions:
         log.info("%s", note := _held_twice(made[0].package, len(made)))
         made[0] = made[0].with_note(note)

@@ -41,6 +41,16 @@ def test_each_shape_is_right_and_the_weights_are_stored_once(net, vxc, tmp_path)
     assert vxc(*common, "--input-shapes", "x:1,8,4,24", "--input-shapes", "x:1,8,4,12", "-f", "nbg")[0] == 2
 
 
+def test_shapes_that_no_one_plan_suits_are_right_all_the_same(net, caplog):
+    path, gains = lines(net), {12: 0.001, 40: 1}
+    shapes = [{"x": [1, 8, 4, width]} for width in gains]
+    calibration = [gain * samples(net, width) for width, gain in gains.items()]
+    package = tvm_vx.compile(path, "imx8mp", input_shapes=shapes, calibration=calibration)
+    assert "several sets of weights" in caplog.text
+    for width, gain in gains.items():
+        assert tvm_vx.verify(path, package, gain * samples(net, width, 4)).sqnr_db > 25
+
+
 def running_sum(net):
     total = net.Add(net.input(1, 4, name="before"), net.ReduceSum(net.input("rows", 4, name="x"), [0]))
     shapes = [{"x": [rows, 4]} for rows in (1, 5)]

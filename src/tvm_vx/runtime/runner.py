@@ -95,9 +95,13 @@ class Runner:
             return
         with self._turn():
             if paths := photo_paths(inputs, *self._model):
-                self._use(shapes.for_pictures(self._packages, [picture_of(path).size for path in paths]))
+                self._use_for_pictures([picture_of(path).size for path in paths])
             else:
                 self._use(shapes.for_arrays(self._packages, inputs, [*self._set_once]))
+
+    def _use_for_pictures(self, sizes: Sequence[tuple[float, float]]) -> None:
+        at = shapes.for_pictures([each.preprocessing.size for each in self._packages.values()], sizes)
+        self._use([*self._packages][at])
 
     def _local_backend(self, device: str, threads: int | None, driver_log: PathLike | None) -> Backend:
         return open_backend(self.package, device, threads, driver_log)
@@ -282,9 +286,8 @@ class Runner:
                 if region is not None and len(region) == 4
                 else picture.size
             )
-            self._use(
-                shapes.for_pictures(self._packages, [size]) if len(self._packages) > 1 and min(size) > 0 else MAIN
-            )
+            if len(self._packages) > 1 and min(size) > 0:
+                self._use_for_pictures([size])
             return self._found(picture, wanted, region)
 
     def _found(self, picture: Frame | Image, wanted: Thresholds, region: Sequence[float] | None) -> list[Object]:

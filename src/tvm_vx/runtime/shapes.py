@@ -29,12 +29,8 @@ def for_arrays(entries: Mapping[str, Package], data: Any, set_once: Sequence[str
     return stacked[0]
 
 
-def for_pictures(entries: Mapping[str, Package], sizes: Sequence[tuple[float, float]]) -> str:
-    """The narrowest that is as wide for its height as every picture, or else the widest. Of equals, the first."""
-    widest = max(width / height for width, height in sizes)
-
-    def misfit(name: str) -> tuple[float, float]:
-        width, height = entries[name].preprocessing.size
-        return max(widest - width / height, 0), width / height
-
-    return min(entries, key=misfit)
+def for_pictures(inputs: Sequence[tuple[int, int]], pictures: Sequence[tuple[float, float]]) -> int:
+    """The narrowest input that is as wide for its height as every picture, or else the widest. Of equals, the first."""
+    widest = max(width / height for width, height in pictures)
+    ratios = [width / height for width, height in inputs]
+    return min(range(len(inputs)), key=lambda at: (max(widest - ratios[at], 0), ratios[at]))

@@ -175,7 +175,9 @@ class _Importer:
         constant = bool(inputs) and all(value is None or value.is_const for value in inputs)
         if op_type not in sequences.TAKE_LISTS:
             bundles.refuse_bundles(inputs)
-        if op_type in noise.KINDS and self._depth == 1:
+        if op_type in noise.KINDS:
+            if self._depth > 1:
+                raise UnsupportedError("random numbers inside a loop, a branch or a function are not supported")
             made, port = noise.as_an_input(node, inputs)
             self.noise[made] = port
             return [Builder(origin).astype(made, reading.working_dtype(made.dtype))]

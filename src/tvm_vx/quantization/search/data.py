@@ -62,10 +62,10 @@ class CalibrationData:
         self._samples: Samples | None = None
         self.sound = sound_of(source, options)
         self._sounds = Sounds.of(options.calibration, self.sound, *_as_a_batch_takes_it(source)[:2])
-        self._paths = None if self._sounds else photo_paths(options.calibration, *_as_a_batch_takes_it(source))
-        self.count = len(self._paths) if self._paths else None
+        self.photos = None if self._sounds else photo_paths(options.calibration, *_as_a_batch_takes_it(source))
+        self.count = len(self.photos) if self.photos else None
         ports = [port for port in source.inputs if port.name not in source.feeds]
-        wanted = self._paths or options.preprocessing
+        wanted = self.photos or options.preprocessing
         self.preprocessing = Preprocessing.of(ports, **options.preprocessing) if wanted else None
         if self.preprocessing:
             self.preprocessing.check_scaling()
@@ -75,7 +75,7 @@ class CalibrationData:
 
     @property
     def is_of_arrays(self) -> bool:
-        return not (self._paths or self._sounds)
+        return not (self.photos or self._sounds)
 
     @property
     def as_a_batch_takes_it(self) -> tuple[list[Port], list[str], list[str]]:
@@ -119,7 +119,7 @@ class CalibrationData:
         """None where every value is judged. Arrays may be anything, so they are not read as a detector's unasked."""
         options = self._options
         is_free = isinstance(options.min_sqnr, Unstated) and options.precision == "auto"
-        may_detect = self._paths or options.detections != "auto" or options.task in OF_OBJECTS
+        may_detect = self.photos or options.detections != "auto" or options.task in OF_OBJECTS
         if (
             not is_free
             or self.task_name in ("values", "sound")
@@ -132,8 +132,8 @@ class CalibrationData:
         """For the model as it is planned. With a camera, arrays are its frames. The data is read only once."""
         assert self._options.calibration is not None
         described, is_a_stream = _as_a_batch_takes_it(model), bool(model.feeds)
-        if self._samples is None and self._paths and self.preprocessing:
-            self._samples = of_photos(Photos(self._paths, self.preprocessing, *described[:2]), is_a_stream)
+        if self._samples is None and self.photos and self.preprocessing:
+            self._samples = of_photos(Photos(self.photos, self.preprocessing, *described[:2]), is_a_stream)
         elif self._samples is None and self._sounds:
             self._samples = of_arrays(_in_streams(self._sounds.at_two_levels(), model), is_a_stream)
         elif self._samples is None:

@@ -149,7 +149,7 @@ def observe(interpreter: Interpreter, samples: Samples, model: Model, variations
     heard: dict[str, list[float]] = {
         x.name: [] for x in interpreter.graph.inputs if x.is_real and x.name not in excused
     }
-    given = progress(samples, "Calibrating")
+    given, gave_state = progress(samples, "Calibrating"), True
     for run in streamed(tensors.run, given, model.inputs, model.feeds, masks, variations):
         for name, ends in heard.items():
             ends += filter(None, [level_of(run.sample[name])])
@@ -160,6 +160,10 @@ def observe(interpreter: Interpreter, samples: Samples, model: Model, variations
             copies[run.copy.label].offer(run)
         if run.given is not None:
             unvaried.add(run.given)
+            gives_state = any(name in run.given for name in model.feeds)
+            if gives_state and not gave_state:
+                levels.start_a_stream()
+            gave_state = gives_state
             if (level := levels.add(run.sample)) and not variations.are_of_photos:
                 octaves[math.floor(math.log2(level))].offer(run)
     tensors.finish(variations.known_ranges)

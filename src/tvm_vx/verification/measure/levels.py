@@ -33,6 +33,9 @@ class Levels:
         self._latest: deque[float] = deque(maxlen=_FRAMES if state else 1)
         self._seen: list[float] = []
 
+    def start_a_stream(self) -> None:
+        self._latest.clear()
+
     def add(self, sample: Mapping[str, Array]) -> float:
         self._latest.append(level_of(self._port.real(sample[self._port.name])) if self._port else 0.0)
         self._seen.append(max(self._latest))
