@@ -42,14 +42,16 @@ exports: sdk
 
 # RACE="--from FOLDER" says where yolov8n_320.onnx is.
 corpus: sdk
-	$(BIN)/python -m scripts.benchmarks.corpus_table
-	$(BIN)/python -m scripts.benchmarks.npu
-	$(BIN)/python -m scripts.benchmarks.vision $(RACE)
-	$(BIN)/python -m scripts.benchmarks.rewritten
+	$(BIN)/python -m scripts.benchmarks.corpus_table --write
+	$(BIN)/python -m scripts.benchmarks.npu --write
+	$(BIN)/python -m scripts.benchmarks.vision --write $(RACE)
+	$(BIN)/python -m scripts.benchmarks.rewritten --write
+	$(BIN)/python -m scripts.benchmarks.compile_time --write
+	$(BIN)/python -m scripts.benchmarks.sequences --write
 	$(BIN)/python -m scripts.benchmarks.cpu
 
 fuzz: sdk
-	$(BIN)/python -m scripts.fuzz.onnx_node_tests
+	$(BIN)/python -m scripts.fuzz.onnx_node_tests --write
 	$(BIN)/python -m scripts.fuzz.seeded_bugs
 	$(BIN)/python -m scripts.fuzz.differential --graphs 2000 --large 10 --jobs 2
 	$(BIN)/python -m scripts.fuzz.differential --graphs 700 --large 3 --simulator --jobs 2

@@ -1,4 +1,4 @@
-"""How long `vxc compile` takes from an empty cache, beside another checkout. Run it on an idle machine."""
+"""How long `vxc compile` takes from an empty cache. Run it on an idle machine."""
 
 import argparse
 import os
@@ -10,6 +10,7 @@ import numpy as np
 
 from scripts.benchmarks.sequences import lstm
 from scripts.common import corpus
+from scripts.common.doc_sections import PERFORMANCE, section
 from scripts.common.reporting import CompileCost, print_header, print_row, timed_compile
 from tvm_vx.runtime.driver import sdk
 
@@ -36,26 +37,24 @@ def long_lstm(scratch: Path) -> list[object]:
 MODELS: dict[str, Callable[[Path], list[object]]] = {"yolox_nano": yolox, "gtcrn": gtcrn, "lstm_1000": long_lstm}
 
 
-def from_nothing(name: str, driver: Path | None, checkout: Path | None = None) -> CompileCost:
+def from_nothing(name: str, driver: Path | None) -> CompileCost:
     """The SDK lives in the cache, so an empty one has none unless `driver` names it."""
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"TVM_VX_CACHE": str(Path(scratch, "cache")), "TVM_VX_SDK": str(driver or "")}
         output = ["--target", "imx8mp", "-o", Path(scratch, "model.tar")]
-        return timed_compile(*MODELS[name](Path(scratch)), *output, checkout=checkout)
+        return timed_compile(*MODELS[name](Path(scratch)), *output)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}")
-    parser.add_argument("--against", type=Path, help="another checkout, whose compiles are timed too")
+    parser.add_argument("--write", action="store_true", help="write the manual's table")
     arguments, driver = parser.parse_args(), sdk.require().root
-    print_header(["model", "seconds", "with no SDK", "other's seconds", "our share", "with no SDK", "MB", "other's MB"])
-    for name in arguments.models:
-        ours, alone = from_nothing(name, driver), from_nothing(name, None)
-        theirs = from_nothing(name, driver, arguments.against) if arguments.against else None
-        shares = [theirs and f"{each.seconds / theirs.seconds:.2f}" for each in (ours, alone)]
-        seconds = [each and each.seconds for each in (ours, alone, theirs)]
-        print_row(name, *seconds, *shares, ours.megabytes, theirs and theirs.megabytes)
+    with section(PERFORMANCE, "compile-time", arguments.write):
+        print_header(["Model", "Seconds", "With no SDK", "Peak MB"])
+        for name in arguments.models:
+            cost = from_nothing(name, driver)
+            print_row(name, cost.seconds, from_nothing(name, None).seconds, cost.megabytes)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 
 import tvm_vx
 from scripts.common import corpus
+from scripts.common.doc_sections import TESTING, section
 from scripts.common.reporting import corpus_parser, in_fresh_processes, peak_megabytes, print_header, print_row
 from scripts.common.trial import OpenGraphs, RunnerOn
 from tvm_vx.codegen.npu import driver_compiler
@@ -89,10 +90,14 @@ def row(entry: corpus.Entry, package: tvm_vx.Package, found: dict[str, Any], dri
 def main() -> None:
     parser = corpus_parser(__doc__)
     parser.add_argument("--frames", type=int, default=128, help="of each stream, on the simulator")
+    parser.add_argument("--write", action="store_true", help="write the manual's table")
     arguments = parser.parse_args()
     entries = corpus.entries(arguments.models)
-    print_header(COLUMNS)
-    with Driver(sdk.require(), find_chip("imx8mp").simulator_id, cycles=True, memory=1 << 29) as driver:
+    with (
+        section(TESTING, "corpus", arguments.write),
+        Driver(sdk.require(), find_chip("imx8mp").simulator_id, cycles=True, memory=1 << 29) as driver,
+    ):
+        print_header(COLUMNS)
         for entry, (content, found) in zip(entries, in_fresh_processes(on_the_cpu, entries)):
             print_row(*row(entry, tvm_vx.Package.from_bytes(content), found, driver, arguments.frames))
 

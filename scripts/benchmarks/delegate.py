@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from scripts.common import corpus
+from scripts.common.doc_sections import ROOT, section
 from scripts.common.reporting import print_header, print_row
 from tvm_vx.export.tflite.delegated import Delegated
 from tvm_vx.package.archive import Package
@@ -47,15 +48,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pairs", nargs="+", metavar="ORIGINAL=OURS")
     parser.add_argument("--target", default="imx8mp")
+    parser.add_argument("--write", action="store_true", help="write the manual's table")
     arguments, gains = parser.parse_args(), []
-    print_header(["File", "Original, ms", "Ours, ms", "Times faster"])
-    for original, ours in (map(Path, pair.split("=")) for pair in arguments.pairs):
-        sides = [_milliseconds(_log(path, arguments.target, x)) for path, x in ((original, _PER_CHANNEL), (ours, {}))]
-        if Delegated.of(Package.open(ours)).slow_layers:
-            sides[1] = sides[0]  # The lists price a convolution on the shader far too low, so it counts as no gain.
-        gains.append([before / after for before, after in zip(*sides)])
-        print_row(f"`{original.name}`", *("{:.2f} / {:.2f}".format(*each) for each in (*sides, gains[-1])))
-    print_row("Geometric mean", "", "", "{:.2f} / {:.2f}".format(*map(statistics.geometric_mean, zip(*gains))))
+    with section(ROOT / "docs" / "tflite.md", "race", arguments.write):
+        print_header(["File", "Original, ms", "Ours, ms", "Times faster"])
+        for original, ours in (map(Path, pair.split("=")) for pair in arguments.pairs):
+            before = _milliseconds(_log(original, arguments.target, _PER_CHANNEL))
+            # The lists price a convolution on the shader far too low, so it counts as no gain.
+            is_slow = Delegated.of(Package.open(ours)).slow_layers
+            after = before if is_slow else _milliseconds(_log(ours, arguments.target, {}))
+            gains.append([one / other for one, other in zip(before, after)])
+            print_row(f"`{original.name}`", *("{:.2f} / {:.2f}".format(*each) for each in (before, after, gains[-1])))
+        print_row("Geometric mean", "", "", "{:.2f} / {:.2f}".format(*map(statistics.geometric_mean, zip(*gains))))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 
 import tvm_vx
+from scripts.common.doc_sections import PERFORMANCE, section
 from scripts.common.onnx_graphs import Net
 from scripts.common.reporting import in_fresh_processes, print_header, print_row, timed_compile
 
@@ -26,15 +27,14 @@ def lstm(folder: str, steps: int, stateful: bool = False) -> tuple[Path, dict[st
     return net.save(outputs, Path(folder) / "lstm.onnx"), net.samples(16), dict(zip(outputs[1:], states))
 
 
-def compile_row(steps: int, other: Path | None) -> list[Any]:
+def compile_row(steps: int) -> list[Any]:
     with tempfile.TemporaryDirectory() as scratch:
         path, samples, _ = lstm(scratch, steps)
         np.savez(data := path.with_name("samples.npz"), **samples)
         arguments = path, "--target", "imx8mp", "--calibration", data, "-o", (package := path.with_suffix(".tar"))
-        theirs = timed_compile(*arguments, checkout=other) if other else (None, None)
-        ours = timed_compile(*arguments)
+        cost = timed_compile(*arguments)
         runs = [region.runs for region in tvm_vx.Package.open(package).manifest.regions]
-        return [steps, *ours, *theirs, len(runs), sum(runs), tvm_vx.verify(path, package, samples).sqnr_db]
+        return [steps, *cost, len(runs), sum(runs), tvm_vx.verify(path, package, samples).sqnr_db]
 
 
 def stream_row(job: tuple[str, int]) -> list[Any]:
@@ -56,15 +56,15 @@ def stream_row(job: tuple[str, int]) -> list[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="another checkout, whose compiles are timed too")
-    other = parser.parse_args().against
-    print_header(["steps", "seconds", "peak MB", "other's s", "other's MB", "NPU graphs", "graph runs", "twin dB"])
-    for steps in (25, 100, 1000):
-        print_row(*compile_row(steps, other))
-    print()
-    print_header(["device", "frames", "MB after a tenth", "MB at the end"])
-    for cells in in_fresh_processes(stream_row, (("cpu", 10_000), ("sim", 1_000))):
-        print_row(*cells)
+    parser.add_argument("--write", action="store_true", help="write the manual's table")
+    with section(PERFORMANCE, "sequences", parser.parse_args().write):
+        print_header(["Steps", "Seconds", "Peak MB", "NPU graphs", "Graph runs", "Twin dB"])
+        for steps in (25, 100, 1000):
+            print_row(*compile_row(steps))
+        print()
+        print_header(["Device", "Frames", "MB after a tenth", "MB at the end"])
+        for cells in in_fresh_processes(stream_row, (("cpu", 10_000), ("sim", 1_000))):
+            print_row(*cells)
 
 
 if __name__ == "__main__":

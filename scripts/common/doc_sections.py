@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PERFORMANCE = ROOT / "docs" / "performance.md"
+PERFORMANCE, TESTING = ROOT / "docs" / "performance.md", ROOT / "docs" / "testing.md"
 
 
 @contextlib.contextmanager

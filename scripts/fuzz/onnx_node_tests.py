@@ -20,6 +20,8 @@ import numpy as np
 import onnx
 
 import tvm_vx
+from scripts.common.doc_sections import TESTING, section
+from scripts.common.reporting import print_header, print_row
 
 VERDICTS = ("passed", "refused", "random", "wrong", "crashed")
 CORE_OPERATORS = [
@@ -102,6 +104,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="run only the cases whose names hold one of these")
     parser.add_argument("-v", "--verbose", action="store_true", help="print why each case was refused")
+    parser.add_argument("--write", action="store_true", help="write the manual's table")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     counts: dict[str, Counter[str]] = {"all": Counter(), "core": Counter()}
@@ -114,8 +117,10 @@ def main() -> int:
         counts["core"][verdict] += is_core
         if verdict in ("wrong", "crashed") or (verdict == "refused" and arguments.verbose):
             print(f"{verdict}{' (core)' * is_core} {case.name}: {details[:220]}", flush=True)
-    for name, count in counts.items():
-        print(f"{name}: {count.total()} cases, " + ", ".join(f"{count[each]} {each}" for each in VERDICTS))
+    with section(TESTING, "node-tests", arguments.write):
+        print_header(["Cases", "Total", *map(str.capitalize, VERDICTS)])
+        for name, count in counts.items():
+            print_row(name.capitalize(), count.total(), *(count[each] for each in VERDICTS))
     return int(bool(counts["all"]["wrong"] + counts["all"]["crashed"]))
 
 
