@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tvm_vx.codegen import templates
@@ -25,33 +25,46 @@ _BY_PLANES = ("ACTIVATION", "TENSOR_COPY")
 _MOST_READS, _USUAL_TRANSPOSE_CYCLES = 20, 0.53
 
 
-def parse(log: str, graph: NpuGraph, simulator_id: str) -> list[Block]:
-    def field(text: str, name: str) -> str:
-        found = re.search(rf"\b{name}: ?(\S+)", text)
-        return found[1] if found else "0"
+def _field(text: str, name: str) -> str:
+    found = re.search(rf"\b{name}: ?(\S+)", text)
+    return found[1] if found else "0"
 
-    texts = without_start_up_work(log).split(BLOCK_MARK)[1:]
-    numbers = [int(field(text, "uid")) for text in texts]
+
+def _call_numbers(texts: Sequence[str], graph: NpuGraph) -> list[int | None]:
+    """From 1. The driver gives a convolution the number of the activation that it fuses with, which is undone."""
+    numbers = [int(_field(text, "uid")) for text in texts]
     known = [number if 0 < number <= len(graph.operations) else None for number in numbers]
+    listed = set(known)
+    unlisted = {
+        call.outputs[0]: number
+        for number, call in enumerate(graph.operations, 1)
+        if call.call in _PRODUCT_CALLS and number not in listed
+    }
+    return [number and unlisted.get(graph.operations[number - 1].inputs[0], number) for number in known]
+
+
+def parse(log: str, graph: NpuGraph, simulator_id: str) -> list[Block]:
+    texts = without_start_up_work(log).split(BLOCK_MARK)[1:]
+    known = _call_numbers(texts, graph)
     blocks, started, tp_cores = [], set[str](), board_of(find_chip(simulator_id).name).tp_cores
     for at, text in enumerate(texts):
         # Work that the driver added has no number. It prepares the next numbered call, or ends the last.
         number = next(filter(None, [*known[at:], *known[at::-1]]), 1) if known[at] is None else known[at]
         index = (number or 1) - 1
         call = graph.operations[index]
-        engine, name = field(text, "operation_target").rsplit("_", 1)[-1], field(text, "operation_name")
+        engine, name = _field(text, "operation_target").rsplit("_", 1)[-1], _field(text, "operation_name")
         products = bool(_PRODUCTS.search(name)) or (known[at] is not None and call.call == "Matmul")
         depth = call.inputs[1].size // call.outputs[0].shape[1] if products and call.call in _PRODUCT_CALLS else 1
-        traffic = int(field(text, "ReadBW")) + int(field(text, "WriteBW"))
-        cycles = int(field(text, "CycleCount"))
-        alone = engine == "TP" and name.endswith(_BY_PLANES) and int(field(text, "OrigInImageZ")) < TP_CORES
+        traffic = int(_field(text, "ReadBW")) + int(_field(text, "WriteBW"))
+        cycles = int(_field(text, "CycleCount"))
+        alone = engine == "TP" and name.endswith(_BY_PLANES) and int(_field(text, "OrigInImageZ")) < TP_CORES
         if "TENSOR_TRANS" in name and traffic > _MOST_READS * call.inputs[0].byte_size:
             traffic, cycles = 2 * call.inputs[0].byte_size, round(_USUAL_TRANSPOSE_CYCLES * call.inputs[0].size)
         elif engine == "TP" and not alone and "TENSOR_TRANS" not in name:
             traffic //= tp_cores  # The model counts it once for each core.
         arithmetic = call.outputs[0].size * max(depth, 1)
         elements = math.prod(int(tile or whole) for whole, tile in _EXTENT.findall(text))
-        starts = (identity := field(text, "abs_op_id")) not in started
+        starts = (identity := _field(text, "abs_op_id")) not in started
         started.add(identity)
         blocks.append(
             Block(engine, name, cycles, traffic, call.source, products, arithmetic, index, elements, starts, alone)
@@ -113,7 +126,7 @@ class DriverCompiler:
         def fill(draft: Path) -> None:
             (draft / "blocks.json").write_text(json.dumps([dataclasses.astuple(block) for block in measure()]))
 
-        folder = self._cached("schedules", graph, fill)
+        folder = self._cached("blocks", graph, fill)
         return [Block(*fields) for fields in json.loads((folder / "blocks.json").read_text())]
 
     def blocks(self, graph: NpuGraph, name: str = "region") -> list[Block]:

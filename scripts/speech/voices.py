@@ -18,8 +18,8 @@ from scripts.speech.common import RATE, Finding, built, estimate, example, prepa
 from tvm_vx.formats import Array, sqnr_db
 
 _SENTENCES = (
-    "ðə kˈɪtʃən lˈaɪt ɪz ˈɑːn, ænd ðə hˈiːɾɪŋ wɪl stˈɑːɹt æt sˈɛvən. "  # noqa: RUF001  These are phonetic symbols.
-    "plˈiːz klˈoʊz ðə wˈɪndoʊ bᵻfˌoːɹ juː lˈiːv, fɔːɹ ɪt mˈeɪ ɹˈeɪn tənˈaɪt."  # noqa: RUF001
+    "ðə kˈɪtʃən lˈaɪt ɪz ˈɑːn. ðə hˈiːɾɪŋ wɪl stˈɑːɹt æt sˈɛvən. "  # noqa: RUF001  These are phonetic symbols.
+    "plˈiːz klˈoʊz ðə wˈɪndoʊ bᵻfˌoːɹ juː lˈiːv. ɪt mˈeɪ ɹˈeɪn tənˈaɪt."  # noqa: RUF001
 )
 _GREETING, _WORD = "ɡˈʊd mˈɔːɹnɪŋ.", "ɐlˈɛksə."  # noqa: RUF001
 _LATENT, _VOICE_RATE, _MARGIN = "/Mul_7_output_0", 22_050, 8 * 256

@@ -183,3 +183,21 @@ def test_a_crop_past_the_end_takes_from_the_padding(net, pads):
 )
 def test_a_rarer_operator_gives_what_onnxruntime_does(net, name):
     on_cpu(net, onnx_rarer_cases.CASES[name](net))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
+def test_a_shift_past_the_width_leaves_only_the_sign(dtype, direction):
+    net = Net(opset=28)
+    x, amounts = np.array([-100, 100, -3, 7, -1]).astype(dtype), np.array([8, 9, 1, 2, 100], dtype)
+    path = saved(net, net.BitShift(net.input(5, dtype=dtype.__name__), amounts, direction=direction))
+    (got,) = tvm_vx.run(tvm_vx.compile(path, "llvm"), x).values()
+    assert got.tolist() == (x << amounts if direction == "LEFT" else x >> amounts).tolist()
+
+
+def test_a_remainder_of_real_numbers_has_the_divisors_sign():
+    net = Net(opset=28)
+    x, divisors = np.float32([-4.5, 7.25, 5, 1e8]), np.float32([2, -3, 8, 3])
+    path = saved(net, net.Mod(net.input(4), divisors))
+    (got,) = tvm_vx.run(tvm_vx.compile(path, "llvm"), x).values()
+    assert got.tolist() == (x % divisors).tolist()

@@ -16,8 +16,13 @@ _NOT_FOLDED = ("Random", "Bernoulli", "Multinomial", "Sequence", "Optional", "Wi
 
 
 def schema_of(node: onnx.NodeProto, opset: int) -> Any:
-    known = node.domain in ("", "ai.onnx") and isinstance(node.op_type, str) and onnx.defs.has(node.op_type, opset)
-    return onnx.defs.get_schema(node.op_type, opset) if known else None
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    known = domain in ("", "ai.onnx.preview") and isinstance(node.op_type, str)
+    return (
+        onnx.defs.get_schema(node.op_type, opset, domain)
+        if known and onnx.defs.has(node.op_type, opset, domain)
+        else None
+    )
 
 
 def has_body(node: onnx.NodeProto, opset: int) -> bool:
@@ -36,7 +41,7 @@ def body(node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> onn
     """The operator's definition in simpler ones, with this node's attributes filled in."""
     schema = schema_of(node, opset)
     given = {attribute.name: attribute for attribute in node.attribute}
-    if schema is None or not has_body(node, opset) or subgraphs(node) or not set(given) <= set(schema.attributes):
+    if schema is None or not has_body(node, opset) or not set(given) <= set(schema.attributes):
         return None
     if schema.has_function:
         text = schema.get_function_with_opset_version(max(schema.function_opset_versions))

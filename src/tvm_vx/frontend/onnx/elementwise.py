@@ -71,7 +71,9 @@ def _activation(site: Site) -> Node:
 
 @converts("Log1p")
 def _log1p(site: Site) -> Node:
-    if any(node.dtype == "float64" for node in in_order([site[0]])):
+    # Only next to -1 does it need more of its argument's digits than it gives, and a sum of exponentials is not there.
+    before = in_order([site[0]])
+    if any(node.dtype == "float64" for node in before) and not any(node.is_a(ops.Exp) for node in before):
         raise UnsupportedError(
             "float64 is computed in float32, which loses the digits that it keeps; export it as FLOAT"
         )
@@ -135,9 +137,12 @@ def _divide(site: Site) -> Node:
 @converts("Mod")
 def _modulo(site: Site) -> Node:
     build, (a, b), truncating = site.build, site.operands, site.attr("fmod", 0)
-    if a.is_real and not truncating:
-        raise UnsupportedError("on real numbers, only fmod=1 is supported")
-    return relax_op(build.origin, relax.op.mod if truncating else relax.op.floor_mod, a, b)
+    if truncating or not a.is_real:
+        return relax_op(build.origin, relax.op.mod if truncating else relax.op.floor_mod, a, b)
+    # TVM's floor_mod rounds the quotient of real numbers, and its mod is exact.
+    rest = relax_op(build.origin, relax.op.mod, a, b)
+    has_the_other_sign = build.op(ops.Less(), build.multiply(build.op(ops.Sign(), rest), build.op(ops.Sign(), b)), 0.0)
+    return build.op(ops.Where(), has_the_other_sign, build.add(rest, b), rest)
 
 
 @converts("Pow")
@@ -207,6 +212,11 @@ def _dropout(site: Site) -> list[Node]:
 @converts("BitShift")
 def _shift(site: Site) -> Node:
     direction, amounts = site.one_of("direction", "LEFT", "RIGHT").lower(), site.value(1, "shift")
-    if not 0 <= amounts.min() <= amounts.max() < 8 * amounts.itemsize:
-        raise UnsupportedError("a shift by a negative amount, or by the type's width or more, is not supported")
-    return relax_op(site.build.origin, getattr(relax.op, f"{direction}_shift"), *site.operands)
+    x, width = site[0], 8 * amounts.itemsize
+    fits = (amounts >= 0) & (amounts < width)
+    shift = getattr(relax.op, f"{direction}_shift")
+    shifted = relax_op(site.build.origin, shift, x, const(np.where(fits, amounts, width - 1).astype(amounts.dtype)))
+    if fits.all() or (direction == "right" and amounts.dtype.kind == "i"):
+        return shifted
+    # Any other amount leaves only the sign that a right shift extends.
+    return site.build.multiply(shifted, const(fits.astype(amounts.dtype)))
