@@ -176,6 +176,16 @@ def test_picking_peaks_leaves_the_convolution_on_the_nn_engine(net):
     check_simulated(calibrated(net, net.Mul(heat, net.Cast(is_a_peak, to=1)), net.samples(26), precision="auto"), 20)
 
 
+def test_neighbours_of_a_peak_are_not_rounded_to_its_height(net):
+    """They differ by a fifth of fp16's step."""
+    heat = net.Conv(net.input(1, 1, 4, 16), np.ones((1, 1, 1, 2), np.float32))
+    is_a_peak = net.Equal(net.MaxPool(heat, kernel_shape=[1, 3], pads=[0, 1, 0, 1]), heat)
+    path, ramp = saved(net, net.Cast(is_a_peak, to=1)), np.float32(0.55 + 1e-4 * np.arange(16))
+    package = tvm_vx.compile(path, "imx8mp", calibration=np.clip(net.samples(32)["x"] / 4, -0.6, 0.6))
+    (peaks,) = tvm_vx.run(package, np.broadcast_to(ramp, (1, 1, 4, 16))).values()
+    assert peaks[0, 0].tolist() == 4 * [14 * [0] + [1]]
+
+
 def test_a_layer_on_the_shader_is_said_to_be(net, tmp_path):
     path, plan = (
         saved(net, net.Conv(net.input(1, 3, 6, 6), net.weights(4, 3, 3, 3), name="slow")),

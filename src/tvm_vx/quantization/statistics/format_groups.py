@@ -11,7 +11,7 @@ from tvm_vx.formats import FP16_PEAKS, FP16_SMALLEST
 from tvm_vx.ir import ops
 from tvm_vx.ir.builders.activations import clip_limits
 from tvm_vx.ir.builders.cells import CELL_ROLE
-from tvm_vx.ir.graph import Graph, Node
+from tvm_vx.ir.graph import Graph, Node, in_order
 from tvm_vx.quantization.plan import TensorPlan, names
 from tvm_vx.quantization.statistics.distribution import Distribution, Reader
 
@@ -88,6 +88,17 @@ def wanted_ranges(graph: Graph, saturating: bool, whole_ports: bool = True) -> d
     return wanted
 
 
+def _compared_with_themselves(graph: Graph) -> set[Node]:
+    """The last layers before a comparison such as x == maxpool(x)."""
+
+    def layers_before(x: Node) -> set[Node]:
+        walked = in_order([x], stop=lambda node: node.is_a(ops.Weighted))
+        return {node for node in walked if node.is_a(ops.Weighted)}
+
+    pairs = (node.args for node in graph.nodes if node.is_a(ops.Comparison))
+    return {layer for a, b in pairs if not (a.is_const or b.is_const) for layer in layers_before(a) & layers_before(b)}
+
+
 @dataclass(eq=False)
 class FormatGroup:
     """Tensors with one format."""
@@ -104,7 +115,7 @@ class FormatGroup:
     unbounded: bool = False
     """No range of codes holds its values."""
     offset: bool = False
-    """Its values lie close together, far from zero, where int16 has finer steps than fp16."""
+    """Its values lie close together far from zero, or must not tie. int16 then has finer steps than fp16."""
 
     @property
     def floating(self) -> str:
@@ -147,6 +158,8 @@ class FormatGroups:
         for name, nodes in self._by_name.items():
             needs = [_hull([ranges[node] for node in nodes]) for ranges in (saturated, self._wanted)]
             self.own[name] = self._single(name, distributions[name], method, *needs)
+        for own in filter(None, map(self._own, _compared_with_themselves(graph))):
+            own.offset = True
         heeded = wanted_ranges(graph, True, whole_ports=False)
         for node in self._nodes:
             self._pin(node, node in carried or node in carried.values())
@@ -288,9 +301,9 @@ class FormatGroups:
                 [node for each in groups for node in each.nodes],
                 _hull([each.narrow for each in groups]),
                 _hull([each.full for each in groups]),
-                any(each.pinned for each in groups),
-                any(each.exact for each in groups),
-                all(each.offset for each in groups),
+                pinned=any(each.pinned for each in groups),
+                exact=any(each.exact for each in groups),
+                offset=all(each.offset for each in groups),
             )
             merged |= dict.fromkeys(group.names, group)
         return merged
