@@ -33,10 +33,10 @@ def _photos(sources: Sources, folder: Path) -> tuple[Path, Path]:
     return folder / "calibration", folder / "test"
 
 
-def printed_text(size: tuple[int, int], folder: Path) -> tuple[Path, Path]:
+def printed_text(size: tuple[int, int], folder: Path, tests: int = _SETS["test"]) -> tuple[Path, Path]:
     """Dark lines of print on paper, 32 pixels apart."""
     random = np.random.default_rng(0)
-    for name, count in _SETS.items():
+    for name, count in (_SETS | {"test": tests}).items():
         (folder / name).mkdir(exist_ok=True)
         for number in range(count):
             paper, ink = (tuple(random.integers(*shades, 3).tolist()) for shades in ((170, 256), (0, 90)))

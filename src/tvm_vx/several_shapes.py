@@ -13,7 +13,6 @@ import numpy as np
 from tvm_vx.errors import InputError
 from tvm_vx.export.outputs import NPU_ONLY, Request
 from tvm_vx.export.written import Written
-from tvm_vx.formats import FLOOR_DB
 from tvm_vx.options import Options, Unstated
 from tvm_vx.package.archive import Package
 from tvm_vx.package.ports import Port
@@ -24,6 +23,7 @@ from tvm_vx.runtime.inputs.samples import Sample, array_files, batch_of
 from tvm_vx.runtime.shapes import for_pictures
 from tvm_vx.stages import Imported
 from tvm_vx.trials import passes_verify
+from tvm_vx.verification.measure.parts import WELL_ABOVE_THE_FLOOR_DB
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,8 @@ def _following(imported: Imported, leader: Written, make: Callable[[Imported], W
     """None if the leader's plan is not accurate enough for this shape."""
     measured = leader.package.manifest.calibration
     assert measured is not None
-    floor = max(min(imported.options.min_sqnr, measured.sqnr_db) - _ALLOWED_LOSS_DB, FLOOR_DB)
+    reached = min(imported.options.min_sqnr, measured.sqnr_db)
+    floor = max(reached - _ALLOWED_LOSS_DB, min(reached, WELL_ABOVE_THE_FLOOR_DB))
     written = make(replace(imported, saved=SavedPlan(leader.planned.plan, {})))
     return written if passes_verify(imported, written.package, Unstated(floor)) else None
 
