@@ -28,5 +28,5 @@ def widths(files: list[Path], target: str) -> Iterator[Finding]:
     for width, lines in zip(_WIDTHS, tests):
         twin = tvm_vx.verify(files[0], package, lines)
         simulator = tvm_vx.verify(files[0], package, lines[:_ON_THE_SIMULATOR], device="sim")
-        scores = f"{twin.scores[0].score:.3f} and {twin.sqnr_db:.1f} dB on the twin, {simulator.scores[0].score:.3f} on the simulator"
+        scores = f"{twin.scores[0].score:.3f} on the twin, {simulator.scores[0].score:.3f} on the simulator"
         yield Finding(f"Agreement at a width of {width}", scores, twin.passed and simulator.passed)
