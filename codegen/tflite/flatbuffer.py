@@ -17,7 +17,7 @@ from tvm_vx.package.ports import Port
 _SCHEMA_VERSION = 3
 _LARGEST_OLD_CODE = 127
 _BUFFER_ALIGNMENT = 16
-_PART_OF = " ;"
+PART_OF = " ;"
 """A tensor has its source layer's name. Those inside a layer have this and a number after it."""
 _TABLES = {
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
@@ -61,7 +61,7 @@ def _names(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> dic
     moves = ("DEQUANTIZE", "EXPAND_DIMS", "QUANTIZE", "RESHAPE", "SQUEEZE", "TRANSPOSE")
     results = {node.origin.source: node for node in computed if kind(node) not in moves and not node.origin.role}
     names |= {node: name for name, node in results.items() if name and name not in names.values()}
-    return {node: f"{node.origin.source}{_PART_OF}{at}" for at, node in enumerate(computed)} | names
+    return {node: f"{node.origin.source}{PART_OF}{at}" for at, node in enumerate(computed)} | names
 
 
 class _Subgraph:
@@ -168,7 +168,7 @@ def graph_in(content: bytes) -> Graph:
         if coding := table.quantization:
             stored = Format.of(str(stored), coding.scale, coding.zeroPoint, coding.quantizedDimension)
         name = table.name.decode(errors="replace")
-        made = tensor(operator or ops.Input(name), args, table.shape, stored, Origin(name.rsplit(_PART_OF, 1)[0]))
+        made = tensor(operator or ops.Input(name), args, table.shape, stored, Origin(name.rsplit(PART_OF, 1)[0]))
         if table.buffer:
             data = model.buffers[table.buffer].data.view(made.dtype).reshape(made.shape)
             return replace(made, operator=ops.Constant(), data=data)

@@ -7,16 +7,18 @@ source runtime's own operands, and the package has to be what those layers make.
 import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import tvm
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tvm_vx import stages
 from tvm_vx.codegen.cpu.build import build
 from tvm_vx.codegen.cpu.machine import machine_for
 from tvm_vx.codegen.npu.graph import NpuGraph
+from tvm_vx.codegen.tflite.flatbuffer import PART_OF
 from tvm_vx.export.stored_graphs import npu_graphs
 from tvm_vx.files import write_bytes
 from tvm_vx.formats import Array
@@ -42,13 +44,13 @@ _MOST_PERMUTED_AXES = 4
 _IDLE = (ops.Input, ops.Constant, ops.Movement, ops.Coding, ops.Convert)
 
 
-def _layouts(values: Array, node: Node) -> Iterator[Array]:
+def _layouts(values: Array, shape: Sequence[int]) -> Iterator[Array]:
     """The ways in which passes may have laid out a source tensor."""
-    yield values.reshape(node.shape)
-    long, wanted = values.squeeze(), [extent for extent in node.shape if extent > 1]
+    yield values.reshape(shape)
+    long, wanted = values.squeeze(), [extent for extent in shape if extent > 1]
     for axes in itertools.permutations(range(long.ndim)) if long.ndim <= _MOST_PERMUTED_AXES else ():
         if [long.shape[axis] for axis in axes] == wanted:
-            yield long.transpose(axes).reshape(node.shape)
+            yield long.transpose(axes).reshape(shape)
 
 
 def _real(values: Array, node: Node) -> Array:
@@ -63,18 +65,39 @@ def _computing(graph: Graph) -> set[str]:
     return computing - {node.origin.source for node in postprocessing(graph)}
 
 
-def _results(graph: Graph, computing: set[str], traced: Sample) -> dict[Node, Array]:
-    """The last node of each source layer that computes or joins, with the source runtime's result.
+def _source(node: Node) -> str:
+    return node.origin.source.partition(PART_OF)[0]
+
+
+@dataclass(frozen=True)
+class _Result:
+    """What the source runtime made of the layer that a node belongs to."""
+
+    values: Array
+    is_judged: bool
+    """Otherwise the node is a part of it, or a fold may have reordered it. If it is wrong, the next layer shows it."""
+
+
+def _results(graph: Graph, computing: set[str], traced: Sample) -> dict[Node, _Result]:
+    """For the last node of each source layer that computes or joins, and for a file's parts of convolutions.
 
     The parts of a concat are rounded once more, in a way of the runtime's own, and a wide layer adds that up.
     """
     last: dict[str, Node] = {}
+    found: dict[Node, _Result] = {}
     for node in graph.nodes:
-        values = traced.get(source := node.origin.source)
-        usable = values is not None and values.size == node.size and (node.format or values.dtype.kind == "f")
-        if usable and source in computing and node.is_real and not node.is_a(ops.Constant, ops.Convert):
+        values = traced.get(source := _source(node))
+        if values is None or not node.is_real or not (node.format or values.dtype.kind == "f"):
+            continue
+        if source != node.origin.source:
+            if node.is_a(ops.Conv2d) and values.size % (node.size // node.shape[1]) == 0 and values.size >= node.size:
+                found[node] = _Result(_real(values, node), is_judged=False)
+        elif values.size == node.size and source in computing and not node.is_a(ops.Constant, ops.Convert):
             last[source] = node if source not in last or not node.is_a(ops.Rearrangement) else last[source]
-    return {node: _real(traced[source], node) for source, node in last.items()}
+    for source, node in last.items():
+        joins_others = node.is_a(ops.Concat) and any(_source(part) != source for part in node.args)
+        found[node] = _Result(_real(traced[source], node), is_judged=not joins_others)
+    return found
 
 
 def _reordered(values: Array, order: Sequence[int] | None) -> Iterator[Array]:
@@ -83,28 +106,43 @@ def _reordered(values: Array, order: Sequence[int] | None) -> Iterator[Array]:
     yield from (values.take(np.array(order), axis) for axis in axes) if axes else [values]
 
 
+def _runs_of_channels(values: Array, part: Array) -> Iterator[Array]:
+    """In each layout, the run whose means are nearest to those of the part's channels."""
+    batch, count, *pixels = part.shape
+    for whole in _layouts(values, (batch, values.size * count // part.size, *pixels)):
+        means = sliding_window_view(whole.mean((0, 2, 3)), count)
+        first = np.abs(means - part.mean((0, 2, 3))).sum(1).argmin()
+        yield whole[:, first : first + count]
+
+
+def _candidates(result: _Result, ours: Array, order: Sequence[int] | None, of_a_file: bool) -> Iterator[Array]:
+    """What the node should hold is one of these."""
+    for values in _reordered(result.values, order):
+        yield from _layouts(values, ours.shape) if values.size == ours.size else _runs_of_channels(values, ours)
+    if of_a_file and result.is_judged and sorted(result.values.squeeze().shape) != sorted(ours.squeeze().shape):
+        # Its pixels are still to be put in their places, so ranks pair the values. The next layer shows a wrong place.
+        yield np.sort(result.values, None)[ours.argsort(None, "stable").argsort()].reshape(ours.shape)
+
+
 def _nearest(candidates: Iterator[Array], ours: Array) -> tuple[float, Array]:
     return min(((float(np.sqrt(np.mean((each - ours) ** 2))), each) for each in candidates), key=lambda pair: pair[0])
 
 
 def _wrong_layer(
-    twin: Interpreter, sample: Sample, results: dict[Node, Array], file: Delegation | None, leniency: float
+    twin: Interpreter, sample: Sample, results: dict[Node, _Result], file: Delegation | None, leniency: float
 ) -> str | None:
     twin.run(sample)
     for node, steps in twin.steps.items():
         execute(steps)
-        if node in results:
-            ordered = _reordered(results[node], file.channel_orders.get(node.origin.source) if file else None)
-            error, expected = _nearest((each for values in ordered for each in _layouts(values, node)), twin[node])
-            step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
-            allowed = leniency * max(_STEPS * step, _SHARE * float(expected.std()))
-            if error <= allowed:
-                twin[node][...] = expected
-            elif file and _nearest(iter([np.sort(expected, None)]), np.sort(twin[node], None))[0] <= allowed:
-                # Its pixels are still to be put in their places. The next layer shows a wrong one.
-                twin[node].flat[np.argsort(twin[node], None, "stable")] = np.sort(expected, None)
-            elif not node.is_a(ops.Concat):  # A fold may have reordered its parts. The next layer shows a wrong one.
-                return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
+        if (result := results.get(node)) is None:
+            continue
+        ours, order = twin[node], file.channel_orders.get(_source(node)) if file else None
+        error, expected = _nearest(_candidates(result, ours, order, file is not None), ours)
+        step = node.format.scale if node.format and not node.format.is_float and node.format.axis is None else 0
+        if error <= leniency * max(_STEPS * step, _SHARE * float(expected.std())):
+            ours[...] = expected
+        elif result.is_judged:
+            return f"the layer '{node.origin.source}' is off by {error:.3g} on the source runtime's own operands"
     return None
 
 
@@ -172,7 +210,7 @@ def _check(
             computing,
             runtime.trace(for_the_source(package, {port.name: sample[port.name] for port in package.inputs})),
         )
-        if not (checked := len(results)):
+        if not (checked := sum(each.is_judged for each in results.values())):
             return LayerCheck(0, f"{runtime.name} shows none of its layers' results")
         if wrong := _wrong_layer(twin, first, results, package.manifest.delegate, leniency):
             return LayerCheck(checked, wrong)
