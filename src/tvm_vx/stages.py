@@ -114,6 +114,7 @@ class Imported:
             is_thorough=level > 2,
             task=self.data.task,
             stated_task=None if options.task == "auto" else options.task,
+            keeps_peaks=self.data.task_name == "sound",
             only_in_8_bits=self.delegate.title if self.delegate and self.delegate.limits else None,
         )
 

@@ -19,6 +19,7 @@ from tvm_vx.codegen.tflite.builtins import kind
 from tvm_vx.codegen.tflite.flatbuffer import graph_in
 from tvm_vx.codegen.tflite.guards import vx
 from tvm_vx.runtime.driver import sdk
+from tvm_vx.verification.layers import quantized_layers
 
 
 @pytest.fixture
@@ -238,3 +239,15 @@ def test_teflon_is_refused_what_it_would_get_wrong(net, tmp_path):
     with pytest.raises(tvm_vx.InputError, match=r"only in uint8.*Leave out --precision"):
         exported(path, file, delegate="teflon", calibration=net.samples(8), precision="int16")
     assert not file.exists()
+
+
+def test_a_layers_values_are_matched_by_place_and_a_part_by_its_channels(net):
+    theirs = net.random.normal(size=(1, 5, 6, 8)) + np.arange(8)
+    ours = theirs.transpose(0, 3, 1, 2)
+
+    def error(values):
+        result = quantized_layers._Result(theirs, is_judged=True)
+        return quantized_layers._nearest(quantized_layers._candidates(result, values, None, True), values)[0]
+
+    assert error(ours) == error(ours[:, 3:7]) == 0
+    assert error(ours[:, :, ::-1]) > 1

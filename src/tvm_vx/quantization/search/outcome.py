@@ -27,6 +27,8 @@ class Goal:
     """If the model turns out to have such a task, its score takes the place of `min_sqnr` for what it reads."""
     stated_task: str | None = None
     """The one that the user named, by which the package is verified."""
+    keeps_peaks: bool = False
+    """No range is cut unasked. In sound a peak is rare, so cutting it costs few decibels, but it is heard."""
     only_in_8_bits: str | None = None
     """What allows no wider layer, if anything does."""
 

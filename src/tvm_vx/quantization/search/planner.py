@@ -119,7 +119,7 @@ class Planner:
         if (key := (goal.method, goal.precision, goal.requantize)) not in judge.spaces:
             method = "minmax" if goal.method == "auto" else goal.method
             space = self._new_space(judge, goal, method)
-            if goal.method == "auto":
+            if goal.method == "auto" and not goal.keeps_peaks:
                 cut = self._new_space(judge, goal, "mse")
                 plans = [each.plan(each.uniform(NARROW)) for each in (space, cut)]
                 whole_db = judge.trials.level(plans[0], _USUAL_TARGET_DB, likely_next=lambda: plans[1])
