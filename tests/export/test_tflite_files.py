@@ -112,10 +112,10 @@ def test_labels_and_normalisation_are_in_the_files_metadata(net, no_sdk, tmp_pat
     )
     assert zipfile.ZipFile(file).read("labels.txt").decode().splitlines() == names
     metadata = tvm_vx.load(file).metadata
-    assert (list(metadata.names), metadata.preprocessing["mean"], metadata.preprocessing["std"][0]) == (
+    assert (list(metadata.names), metadata.preprocessing["mean"], metadata.preprocessing["std"]) == (
         names,
         [1, 2, 3],
-        64,
+        [64, 64, 64],
     )
 
 

@@ -57,7 +57,9 @@ def _input(package: Package, port: Port) -> _Table:
     table: _Table = {fields.NAME: port.name, fields.CONTENT: _content(fields.IMAGE, {fields.COLOUR_SPACE: colours})}
     table[fields.DESCRIPTION] = f"{photos.channel_order.upper()} pixels, {photos.layout}, fitted by {photos.fit}"
     if photos.std is not None:
-        scaling = {at: np.array(each, np.float32, ndmin=1) for at, each in enumerate((photos.mean or 0, photos.std))}
+        # TFLite's task library wants as many of each.
+        both = np.broadcast_arrays(photos.mean or 0, photos.std)
+        scaling = {at: np.array(each, np.float32, ndmin=1) for at, each in enumerate(both)}
         table[fields.PROCESS_UNITS] = [{fields.UNIT_KIND: fields.NORMALIZATION, fields.UNIT_OPTIONS: scaling}]
     return table
 
