@@ -5,11 +5,12 @@ python chat.py run "What is a capacitor?"
 python chat.py prompt "What is a capacitor?" | build/chat | python chat.py text
 """
 
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-from common import build, main
+from common import main
 from tokenizers import Tokenizer
 
 import tvm_vx
@@ -37,8 +38,14 @@ def prepare(sample: str, target: str = "a733") -> None:
     torch.export.save(convert_and_export_with_cache(model, torch.tensor([[1]]), torch.tensor([0])), "smollm.pt2")
     del model
     tokens = np.array(tokens_of(Path(sample).read_text())[:CACHE])
-    steps = {"input_ids": tokens[:, None, None], "cache_position": np.arange(len(tokens))[:, None]}
-    build("smollm", "smollm.pt2", target, steps)
+    np.savez("steps.npz", input_ids=tokens[:, None, None], cache_position=np.arange(len(tokens))[:, None])
+    # Each compile takes gigabytes, which a process of its own gives back.
+    for flags in (
+        "--calibration steps.npz --save-quantization smollm.toml -o smollm.tar",
+        "--quantization smollm.toml --output-format c --name smollm -o smollm",
+    ):
+        command = [sys.executable, "-m", "tvm_vx", "compile", "smollm.pt2", "--target", target, *flags.split()]
+        subprocess.run(command, check=True)
 
 
 def run(question: str, device: str = "cpu") -> None:

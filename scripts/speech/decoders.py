@@ -82,7 +82,9 @@ def chat(_: list[Path], target: str) -> Iterator[Finding]:
     if is_fresh:
         minutes, peak = (time.monotonic() - start) / 60, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
         yield Finding(
-            "Export, compile, and compile again as C", f"{minutes:.0f} min, {peak:.1f} GB", minutes < 30 and peak < 6
+            "Export, compile, and compile again as C",
+            f"{minutes:.0f} min, and {peak:.1f} GB in one process",
+            minutes < 30 and peak < 6,
         )
     sizes = megabytes("smollm.tar"), megabytes("smollm")
     yield Finding("Package and C project", "{:.0f} and {:.0f} MB".format(*sizes), max(sizes) < 200)
@@ -98,7 +100,8 @@ def chat(_: list[Path], target: str) -> Iterator[Finding]:
     yield Finding("Perplexity", f"{ours:.2f} (source {theirs:.2f})", abs(ours / theirs - 1) <= 0.05)
 
     question = "What is the capital of France?"
-    yield Finding(f'"{question}"', (answer := example("chat", "run", question).strip()), "Paris" in answer)
+    answer = example("chat", "run", question).strip().partition(".")[0]
+    yield Finding(f'The first sentence for "{question}"', answer, "Paris" in answer)
     continued = model.generate(torch.tensor(tokens[None, :2]), max_new_tokens=3, do_sample=False)[0, 2:].tolist()
     printed = simulated(built("chat"), ["smollm.tar"], 3, given=" ".join(map(str, tokens[:2])))
     yield _agreement("The source's next tokens, C on the simulator", continued, [*map(int, printed.split())])
