@@ -93,7 +93,7 @@ class OpenGraphs:
         return self._driver.run(self._handles[name], inputs, outputs)
 
     def close(self) -> None:
-        for handle in self._handles.values():
+        for handle in self._handles.values() if self._driver.alive else ():
             self._driver.close(handle)
 
 
