@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from tvm_vx.package.ports import Port
 from tvm_vx.quantization.search.data import CalibrationData
 from tvm_vx.quantization.stored.reading import SavedPlan
 from tvm_vx.runtime.inputs.photos import picture_of
-from tvm_vx.runtime.inputs.samples import Sample, array_files, batch_of
+from tvm_vx.runtime.inputs.samples import Sample, batch_of, parts_of
 from tvm_vx.runtime.shapes import for_pictures
 from tvm_vx.stages import Imported
 from tvm_vx.trials import passes_verify
@@ -43,12 +43,6 @@ def check(request: Request, options: Options, writes_one_graph: bool) -> None:
 def _with_data(imported: Imported, data: Any) -> Imported:
     options = replace(imported.options, calibration=data)
     return replace(imported, options=options, data=CalibrationData(imported.source, options))
-
-
-def _parts(data: Any) -> list[Any]:
-    if isinstance(data, (str, Path)) and Path(data).is_dir():
-        return array_files(Path(data))
-    return [data] if isinstance(data, (str, Path, np.ndarray, Mapping)) else [*data]
 
 
 def _fits(part: Any, imported: Imported) -> bool:
@@ -76,9 +70,8 @@ def _size(imported: Imported) -> int:
 def _with_own_photos(shapes: Sequence[Imported], photos: Sequence[Path]) -> tuple[list[Imported], int]:
     """The shape that most photos suit is calibrated on all. Each other one is checked on those that it would get."""
     inputs = [each.data.preprocessing.size for each in shapes if each.data.preprocessing]
-    suited = [for_pictures(inputs, [picture_of(path).size]) for path in photos]
-    if len({width / height for width, height in inputs}) == 1:
-        suited = []
+    are_unlike = len({width / height for width, height in inputs}) > 1
+    suited = [for_pictures(inputs, [picture_of(path).size]) for path in photos] if are_unlike else []
     own = [[path for path, chosen in zip(photos, suited) if chosen == at] for at in range(len(shapes))]
     leader = max(range(len(shapes)), key=lambda at: (len(own[at]), _size(shapes[at])))
     own[leader] = []
@@ -91,7 +84,7 @@ def _with_own_samples(shapes: Sequence[Imported]) -> tuple[list[Imported], int]:
         return _with_own_photos(shapes, photos)
     if not shapes[0].data.is_of_arrays:
         return [*shapes], max(range(len(shapes)), key=lambda at: _size(shapes[at]))
-    parts = _parts(shapes[0].options.calibration)
+    parts = list(parts_of(shapes[0].options.calibration))
     fitting = [[_fits(part, each) for part in parts] for each in shapes]
     for part, fits in zip(parts, zip(*fitting)):
         if not any(fits):

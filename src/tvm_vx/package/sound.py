@@ -74,11 +74,20 @@ class Sound:
         phases = np.arange(self.size) % self.hop
         return np.asarray(self.weights / np.bincount(phases, self.weights**2)[phases])
 
-    def places(self, tensor: SoundTensor) -> Array:
+    def _places(self, tensor: SoundTensor | None) -> Array:
         """The flat position of each frame's each bin, and of its imaginary part."""
+        assert tensor is not None
         count = self.size if tensor.form == SAMPLES else self.size // 2 + 1
         frames, bins, parts = np.indices((self.frames, count, 1 + (tensor.form == COMPLEX)), sparse=True)
         return np.asarray(frames * tensor.frame_step + bins * tensor.bin_step + parts * tensor.part_step)
+
+    @cached_property
+    def input_places(self) -> Array:
+        return self._places(self.input).ravel()
+
+    @cached_property
+    def output_places(self) -> Array:
+        return self._places(self.output)
 
 
 class Analysis:
@@ -102,7 +111,7 @@ class Analysis:
             self.spectra = np.fft.rfft(values)
             values = self.spectra.view(float) if tensor.form == COMPLEX else np.abs(self.spectra)
         flat, port = np.empty(values.size, np.float32), tensor.port
-        flat[sound.places(tensor).ravel()] = values.ravel()
+        flat[sound.input_places] = values.ravel()
         return np.asarray(port.format.encode(flat) if port.format else flat, port.dtype).reshape(port.shape)
 
 
@@ -118,7 +127,7 @@ class Synthesis:
         """`spectra` are those that went in."""
         sound, tensor = self._sound, self._sound.output
         assert tensor is not None
-        values = tensor.port.real(outputs[tensor.port.name]).ravel()[sound.places(tensor)].astype(float)
+        values = tensor.port.real(outputs[tensor.port.name]).ravel()[sound.output_places].astype(float)
         made = values[..., 0] + 1j * values[..., 1] if tensor.form == COMPLEX else values[..., 0]
         if tensor.form in (MASK, MAGNITUDES):
             made = made * (spectra if tensor.form == MASK else np.exp(1j * np.angle(spectra)))

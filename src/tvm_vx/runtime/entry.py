@@ -31,6 +31,7 @@ class Entry:
         self._starts = {name: port.to_stored(port.start()) for name, (port, _) in self._carried.items()}
         self.state: Mapping[str, Any] = self._starts
         """In the compiled code's formats."""
+        self.noise_inputs = [port for port in package.inputs if port.noise]
         self._stored: dict[str, tuple[Array, Array]] = {}
         self._checks_saturation = device != "npu" and RANGE_GRAPH in package.files and bool(find_spec("tvm"))
         self._saturation: Any = None

@@ -216,7 +216,8 @@ class Runner:
         entry, state, package = self._entry, self._entry.state, self.package
         if not self._set_once.keys().isdisjoint(sample):
             self._set_once = {name: array for name, array in self._set_once.items() if name not in sample}
-        drawn = self._noise.draw(port for port in package.inputs if port.name not in {*sample, *self._set_once})
+        missing = (port for port in entry.noise_inputs if port.name not in sample and port.name not in self._set_once)
+        drawn = self._noise.draw(missing)
         photos = package.manifest.preprocessing
         sample = drawn | (package.fitted(sample) if photos and photos.is_fitted_by_the_host else sample)
         entry.run(sample, self._set_once)

@@ -13,7 +13,7 @@ from tvm_vx.ir.builders.rearranging import positions, rearrange
 from tvm_vx.ir.graph import Node
 
 # Some drivers abort on an infinite operand.
-_FORBIDDEN = -1e9
+FORBIDDEN = -1e9
 
 
 def split_heads(build: Builder, x: Node, heads: int) -> Node:
@@ -93,7 +93,7 @@ def _attention(site: Site) -> list[Node]:
     capped = scores = _by_group(role("scores"), scaled, role("key").move_axis(key, 2, 3))
     if (cap := site.attr("softcap", 0.0)) > 0:
         capped = role("capped").linear(role("cap").op(ops.Tanh(), role("cap").linear(scores, 1 / cap)), cap)
-    mask, sees_any = _mask(site, query.shape[2], key.shape[2], _FORBIDDEN)
+    mask, sees_any = _mask(site, query.shape[2], key.shape[2], FORBIDDEN)
     weights = role("weights").op(ops.Softmax(3), capped if _is_all(mask, 0) else role("masked").add(capped, mask))
 
     def silenced(x: Node) -> Node:

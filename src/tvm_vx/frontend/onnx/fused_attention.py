@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tvm_vx.errors import UnsupportedError
-from tvm_vx.frontend.onnx.attention import join_heads, rotated, split_heads
+from tvm_vx.frontend.onnx.attention import FORBIDDEN, join_heads, rotated, split_heads
 from tvm_vx.frontend.onnx.dynamic import real_values
 from tvm_vx.frontend.onnx.site import Site, converts
 from tvm_vx.ir import ops
@@ -14,8 +14,6 @@ from tvm_vx.ir.builders.attention import attention
 from tvm_vx.ir.builders.builder import Builder, const
 from tvm_vx.ir.builders.caches import written
 from tvm_vx.ir.graph import Node
-
-_FORBIDDEN = -1e9
 
 
 def _allowed(build: Builder, mask: Node, batch: int, keys: int) -> Node:
@@ -37,11 +35,11 @@ def _allowed(build: Builder, mask: Node, batch: int, keys: int) -> Node:
 def _attended(site: Site, query: Node, key: Node, value: Node, mask: Node | None, bias: Node | None) -> Node:
     """Of operands with heads. The result has its heads joined."""
     build, queries, keys = site.build.role("mask"), query.shape[2], key.shape[2]
-    filler, terms = max(site.attr("mask_filter_value", -10_000.0), _FORBIDDEN), [*filter(None, [bias])]
+    filler, terms = max(site.attr("mask_filter_value", -10_000.0), FORBIDDEN), [*filter(None, [bias])]
     if mask is not None:
         terms.append(build.op(ops.Where(), _allowed(build, mask, query.shape[0], keys), const(0.0), const(filler)))
     if site.attr("unidirectional", 0) and queries > 1:
-        terms.append(const(np.where(np.tri(queries, keys, keys - queries, bool), 0, _FORBIDDEN), dtype="float32"))
+        terms.append(const(np.where(np.tri(queries, keys, keys - queries, bool), 0, FORBIDDEN), dtype="float32"))
     added = functools.reduce(build.add, terms) if terms else None
     scale = site.attr("scale", 0.0) or 1 / math.sqrt(query.shape[3])
     made = attention(site.build, query, site.build.move_axis(key, 2, 3), value, added, scale)
@@ -136,7 +134,7 @@ def _grouped_attention(site: Site) -> list[Node]:
         sees = where.op(ops.LogicalAnd(), sees, where.op(ops.Less(), behind, reach - 0.5))
     # The heads that share keys and values are one taller matrix, so those are not copied.
     rows, shared = build.reshape(query, (1, heads[1], -1, query.shape[3])), heads[0] // heads[1]
-    mask = where.take(where.op(ops.Where(), sees, const(0.0), const(_FORBIDDEN)), np.tile(np.arange(count), shared), 0)
+    mask = where.take(where.op(ops.Where(), sees, const(0.0), const(FORBIDDEN)), np.tile(np.arange(count), shared), 0)
     scale = site.attr("scale", 0.0) or 1 / math.sqrt(query.shape[3])
     made = attention(build, rows, build.move_axis(key, 2, 3), value, mask, scale)
     return [join_heads(build, build.reshape(made, query.shape), site[0]), key, value]

@@ -204,13 +204,17 @@ def batch_of(data: Any, *model: Any) -> Batch:
         raise InputError(f"'{data}': {error}") from None
 
 
-def stream(data: Data, *model: Any) -> Iterator[Sample]:
-    """The samples of a file, a folder of files in the order of their names, arrays, or an iterable of those."""
+def parts_of(data: Any) -> Iterable[Any]:
+    """Of a file, a folder of files in the order of their names, arrays, or an iterable of those."""
     if isinstance(data, (str, Path)) and Path(data).is_dir():
-        data = _files_with_arrays(Path(data))
+        return _files_with_arrays(Path(data))
     parts = [data] if isinstance(data, (str, Path, np.ndarray, Mapping)) else data
     assert isinstance(parts, Iterable)
-    return itertools.chain.from_iterable(batch_of(part, *model) for part in parts)
+    return parts
+
+
+def stream(data: Data, *model: Any) -> Iterator[Sample]:
+    return itertools.chain.from_iterable(batch_of(part, *model) for part in parts_of(data))
 
 
 def visible_files(folder: Path) -> list[Path]:
