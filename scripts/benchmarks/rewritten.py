@@ -2,7 +2,7 @@
 
     python -m scripts.benchmarks.rewritten --write
 
-Exits with 1 if one is estimated to be more than a tenth slower than its plain file.
+Exits with 1 if one is estimated to be more than a tenth slower than its plain file, or fails `verify`.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def main() -> int:
             found = [_measured(x, recipe.compile_flags(sources), data, Path(scratch, "model.tar")) for x in files]
             print_row(recipe.title, *(f"{ms:.3g}" + ", **fails `verify`**" * (not right) for ms, right in found))
             print(recipe.name, found, file=sys.stderr)
-            passed &= all(ms <= _MOST_SLOWER * found[0][0] for ms, _ in found)
+            passed &= all(right and ms <= _MOST_SLOWER * found[0][0] for ms, right in found)
     return int(not passed)
 
 

@@ -147,6 +147,10 @@ class _Steps:
         report = json.loads(self._vxc("inspect", file, "--json"))
         self.outcome.tflite = {key: report[key] for key in ("npu_regions", "latency_ms", "fallbacks", "delegate")}
         self.outcome.tflite["verification"] = self._verified(file)
+        # On the CPU a model that amplifies rounding, such as MoveNet, can give the self-test nothing to judge by.
+        printed = self._vxc("selftest", file, "--device", "cpu", allowed=(0, 1))
+        if "PASS" not in printed and "UNDECIDED" not in printed:
+            raise StepFailed(f"vxc selftest: {printed.strip()}")
         return "passed"
 
     def tar(self) -> str:
