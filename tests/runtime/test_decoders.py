@@ -161,6 +161,15 @@ def test_random_operators_are_inputs_that_the_host_draws(net, needs, tmp_path):
     assert tvm_vx.verify(path, tvm_vx.compile(path, "imx8mp", calibration=net.samples(32)), net.samples(2)).passed
 
 
+def test_verify_draws_its_noise_from_the_seed(net):
+    x = net.input(1, 200)
+    path, samples = saved(net, net.Add(x, net.RandomNormalLike(x))), net.samples(2)
+    package = tvm_vx.compile(path, "imx8mp", calibration=net.samples(32))
+    first, again, other = (tvm_vx.verify(path, package, samples, seed=seed) for seed in (0, 0, 1))
+    assert other.passed
+    assert first.outputs[0].overall_db == again.outputs[0].overall_db != other.outputs[0].overall_db
+
+
 def test_a_cut_before_a_tensor(net):
     inner = net.Tanh(net.Hardmax(net.input("rows", 6)))
     last = net.MatMul(inner, weights := net.weights(6, 3))

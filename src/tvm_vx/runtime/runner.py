@@ -70,7 +70,7 @@ class Runner:
         self._tracker = rpc.tracker_of(rpc_tracker, rpc_key)
         if self._tracker and driver_log is not None:
             raise InputError("--driver-log does not work over RPC. Run vxc on the board itself.")
-        self._settings, self._seed = (device, threads, driver_log), seed
+        self._settings, self.seed = (device, threads, driver_log), seed
         self._set_once: Sample = {}
         self._stream: tuple[Analysis, Synthesis] | None = None
         self._entries: dict[str, Entry] = {}

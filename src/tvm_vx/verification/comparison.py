@@ -205,7 +205,8 @@ def compare(
     rebuilt = Rebuilt(model, package) if package.manifest.model.format == "pytorch" else None
     loaded = rebuilt.imported.source if rebuilt else model
     path = loaded.path if isinstance(loaded, Model) else loaded
-    source = Source(path, package, batch, settings.reset_state, getattr(loaded, "program", None) if rebuilt else None)
+    program = getattr(loaded, "program", None) if rebuilt else None
+    source = Source(path, package, batch, settings.reset_state, program, runner.seed)
     runtime = source.runtime()
     sides = [source.run(runtime)]
     rebuilt = rebuilt or Rebuilt(model, package)

@@ -35,6 +35,7 @@ class Source:
     reset_state: bool
     program: Any = None
     """A PyTorch model's, where it is already loaded."""
+    seed: int = 0
 
     def starts_afresh(self, at: int) -> bool:
         return self.reset_state or at in self.batch.stream_starts
@@ -45,7 +46,7 @@ class Source:
 
     def samples(self) -> Iterator[Sample]:
         """With the same noise each time."""
-        noise = Noise()
+        noise = Noise(self.seed)
         return (noise.draw(self.package.inputs) | sample for sample in self.batch)
 
     def first_state(self) -> State:
