@@ -35,12 +35,12 @@ def optimised(path: Path, made: Path, level: str = "EXTENDED") -> Path:
     return made
 
 
-def dynamic(path: Path, made: Path) -> Path:
+def dynamic(path: Path, made: Path, weights: str = "QInt8") -> Path:
     """As onnxruntime's manual has it, the graph is simplified first."""
     quantization.quantize_dynamic(
         optimised(path, made, "BASIC"),
         made,
-        weight_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType[weights],
         extra_options={"EnableSubgraph": True},
     )
     return made
@@ -64,10 +64,11 @@ def main() -> int:
     sources = Sources([*arguments.folders, corpus.FOLDER], work / "files")
     logging.disable(logging.WARNING)
     with section(PERFORMANCE, "rewritten", arguments.write), tempfile.TemporaryDirectory() as scratch:
-        print_header(["Model", "Plain, ms", "Optimised, ms", "Dynamically quantized, ms"])
+        print_header(["Model", "Plain, ms", "Optimised, ms", "Dynamically quantized, ms", "With uint8 weights, ms"])
         for recipe in (known[name] for name in arguments.names):
             plain, data = recipe.model(sources), samples.made(recipe.samples, sources, work / "samples")
-            files = [plain, *(each(plain, Path(scratch, f"{each.__name__}.onnx")) for each in (optimised, dynamic))]
+            files = [plain, optimised(plain, Path(scratch, "optimised.onnx"))]
+            files += [dynamic(plain, Path(scratch, f"{weights}.onnx"), weights) for weights in ("QInt8", "QUInt8")]
             found = [_measured(x, recipe.compile_flags(sources), data, Path(scratch, "model.tar")) for x in files]
             print_row(recipe.title, *(f"{ms:.3g}" + ", **fails `verify`**" * (not right) for ms, right in found))
             print(recipe.name, found, file=sys.stderr)

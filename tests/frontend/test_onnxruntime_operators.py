@@ -7,8 +7,9 @@ import pytest
 import tvm_vx
 from scripts.benchmarks.rewritten import dynamic, optimised
 from scripts.common.trial import Trial, held_out, worst_db
-from scripts.fuzz.onnxruntime_cases import CASES, ROUNDING_CASES, codes
+from scripts.fuzz.onnxruntime_cases import CASES, MS, ROUNDING_CASES, codes
 from tests.support import ENOUGH, check_simulated, on_cpu, saved
+from tvm_vx.verification.sources.runtimes import source_runtime
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -80,3 +81,33 @@ def test_external_data_may_be_a_hubs_links_and_may_lack_its_length(net, tmp_path
     link.symlink_to("../other/2b")
     with pytest.raises(tvm_vx.InputError, match="outside the model's folder"):
         tvm_vx.load(tmp_path / "snapshot/m.onnx")
+
+
+def attending(net):
+    return net.Attention(net.input(2, 5, 8), net.weights(8, 24), net.weights(24), num_heads=2, **MS)
+
+
+@pytest.mark.parametrize("model", [layers, attending])
+@pytest.mark.parametrize("rewrites", [[dynamic], [dynamic, optimised]])
+def test_a_dynamically_quantized_file_is_compiled_without_its_rounding(net, model, rewrites):
+    path = saved(net, model(net))
+    for rewrite in rewrites:
+        path = rewrite(path, path.with_stem(rewrite.__name__))
+    trial, runtime = Trial(path, net.samples(2)), source_runtime(path, kernels="unrounded")
+    expected = np.stack([next(iter(runtime.run(sample).values())) for sample in trial.each_sample()])
+    assert worst_db([expected], trial.twin()) > 100 > worst_db([expected], trial.expected())
+
+
+def test_verify_tells_a_files_own_rounding_from_a_packages(net, tmp_path):
+    # The loud input sets onnxruntime's steps, and the weights read only the others.
+    loud = net.Concat(net.Mul(net.input(1, 1, name="loud"), 1000.0), net.input(1, 31), axis=1)
+    weights = net.weights(32, 8) * (np.arange(32) > 0)[:, None].astype(np.float32)
+    path, samples = dynamic(saved(net, net.MatMul(loud, weights)), tmp_path / "dynamic.onnx"), net.samples(ENOUGH)
+    tvm_vx.compile(path, "imx8mp", tmp_path / "right.tar", calibration=samples)
+    right = tvm_vx.verify(path, tmp_path / "right.tar", samples)
+    assert right.passed and right.sqnr_db < 10 and right.layer_check.unrounded
+
+    quiet = {name: values / 100 for name, values in samples.items()}
+    tvm_vx.compile(path, "imx8mp", tmp_path / "saturated.tar", calibration=quiet, precision="int16")
+    wrong = tvm_vx.verify(path, tmp_path / "saturated.tar", samples)
+    assert not wrong.passed and "without its rounding" in wrong.layer_check.complaint

@@ -42,7 +42,7 @@ from tvm_vx.verification.result import LayerCheck, Verification
 from tvm_vx.verification.sound import Clip, SoundComparison
 from tvm_vx.verification.sources.source import Source
 from tvm_vx.verification.text import summary
-from tvm_vx.verification.verdict import ABOUT_AS_CLOSE_DB, verdict_on
+from tvm_vx.verification.verdict import ABOUT_AS_CLOSE_DB, check_unrounded, verdict_on
 
 if TYPE_CHECKING:
     from tvm_vx.verification.gallery import Gallery
@@ -212,23 +212,29 @@ def compare(
     rebuilt = rebuilt or Rebuilt(model, package)
     if rebuilt.imported.is_quantized:
         sides += source.other_kernel_sets(runtime)
+    elif unrounded := source.unrounded(runtime):
+        sides.append(unrounded)
 
     task = _task_name(settings.task, package, rebuilt)
     kind = _detector_kind(settings.detections, source, rebuilt, task)
     compared = OutputComparison(package, rebuilt.imported, task, kind, gallery)
+    is_dynamic = len(sides) > 1 and not rebuilt.imported.is_quantized
+    with_unrounded = OutputComparison(package, rebuilt.imported, task, kind, None) if is_dynamic else None
     is_heard = task == "sound" and Waveforms.of(package.manifest.sound, batch)
     heard = SoundComparison(package, batch) if is_heard else None
     for results in _in_runs(source, runner, rebuilt, sides, settings.device):
         compared.add(results)
+        if with_unrounded:
+            with_unrounded.add([each.against_the_last() for each in results])
         if heard:
             heard.add(results)
         if isinstance(labels, Labels):
             _add_labelled(labels, source, results)
 
-    floor = settings.min_sqnr
-    verdict = verdict_on(
-        compared, package.outputs, floor, partial(_layer_check, source, rebuilt, settings), settings.leeway_db
-    )
+    floor, check = settings.min_sqnr, partial(_layer_check, source, rebuilt, settings)
+    if with_unrounded:
+        check = partial(check_unrounded, with_unrounded, package.outputs, floor)
+    verdict = verdict_on(compared, package.outputs, floor, check, settings.leeway_db)
     result = Verification(runtime.name, settings.device, batch.count, float(floor), verdict.outputs)
     result.detections, result.layer_check = verdict.detections, verdict.layer_check
     result.scores = verdict.scores

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -45,6 +45,10 @@ class SampleResults:
     rankings: dict[int, Array]
     band: int
     """How quiet the sample is. At 0 it is not."""
+
+    def against_the_last(self) -> "SampleResults":
+        """With the last kernel set as the source."""
+        return replace(self, sides=[self.sides[-1], self.sides[_PACKAGE]])
 
     def by_name(self, ports: Sequence[Port]) -> list[Sample]:
         """The outputs of the source and of the package."""

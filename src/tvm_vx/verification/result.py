@@ -37,6 +37,8 @@ class LayerCheck:
 
     checked: int
     complaint: str | None
+    unrounded: bool = False
+    """The model is dynamically quantized, and was compared whole instead, without its rounding of activations."""
 
 
 @dataclass(frozen=True)

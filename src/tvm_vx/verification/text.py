@@ -28,6 +28,11 @@ def _judged(result: Verification) -> str:
 
 def _verdict(result: Verification) -> str:
     check, target = result.layer_check, f"{result.min_sqnr:g} dB"
+    if result.passed and check and check.unrounded:
+        return (
+            f"PASS: what is below its floor is so by {result.runtime}'s own rounding of activations. Against the same "
+            "model without that rounding, everything reaches its floor"
+        )
     if result.passed and check:
         return (
             f"PASS: what is below its floor is about as close as {result.runtime}'s kernel sets are to each other, "

@@ -76,3 +76,12 @@ def verdict_on(
         worst = min((part.sqnr_db for part in verdicts), default=whole.overall.total)
         outputs.append(OutputAccuracy(port.name, worst, whole.largest_error, whole.overall.total, verdicts))
     return Verdict(outputs, detections, scores, layer_check)
+
+
+def check_unrounded(compared: OutputComparison, ports: Sequence[Port], floor: float) -> LayerCheck:
+    """`compared` has a dynamically quantized model as its source, without the rounding. Every floor holds there."""
+    found = verdict_on(compared, ports, floor, lambda: LayerCheck(0, "nothing excuses it"), 0)
+    passed = [part.passed for output in found.outputs for part in output.parts] + [x.passed for x in found.scores]
+    is_right = all(passed) and (found.detections is None or found.detections.passed)
+    complaint = "it also falls short of the model without its rounding of activations"
+    return LayerCheck(0, None if is_right else complaint, unrounded=True)

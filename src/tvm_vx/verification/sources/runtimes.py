@@ -21,6 +21,7 @@ from tvm_vx.frontend.tflite import importer as tflite_importer
 from tvm_vx.frontend.tflite import signatures
 from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.terminal import quiet_stderr
+from tvm_vx.verification.sources import unrounded
 from tvm_vx.verification.sources.model_operators import onnx_operators, tflite_custom_operators
 
 _INTEGER_PRODUCTS = {
@@ -46,6 +47,8 @@ def _imported(module: str) -> Any:
 class OnnxRuntime:
     name = "onnxruntime"
     KERNEL_SETS = ("optimized", "unoptimized")
+    UNROUNDED = "unrounded"
+    """Stands for a kernel set, where the model `rounds_dynamically`."""
 
     def __init__(
         self,
@@ -63,15 +66,18 @@ class OnnxRuntime:
             # Its 8-bit kernels saturate on AVX2. The setting that cures this is itself an optimization, so
             # those stay on for a model with integer operators; for any other they would bring such kernels in.
             options.add_session_config_entry("session.x64quantprecision", "1")
-        integer = exact and _INTEGER_PRODUCTS & onnx_operators(read_bytes(path, "model"))
+        operators = onnx_operators(read_bytes(path, "model")) if exact else set()
+        integer, self.rounds_dynamically = _INTEGER_PRODUCTS & operators, bool(unrounded.ROUNDING & operators)
         if kernels == "unoptimized" or (exact and kernels is None and not integer):
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._layers: dict[str, str] = {}
         source: str | bytes = os.fspath(path)
-        if traced or cuts:
+        if traced or cuts or kernels == self.UNROUNDED:
             model = onnx.load(path, format="protobuf")
             if cuts:
                 onnx_cutting.cut(model, cuts)
+            if kernels == self.UNROUNDED:
+                unrounded.take_rounding_out(model)
             nodes = [node for node in model.graph.node if node.output and traced]
             self._layers = {node.name or node.output[0]: node.output[0] for node in nodes}
             fresh = set(self._layers.values()) - {each.name for each in model.graph.output}

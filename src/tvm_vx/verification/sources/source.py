@@ -17,7 +17,7 @@ from tvm_vx.quantization.interpreter import Interpreter
 from tvm_vx.runtime.inputs.samples import Batch, Sample
 from tvm_vx.verification.measure.readings import Ranking
 from tvm_vx.verification.rebuilt import Rebuilt
-from tvm_vx.verification.sources.runtimes import SourceRuntime, failures_of, source_runtime
+from tvm_vx.verification.sources.runtimes import OnnxRuntime, SourceRuntime, failures_of, source_runtime
 
 
 def for_the_source(package: Package, sample: Sample) -> Sample:
@@ -105,6 +105,13 @@ class Source:
             with contextlib.suppress(InputError):  # Not every set has every operator.
                 found.append(self.run(self.runtime(kernels=kernels)))
         return found
+
+    def unrounded(self, runtime: SourceRuntime) -> Iterator[list[Array]] | None:
+        """Of a dynamically quantized model."""
+        if isinstance(runtime, OnnxRuntime) and runtime.rounds_dynamically:
+            with contextlib.suppress(InputError):  # It is then judged as any other model.
+                return self.run(self.runtime(kernels=runtime.UNROUNDED))
+        return None
 
     def rankings(self, rebuilt: Rebuilt) -> Iterator[dict[int, Array]]:
         """The source runtime gives only an ArgMax's choice, so our float graph tells how near each tie was."""
