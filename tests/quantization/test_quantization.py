@@ -21,6 +21,10 @@ from tests.support import (
 )
 from tests.support.per_channel import per_channel_conv
 from tvm_vx.formats import Format
+from tvm_vx.ir import ops
+from tvm_vx.ir.builders.builder import const
+from tvm_vx.ir.builders.weights import response
+from tvm_vx.ir.graph import Node
 from tvm_vx.quantization.rounding.shaped import shaped_rounding
 from tvm_vx.quantization.statistics.observation import Distribution
 
@@ -138,6 +142,22 @@ def test_bias_correction_removes_the_mean_error_of_the_weights(net):
     layer = next(node for node in calibrated(net, y, samples).lowered.partitioned.whole.nodes if node.op == "conv2d")
     error = 5 * (layer.args[1].value.reshape(8, -1) - weights.T).sum(1)
     assert np.abs(error + layer.args[2].value).max() < 0.05 * np.abs(error).max()
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        ops.Conv2d(padding=(1, 6, 1, 6)),
+        ops.Conv2d((2, 1), (2, 9, 0, 3), (2, 1), groups=2),
+        ops.Conv2dTranspose((2, 3), (1, 0, -1, 2)),
+    ],
+)
+def test_a_bias_is_not_corrected_for_taps_that_meet_only_padding(net, operator):
+    weights, means = net.weights(6, 4 // operator.groups, 3, 13), net.weights(4, scale=1)
+    operands = np.broadcast_to(means[:, None, None], (1, 4, 5, 2)), weights, np.zeros(6, np.float32)
+    results = operator.evaluate(operands)
+    layer = Node(operator, tuple(map(const, operands)), results.shape, "float32")
+    np.testing.assert_allclose(response(weights, means, layer), results.mean((0, 2, 3)), atol=1e-5)
 
 
 def test_rounding_errors_of_a_kernel_cancel_on_a_smooth_input(net):
