@@ -176,3 +176,13 @@ def test_a_result_far_fainter_than_calibration_s_is_an_error(net):
     package = tvm_vx.compile(path, "imx8mp", calibration=net.samples(32), precision="uint8")
     with pytest.raises(tvm_vx.AccuracyError, match="uses only"):
         tvm_vx.run(package, {"x": np.linspace(-1.2, 1.2, 64, dtype=np.float32)[None]})
+
+
+@pytest.mark.sim
+def test_a_simulator_that_aborts_on_an_overflow_is_explained(net):
+    x = net.input(1, 4, 4, 4)
+    cube = net.Add(net.Mul(net.Mul(x, x), x), x)
+    model, samples = saved(net, [net.Tanh(cube), cube]), net.samples(8)
+    package = tvm_vx.compile(model, "imx8mp", calibration=samples, min_sqnr=45)
+    with pytest.raises(tvm_vx.SdkError, match=r"(?s)crashed.*The likely cause: .* saturates"):
+        tvm_vx.run(package, {"x": samples["x"][0] * 1000}, device="sim")

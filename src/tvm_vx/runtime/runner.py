@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tvm_vx.destinations import Destinations
-from tvm_vx.errors import AccuracyError, InputError, choices_hint
+from tvm_vx.errors import AccuracyError, DriverError, InputError, choices_hint
 from tvm_vx.files import PathLike
 from tvm_vx.formats import Array
 from tvm_vx.package import input_limits
@@ -220,7 +220,13 @@ class Runner:
         drawn = self._noise.draw(missing)
         photos = package.manifest.preprocessing
         sample = drawn | (package.fitted(sample) if photos and photos.is_fitted_by_the_host else sample)
-        entry.run(sample, self._set_once)
+        try:
+            entry.run(sample, self._set_once)
+        except DriverError as error:
+            # The simulator aborts on an overflow of fp16.
+            if self.checks and (complaint := entry.complaint(sample, self._set_once)):
+                raise DriverError(f"{error}\nThe likely cause: {complaint}", error.what) from error
+            raise
         if self.checks and (complaint := entry.complaint(sample, self._set_once)):
             if input_limits.with_nan(sample, package.input_limits):
                 entry.state = state  # It would spoil every later result.
