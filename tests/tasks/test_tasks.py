@@ -112,6 +112,14 @@ def test_a_picture_is_not_taken_for_a_mask(net, tmp_path):
     assert tvm_vx.verify(model, package, tmp_path / "photos").task["name"] == "values"
 
 
+def test_the_steps_of_a_text_are_not_taken_for_a_mask(net, tmp_path):
+    write_blob_photos(tmp_path / "photos", net.random)
+    steps = net.Reshape(net.input(1, 3, 64, 64), [1, 32, 384])
+    model = saved(net, net.Softmax(net.MatMul(steps, net.weights(384, 100))))
+    package = tvm_vx.compile(model, "imx8mp", calibration=tmp_path / "photos", std=255)
+    assert tvm_vx.verify(model, package, tmp_path / "photos").task["name"] == "values"
+
+
 @pytest.mark.parametrize("name", ["classify", "text"])
 def test_a_stated_task_stays_with_its_package(net, name):
     model = saved(net, net.MatMul(net.input(1, 5, 16), net.weights(16, 10)))

@@ -71,7 +71,10 @@ def _plain_task(outputs: Sequence[Node], samples: Samples) -> Task | None:
     values = np.stack([sample[0] for sample in samples])
     if last.is_a(ops.Softmax) and last.size == last.shape[last.as_(ops.Softmax).axis]:
         return best_class.best_class_in("classify", 0, values)
-    return mask if (mask := mask_in(0, values)) and is_plainly_a_mask(mask, values) else None
+    # A softmax needs an axis of classes beside the pixels. Without one, its rows are steps, as of a text.
+    if (mask := mask_in(0, values)) is None or (last.is_a(ops.Softmax) and mask.axis is None):
+        return None
+    return mask if is_plainly_a_mask(mask, values) else None
 
 
 def of_values(wanted: Wanted, outputs: Sequence[Node], samples: Samples) -> Task | None:
