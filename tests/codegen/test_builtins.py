@@ -18,6 +18,13 @@ def test_each_operator_in_litert(op):
     assert [each for each in verdicts if each.outcome != Outcome.PASSED] == []
 
 
+@pytest.mark.sim
+def test_a_floor_division_is_not_left_to_the_delegate():
+    """There 1 // 0.1 would be 10."""
+    found = operator_verdict("FLOOR_DIV", False, Namespace(chip="imx8mp", delegate="vx", simulator=True))
+    assert found.outcome == Outcome.PASSED, found.reason
+
+
 @pytest.mark.parametrize(
     ("delegate", "simulator", "count"),
     [
