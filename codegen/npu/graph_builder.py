@@ -134,7 +134,7 @@ def _has_an_extreme_step(tensor: Tensor) -> bool:
     return tensor.dtype == "int16" and not 2.0**-30 <= stored_format(tensor).scale <= 2.0**15
 
 
-def _row_bytes(image: Tensor) -> int:
+def row_bytes(image: Tensor) -> int:
     """The driver lays a single column on its side."""
     return (image.shape[-1] if image.shape[-1] > 1 else image.shape[-2]) * np.dtype(image.dtype).itemsize
 
@@ -183,7 +183,7 @@ class Lowering:
         if (
             call in _WINDOWED
             and self.chip.has_fault("long-window-rows")
-            and max(map(_row_bytes, (inputs[0], output))) > MAX_EXTENT
+            and max(map(row_bytes, (inputs[0], output))) > MAX_EXTENT
         ):
             raise Refusal(f"its rows pass the NPU's {MAX_EXTENT:,} bytes", "Use shorter inputs, or uint8.")
         if call in CONVOLUTIONS:

@@ -258,6 +258,16 @@ def _uint8_to_int16(net: Net, sizes: Shape, kernel: Shape, **window: Any) -> Any
     return _int16(net, net.Conv(x, _codes(net, net.weights(2, 1, *kernel, scale=0.5)), **window))
 
 
+def _long_convolution_to_fp32(net: Net) -> Any:
+    x = _uint8(net, net.input(1, 2, 17_000), 1 / 32)
+    return net.Conv(x, _codes(net, net.weights(2, 2, 3, scale=0.5)), pads=[1, 1])
+
+
+def _hard_swish_over_its_operand(net: Net) -> Any:
+    x = net.input(8, 32)
+    return net.Where(net.Greater(net.HardSwish(x), x), x, net.Neg(x))
+
+
 def _deep_depthwise(net: Net) -> Any:
     x = _uint8(net, net.input(1, 4100, 1, 2), 1 / 32)
     return _int16(net, net.Conv(x, _codes(net, net.weights(8200, 1, 1, 3, scale=0.5)), group=4100, pads=[0, 1, 0, 2]))
@@ -352,6 +362,7 @@ CASES: dict[str, list[Case]] = {
     "inexact-powers": [
         ModelCase(lambda net: net.Floor(net.Pow(net.Ceil(net.Abs(net.input(8, 32))), 7.0)), "fp32", floor_db=150)
     ],
+    "inexact-hard-swish": [ModelCase(_hard_swish_over_its_operand, "fp32", hidden_by=["fp32-tables"], scale=30)],
     "truncating-activations": [
         ModelCase(
             lambda net: _uint8(net, net.Sigmoid(net.input(8, 32)), 1 / 16, 0),
@@ -367,6 +378,7 @@ CASES: dict[str, list[Case]] = {
     ],
     "long-32-bit-rows": [ModelCase(lambda net: net.Mul(net.input(2, 20_000), net.input(2, 1)), "fp32")],
     "long-window-rows": [ModelCase(lambda net: net.Conv(net.input(1, 1, 33_000), net.weights(1, 1, 3)), "int16")],
+    "long-fused-conversion": [ModelCase(_long_convolution_to_fp32, "fp32")],
     "long-float-product": [
         ModelCase(lambda net: net.MatMul(net.input(1, 70_000), net.weights(70_000, 2, scale=0.01)), "fp16")
     ],

@@ -112,7 +112,8 @@ def test_a_bias_does_not_fold_through_padding(net):
 def test_hard_swish_is_recognised(net):
     x = net.input(2, 7)
     y = net.Div(net.Mul(x, net.Clip(net.Add(x, 3.0), 0.0, 6.0)), 6.0)
-    assert calls(on_cpu(net, y, target="imx8mp", precision="fp32")) == {"HardSwish": 1, "Reshape": 2}
+    graph = on_cpu(net, y, target="imx8mp", precision="fp32").lowered.graph
+    assert [node.op for node in graph.nodes] == ["input", "hard_swish"]
 
 
 def test_strided_slices_share_one_transpose(net):

@@ -115,7 +115,8 @@ def in_full_precision(node: Node, chip: Chip) -> Node:
         return elu(build, x, node.operator.alpha)
     if node.is_a(ops.Gating) and has_fp32_sums(node):
         return _gated(build, node, chip)
-    result = (_without_tables(build, node) if chip.has_fault("fp32-tables") else None) or node
+    is_inexact = chip.has_fault("fp32-tables") or (node.is_a(ops.HardSwish) and chip.has_fault("inexact-hard-swish"))
+    result = (_without_tables(build, node) if is_inexact else None) or node
     if node.is_a(ops.Tanh) and chip.has_fault("small-tanh"):
         return _where_below(build, x, _SMALL, x, result)
     if node.is_a(ops.Softplus) and chip.has_fault("softplus-range"):

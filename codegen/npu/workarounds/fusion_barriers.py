@@ -8,7 +8,7 @@ from itertools import permutations
 import numpy as np
 
 from tvm_vx.codegen.npu.graph import Operation, Tensor
-from tvm_vx.codegen.npu.graph_builder import CONVOLUTIONS, LONGEST_TILE, REAL_DTYPES
+from tvm_vx.codegen.npu.graph_builder import CONVOLUTIONS, LONGEST_TILE, MAX_EXTENT, REAL_DTYPES, row_bytes
 from tvm_vx.target import Chip
 from tvm_vx.target.cost.graph import is_view
 
@@ -120,6 +120,13 @@ class Neighbours:
         is_convolved = x in self._makers and self._makers[x].call in CONVOLUTIONS
         return call.call in _SUMS and is_convolved and x.dtype != "float32" and max(x.shape[2:]) > LONGEST_TILE
 
+    def would_lengthen_rows(self, call: Operation) -> bool:
+        """Whether the call widens a convolution's result to fp32, in which its rows would be too long."""
+        x = self._source(call.inputs[0], "Reshape")
+        is_convolved = x in self._makers and self._makers[x].call in CONVOLUTIONS
+        widens = call.call == "DataConvert" and call.outputs[0].dtype == "float32"
+        return widens and is_convolved and row_bytes(call.outputs[0].like(x.shape)) > MAX_EXTENT
+
     def _joins_a_convolution(self, tensor: Tensor, joined: bool = False) -> bool:
         """The driver makes a concat of convolutions from a grouped one too."""
         if (maker := self._makers.get(self._source(tensor, "Reshape"))) is None:
@@ -167,6 +174,7 @@ def _needs_a_copy(neighbours: Neighbours, call: Operation, at: int, chip: Chip) 
         or (chip.has_fault("widening-relu") and widens and call.call == "Relu")
         or (chip.has_fault("narrowing-fused-sum") and narrows and call.call in _SUMS)
         or (chip.has_fault("swapped-fused-difference") and neighbours.would_swap_operands(call, at))
+        or (chip.has_fault("long-fused-conversion") and neighbours.would_lengthen_rows(call))
         or (chip.has_fault("reshaped-fused-relu") and neighbours.rectifies_a_reshaped_sum(call))
     )
 
