@@ -10,6 +10,7 @@ that delegate. Exits with 1 if any result was wrong.
 
 import argparse
 import functools
+import itertools
 import os
 import sys
 import tempfile
@@ -43,12 +44,15 @@ from tvm_vx.verification.sources.runtimes import source_runtime
 
 # A runtime may round each operator otherwise than the twin, and so double its noise or more.
 _LEEWAY_DB, _PLENTY_DB = 9.0, 45.0
+# A driver keeps the graphs of its files, and runs out of memory after about 290.
+_FILES_FOR_A_DRIVER = 100
 _drivers: dict[str, Driver] = {}
+_files = itertools.count(1)
 
 
 def _stock_driver(chip: str) -> Driver:
     """It stays open, since a family of shader kernels takes seconds to compile."""
-    if chip not in _drivers or not _drivers[chip].alive:
+    if chip not in _drivers or not _drivers[chip].alive or next(_files) % _FILES_FOR_A_DRIVER == 0:
         stock_flags = tflite_backends.VARIABLE not in os.environ
         _drivers[chip] = Driver(sdk.require(), find_chip(chip).simulator_id, stock_flags=stock_flags, memory=1 << 27)
     return _drivers[chip]

@@ -17,6 +17,10 @@ from tvm_vx.runtime.inputs.samples import Sample
 from tvm_vx.verification.sources.runtimes import source_runtime
 
 _SCORING = {"Sigmoid", "HardSigmoid", "Softmax"}
+# A sigmoid ends at about 1e-38 and not at zero.
+_LEAST_POWER = 1e-60
+# A constant whose last bits flicker in fp32 is still a constant.
+_LAST_BITS = 1e-12
 _NUDGE = np.float32(1 + 2.0**-21)
 
 
@@ -31,9 +35,17 @@ def _streamed(path: Path, tests: Sequence[Sample], starts: Sample, state: dict[s
 
 def _signal(expected: Array, may_be_scores: bool) -> float:
     """The variance. One or two values have none, and nobody reads a score to better than a twentieth."""
-    variance = float(np.var(expected) if expected[0].size > 2 and np.ptp(expected) else np.mean(expected**2))
+    variance, power = float(np.var(expected)), float(np.mean(expected**2))
+    variance = variance if expected[0].size > 2 and variance > _LAST_BITS * power else power
     are_scores = may_be_scores and expected.min() >= 0 and expected.max() <= 1
     return max(variance, 0.25 / expected[0].size, 0.0025) if are_scores else variance
+
+
+def _signal_of_zeros(use: Use, path: Path, name: str, calibration: Sample, starts: Sample) -> float:
+    """A result that is zero throughout has no size of its own. It gets calibration's, at the level of its inputs."""
+    samples = [dict(zip(calibration, values)) for values in zip(*calibration.values())]
+    usual = np.array([each[name] for each in _streamed(path, samples, starts, use.net()[0].state)], np.float64)
+    return max(float(np.mean(usual**2)) * min(use.level, 1) ** 2, _LEAST_POWER)
 
 
 def _results(trial: Trial, tests: Sequence[Sample], simulator: bool) -> tuple[dict[int, Sample], str]:
@@ -82,6 +94,7 @@ def use_verdict(use: Use, simulator: bool, folder: Path) -> Verdict:
         if not np.isfinite(wanted).all():
             return Verdict(Outcome.REFUSED, "the source model itself overflows fp32")
         noise, own_noise = (float(np.mean((each - wanted) ** 2)) for each in (got, own))
-        if not noise <= 4 * own_noise and (found := decibels(_signal(wanted, may_be_scores), noise)) < FLOOR_DB:
+        signal = _signal(wanted, may_be_scores) or _signal_of_zeros(use, plain, name, calibration, starts)
+        if not noise <= 4 * own_noise and (found := decibels(signal, noise)) < FLOOR_DB:
             return Verdict(Outcome.WRONG, f"'{name}' has {found:.1f} dB, with no error")
     return Verdict(Outcome.STOPPED, stopped) if stopped else Verdict(Outcome.PASSED)
