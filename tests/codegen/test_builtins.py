@@ -19,8 +19,8 @@ def test_each_operator_in_litert(op):
 
 
 @pytest.mark.sim
-def test_a_floor_division_is_not_left_to_the_delegate():
-    """There 1 // 0.1 would be 10."""
+def test_a_floor_division_is_exact_under_the_delegate():
+    """Its own FLOOR_DIV makes 10 of 1 // 0.1."""
     found = operator_verdict("FLOOR_DIV", False, Namespace(chip="imx8mp", delegate="vx", simulator=True))
     assert found.outcome == Outcome.PASSED, found.reason
 

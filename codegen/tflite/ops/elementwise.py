@@ -8,7 +8,7 @@ import numpy as np
 
 from tvm_vx.codegen.npu.graph_builder import merged_axes, merged_shape
 from tvm_vx.codegen.tflite import builtins
-from tvm_vx.codegen.tflite.builtins import CHANNELS_FIRST, REAL, Emitter, Stored, constant, ints, kind, stored_as
+from tvm_vx.codegen.tflite.builtins import CHANNELS_FIRST, REAL, Emitter, Stored, constant, kind, stored_as
 from tvm_vx.codegen.tflite.writer import MOST_AXES, Laid, Writer, as_int8, has_8_bits, writes
 from tvm_vx.formats import Format
 from tvm_vx.ir import ops
@@ -157,25 +157,29 @@ def choice(writer: Writer, node: Node) -> Laid:
     return _broadcasting(writer, node, _CHOOSING[type(node.operator)], [stored] * 2, stored)
 
 
-def _kept_on_the_cpu(writer: Writer, node: Node, name: str) -> Node:
-    """TFLite has these for int32, which the NPU would compute on as floats. It would also floor a rounded quotient."""
+def _of_integers(writer: Writer, node: Node, name: str) -> Node:
+    """TFLite has these only for int32, which the NPU would compute on as floats."""
     emit, shape = writer.emit, (1,) * (_AXES_THAT_NO_DELEGATE_TAKES - 1) + (node.size,)
-    (stored, taken), operands = (REAL, REAL) if node.is_real else ("int64", "int32"), []
-    for x in (writer.operand(arg, stored=REAL if node.is_real else None) for arg in node.args):
-        whole = x if x.size == node.size else emit.binary("ADD", x, constant(np.zeros(node.shape), stored))
-        # A delegate would take a reshape of reals, and fail on its many axes.
-        whole = emit.reshape(whole, (node.size,))
-        while node.is_real and not whole.is_const and whole.rank < len(shape):
-            whole = emit.op("EXPAND_DIMS", whole, ints([0]), shape=(1, *whole.shape))
-        operands.append(emit.convert(emit.reshape(whole, shape), taken))
-    return emit.convert(emit.op(name, *operands), stored)
+    operands = []
+    for x in map(writer.operand, node.args):
+        whole = x if x.size == node.size else emit.binary("ADD", x, constant(np.zeros(node.shape), "int64"))
+        operands.append(emit.convert(emit.reshape(whole, shape), "int32"))
+    return emit.convert(emit.op(name, *operands), "int64")
+
+
+def _floor_of_quotient(writer: Writer, node: Node) -> Node:
+    """From the remainder, which is exact. The NPU would floor a quotient that is already rounded."""
+    emit, (a, b) = writer.emit, (writer.operand(arg, stored=REAL) for arg in node.args)
+    return emit.op("ROUND", emit.binary("DIV", emit.binary("SUB", a, emit.binary("FLOOR_MOD", a, b)), b))
 
 
 @writes(*_UNCODED)
 def uncoded(writer: Writer, node: Node) -> Laid | Node:
     name = _UNCODED[type(node.operator)]
-    if node.is_a(ops.FloorDivide) or (node.is_a(ops.Divide, ops.Power) and not node.is_real):
-        return _kept_on_the_cpu(writer, node, name)
+    if node.is_a(ops.Divide, ops.FloorDivide, ops.Power) and not node.is_real:
+        return _of_integers(writer, node, name)
+    if node.is_a(ops.FloorDivide):
+        return _floor_of_quotient(writer, node)
     types = [REAL if arg.is_real else None for arg in node.args]
     return _broadcasting(writer, node, name, types, REAL if node.is_real else writer.stored(node))
 
