@@ -6,6 +6,8 @@
 Exporters order GELU's factors in many ways, so it is recognised by its values.
 """
 
+import functools
+
 import numpy as np
 
 from tvm_vx.formats import Array
@@ -48,6 +50,30 @@ def _of_last_axis(node: Node) -> Node | None:
     return node.args[0] if node.operator == ops.ReduceMean([node.rank - 1]) and not node.format else None
 
 
+def _moves(node: Node) -> tuple[Node, list[Node]]:
+    """What `node` is a rearrangement of, and the steps from there."""
+    steps: list[Node] = []
+    while node.is_a(ops.Rearrangement) and not node.format:
+        node, steps = node.args[0], [node, *steps]
+    return node, steps
+
+
+def _is_mean_of_rows(mean: Node, x: Node) -> bool:
+    """onnxruntime's optimiser takes the mean before a transpose of `x`, so the two are compared on a probe."""
+    (reduction, after), (source, to_x) = _moves(mean), _moves(x)
+    if not reduction.is_a(ops.ReduceMean) or reduction.format or mean.shape != (*x.shape[:-1], 1):
+        return False
+    reduced, before = _moves(reduction.args[0])
+    if reduced is not source:
+        return False
+    probe = np.random.default_rng(0).random(source.shape)
+    found, rows = (
+        functools.reduce(lambda values, step: step.operator.evaluate([values]), steps, probe)
+        for steps in ([*before, reduction, *after], to_x)
+    )
+    return np.allclose(found, rows.mean(-1, keepdims=True), rtol=1e-9)
+
+
 def _normalised(node: Node) -> Node | None:
     """The division by the spread, with a gain of one."""
     roots: dict[type[ops.Operator], type[ops.Operator]] = {ops.Divide: ops.Sqrt, ops.Multiply: ops.Rsqrt}
@@ -60,7 +86,7 @@ def _normalised(node: Node) -> Node | None:
     if not squares.is_a(ops.Square) or not (deviations := squares.args[0]).is_a(ops.Subtract):
         return None
     x, mean = deviations.args
-    if centred is not deviations or _of_last_axis(mean) is not x or any(each.format for each in (node, centred)):
+    if centred is not deviations or any(each.format for each in (node, centred)) or not _is_mean_of_rows(mean, x):
         return None
     gain = const(np.ones(x.shape[-1], np.float32))
     return Builder(node.origin).op(ops.LayerNorm([x.rank - 1], line.offset), x, gain)

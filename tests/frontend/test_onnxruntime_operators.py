@@ -8,7 +8,7 @@ import tvm_vx
 from scripts.benchmarks.rewritten import dynamic, optimised
 from scripts.common.trial import Trial, held_out, worst_db
 from scripts.fuzz.onnxruntime_cases import CASES, MS, ROUNDING_CASES, codes
-from tests.support import ENOUGH, check_simulated, on_cpu, saved
+from tests.support import ENOUGH, calibrated, check_simulated, on_cpu, saved
 from tvm_vx.verification.sources.runtimes import source_runtime
 
 
@@ -111,3 +111,15 @@ def test_verify_tells_a_files_own_rounding_from_a_packages(net, tmp_path):
     tvm_vx.compile(path, "imx8mp", tmp_path / "saturated.tar", calibration=quiet, precision="int16")
     wrong = tvm_vx.verify(path, tmp_path / "saturated.tar", samples)
     assert not wrong.passed and "without its rounding" in wrong.layer_check.complaint
+
+
+@pytest.mark.parametrize(("axis", "count"), [(1, 1), (2, 0)])
+def test_a_layer_norm_is_found_with_its_mean_before_a_transpose(net, axis, count):
+    """The optimiser leaves it so. Along the other axis it is no LayerNorm."""
+    y = net.Conv(net.input(1, 3, 8), net.weights(8, 3, 1))
+    mean = net.Reshape(net.ReduceMean(y, [axis]), [1, 8, 1])
+    centred = net.Sub(net.Transpose(y, perm=[0, 2, 1]), mean)
+    spread = net.Sqrt(net.Add(net.ReduceMean(net.Mul(centred, centred), [2]), 1e-5))
+    trial = calibrated(net, net.MatMul(net.Div(centred, spread), net.weights(8, 4)), precision="int16")
+    assert sum(node.op == "layer_norm" for node in trial.planned.graph.nodes) == count
+    assert worst_db(trial.expected(), trial.twin()) > 40
