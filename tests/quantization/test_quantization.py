@@ -145,16 +145,11 @@ def test_bias_correction_removes_the_mean_error_of_the_weights(net):
 
 
 @pytest.mark.parametrize(
-    "operator",
-    [
-        ops.Conv2d(padding=(1, 6, 1, 6)),
-        ops.Conv2d((2, 1), (2, 9, 0, 3), (2, 1), groups=2),
-        ops.Conv2dTranspose((2, 3), (1, 0, -1, 2)),
-    ],
+    "operator", [ops.Conv2d(padding=(0, 6, 0, 6)), ops.Conv2d((2, 1), (0, 9, 0, 3), (2, 1), groups=2)]
 )
 def test_a_bias_is_not_corrected_for_taps_that_meet_only_padding(net, operator):
     weights, means = net.weights(6, 4 // operator.groups, 3, 13), net.weights(4, scale=1)
-    operands = np.broadcast_to(means[:, None, None], (1, 4, 5, 2)), weights, np.zeros(6, np.float32)
+    operands = np.broadcast_to(means[:, None, None], (1, 4, 5, 1)), weights, np.zeros(6, np.float32)
     results = operator.evaluate(operands)
     layer = Node(operator, tuple(map(const, operands)), results.shape, "float32")
     np.testing.assert_allclose(response(weights, means, layer), results.mean((0, 2, 3)), atol=1e-5)

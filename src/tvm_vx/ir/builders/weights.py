@@ -21,24 +21,24 @@ def along_inputs(values: Array, layer: Node) -> Array:
     return by_output.reshape(*weights.shape[:2], *[1] * (weights.rank - 2))
 
 
-def _tap_shares(layer: Node) -> Array:
-    """For each tap of the kernel, the share of the layer's results to which it adds a pixel, and not padding."""
-    if layer.is_a(ops.Dense):
-        return np.ones(())
-    window, along = layer.as_(ops.Windowed), []
-    # A transposed convolution's taps go from its input to its result.
-    walked, met = (layer.args[0], layer) if layer.is_a(ops.Conv2dTranspose) else (layer, layer.args[0])
+def _live_taps(layer: Node) -> Array:
+    """Whether each tap of a convolution ever meets a pixel. On a small image, some meet only padding."""
+    conv, along = layer.as_(ops.Conv2d), []
     for axis, taps in enumerate(layer.args[1].shape[2:]):
-        starts = np.arange(walked.shape[2 + axis]) * window.strides[axis] - window.padding[axis]
-        places = starts + np.arange(taps)[:, None] * window.dilation[axis]
-        along.append(((places >= 0) & (places < met.shape[2 + axis])).sum(1) / layer.shape[2 + axis])
-    return np.outer(*along)
+        starts = np.arange(layer.shape[2 + axis]) * conv.strides[axis] - conv.padding[axis]
+        places = starts + np.arange(taps)[:, None] * conv.dilation[axis]
+        along.append(((places >= 0) & (places < layer.args[0].shape[2 + axis])).any(1))
+    return np.outer(along[0], along[1])
 
 
 def response(weights: Array, inputs: Array, layer: Node) -> Array:
-    """What weights in the layer's shape add to each output channel, on average, for constant input channels."""
-    added = weights * along_inputs(inputs, layer) * _tap_shares(layer)
-    return np.asarray(added.reshape(len(weights), -1).sum(1))
+    """What weights in the layer's shape add to each output channel, on average, for constant input channels.
+
+    A tap that meets padding only at the borders counts whole.
+    """
+    live = weights * _live_taps(layer) if layer.is_a(ops.Conv2d) else weights
+    total = (live * along_inputs(inputs, layer)).reshape(len(weights), -1).sum(1, dtype=np.float64)
+    return np.asarray(total / np.prod(layer.as_(ops.Windowed).strides) if layer.is_a(ops.Conv2dTranspose) else total)
 
 
 def largest_sum(layer: Node, given: Format) -> float:
