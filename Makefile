@@ -48,7 +48,8 @@ corpus: sdk
 	$(BIN)/python -m scripts.benchmarks.rewritten --write
 	$(BIN)/python -m scripts.benchmarks.compile_time --write
 	$(BIN)/python -m scripts.benchmarks.sequences --write
-	$(BIN)/python -m scripts.benchmarks.cpu
+	$(BIN)/python -m scripts.benchmarks.cpu --write
+	$(BIN)/python -m scripts.benchmarks.tuning --write
 
 fuzz: sdk
 	$(BIN)/python -m scripts.fuzz.onnx_node_tests --write

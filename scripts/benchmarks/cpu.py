@@ -1,17 +1,17 @@
 """Time on the LLVM target over the source runtime's, interleaved, through each one's Python call."""
 
 import statistics
-import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
 import tvm_vx
 from scripts.common import corpus
+from scripts.common.doc_sections import PERFORMANCE, section
 from scripts.common.reporting import corpus_parser, print_header, print_row
 from tvm_vx.verification.sources.runtimes import source_runtime
 
-TUNED = ("lstm", "mlp_b1", "mlp_b16", "dtln1", "mnist_cnn", "decoder")
+_IN_8_BITS = ("mobilenet_v1_uint8", "resnet8_int8", "kws_dscnn_int8", "micro_speech_int8")
 _ROUNDS, _SECONDS_A_ROUND = 5, 0.04
 
 
@@ -53,42 +53,38 @@ def twin_against_simulator(entry: corpus.Entry) -> None:
     )
 
 
+def _kind(entry: corpus.Entry) -> str | None:
+    if entry.calibration:
+        return "Float TFLite" if entry.path.suffix == ".tflite" else "Float ONNX"
+    return "8-bit TFLite" if entry.name in _IN_8_BITS else None
+
+
+def _print_tables(entries: list[corpus.Entry]) -> None:
+    kinds: dict[str, list[list[float]]] = defaultdict(list)
+    print_header(["model", "ours us", "theirs us", "1 thread", "2 threads"])
+    for entry in entries:
+        package = tvm_vx.compile(entry.path, "llvm", **entry.load_options)
+        times = [compared(entry, package, threads) for threads in (1, 2)]
+        kinds[_kind(entry) or "Other"].append(ratios := [ours / theirs for ours, theirs in times])
+        print_row(entry.name, *(round(1e6 * each) for each in times[0]), *(f"{each:.2f}" for each in ratios))
+    print()
+    print_header(["Geometric mean (highest)", "1 thread", "2 threads"])
+    for kind, rows in sorted(kinds.items()):
+        print_row(kind, *(f"{statistics.geometric_mean(each):.2f} ({max(each):.2f})" for each in zip(*rows)))
+
+
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--trials", type=int, default=60, help="for the models that are tuned; 0 leaves tuning out")
     parser.add_argument("--twin", action="store_true", help="time the twin against the simulator instead")
+    parser.add_argument("--write", action="store_true", help="write the manual's tables")
     arguments = parser.parse_args()
     if arguments.twin:
         for entry in corpus.entries(arguments.models or ["mobilenet_v2_qdq"]):
             twin_against_simulator(entry)
         return
-    groups: dict[str, list[float]] = {}
-    print_header(["model", "ours us", "theirs us", "1 thread", "2 threads", "tuned, 1 thread"])
-    for entry in (each for each in corpus.entries(arguments.models) if arguments.models or each.calibration):
-        package = tvm_vx.compile(entry.path, "llvm", **entry.load_options)
-        times = {"1 thread": compared(entry, package, 1), "2 threads": compared(entry, package, 2)}
-        if arguments.trials and entry.name in TUNED:
-            with tempfile.TemporaryDirectory() as scratch:
-                tvm_vx.tune(
-                    entry.path,
-                    "llvm",
-                    records := Path(scratch) / "records",
-                    trials=arguments.trials,
-                    threads=1,
-                    **entry.load_options,
-                )
-                times["tuned"] = compared(
-                    entry, tvm_vx.compile(entry.path, "llvm", tuning_records=records, **entry.load_options), 1
-                )
-        for name, (ours, theirs) in times.items():
-            groups.setdefault(f"{entry.path.suffix[1:]}, {name}", []).append(ours / theirs)
-        print_row(
-            entry.name,
-            *(round(1e6 * each) for each in times["1 thread"]),
-            *(f"{ours / theirs:.2f}" for ours, theirs in times.values()),
-        )
-    for name, ratios in sorted(groups.items()):
-        print(f"\n{name}: geometric mean {statistics.geometric_mean(ratios):.2f}, highest {max(ratios):.2f}")
+    chosen = [each for each in corpus.entries(arguments.models) if arguments.models or _kind(each)]
+    with section(PERFORMANCE, "cpu", arguments.write and not arguments.models):
+        _print_tables(chosen)
 
 
 if __name__ == "__main__":

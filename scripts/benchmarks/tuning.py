@@ -16,6 +16,7 @@ from typing import Any
 
 import tvm_vx
 from scripts.common import corpus
+from scripts.common.doc_sections import PERFORMANCE, section
 from scripts.common.reporting import corpus_parser, print_header, print_row
 from tvm_vx import stages
 from tvm_vx.codegen.cpu.machine import machine_for
@@ -86,10 +87,12 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=256)
     parser.add_argument("--npu", metavar="CHIP")
     parser.add_argument("--exhaustive", action="store_true")
+    parser.add_argument("--write", action="store_true", help="write the manual's table for the CPU")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     if not arguments.npu:
-        return on_the_cpu(arguments.models or list(ON_THE_CPU), arguments.trials)
+        with section(PERFORMANCE, "tuning", arguments.write and not arguments.models):
+            return on_the_cpu(arguments.models or list(ON_THE_CPU), arguments.trials)
     paths = [path for path in sorted(VISION.iterdir()) if path.suffix in (".onnx", ".tflite")]
     chosen = [path for path in paths if path.stem in arguments.models or not arguments.models]
     on_the_npu(chosen, arguments.npu, arguments.trials, arguments.exhaustive)
