@@ -22,13 +22,14 @@ inline std::string& Complaint() {
   return sentence;
 }
 
-// The driver reads its graph transforms from the environment. Three give wrong answers with no error:
+// The driver reads its graph transforms from the environment. Four give wrong answers with no error:
 // software pipelining hands every branch of a Split or Slice the same data, conv2fc moves a convolution
-// to the TP engine, which reads uninitialised memory, and merging transposes across a slice drops one.
+// to the TP engine, which reads uninitialised memory, merging transposes across a slice drops one, and
+// deleting a reshape leaves some of its readers with nothing.
 inline void SetDriverFlags() {
   const char* name = "VIV_VX_ENABLE_GRAPH_TRANSFORM";
   std::string flags = std::getenv(name) ? std::getenv(name) : "";
-  for (const std::string option : {"-swPipeline:", "-conv2fc:", "-mergeTranspose:"}) {
+  for (const std::string option : {"-swPipeline:", "-conv2fc:", "-mergeTranspose:", "-deleteReshape:"}) {
     size_t found = flags.find(option);
     if (found == std::string::npos) {
       flags += (flags.empty() ? "" : " ") + option + "0";

@@ -23,7 +23,7 @@ _TYPES = {
     "bool": (0x11, 1),
 }
 """OpenVX's number for each type, and its bytes."""
-DRIVER_FLAGS = ("-swPipeline:0", "-conv2fc:0", "-mergeTranspose:0")
+DRIVER_FLAGS = ("-swPipeline:0", "-conv2fc:0", "-mergeTranspose:0", "-deleteReshape:0")
 """As in `vx_region.h`. Regions that are built later in this process get those that its first context had."""
 _FIXED_POINT, _AFFINE = 1, 2
 _READ, _WRITE, _HOST_MEMORY = 0x11001, 0x11002, 0xE001
