@@ -198,6 +198,30 @@ def test_the_driver_is_right_without_our_flags(net, build):
     assert FileTrial(path, judged, None if build is _padded_pool else samples).complaint(True, least_db=25) is None
 
 
+def _reshape_read_twice(net):
+    rows = net.Reshape(net.input(2, 2, 7), np.array([2, 14]))
+    return net.Mul(rows, rows)
+
+
+def _one_channel_read_by_two_layers(net):
+    image = net.Reshape(net.input(1, 48), np.array([1, 1, 6, 8]))
+    return net.Add(*(net.Conv(image, net.random.normal(size=(4, 1, 3, 3)).astype("float32")) for _ in range(2)))
+
+
+@pytest.mark.parametrize("build", [_reshape_read_twice, _one_channel_read_by_two_layers])
+def test_no_reading_of_a_reshape_is_one_that_the_driver_would_lose(net, build):
+    """By the calls, since only a TIM-VX that makes nodes of reshapes shows the fault, and the SDK's makes none."""
+    trial = FileTrial(saved(net, build(net)), net.samples(2))
+    (graph,) = trial.file.delegated.npu_graphs.values()
+    reshaped = {call.outputs[0] for call in graph.operations if call.call == "Reshape"}
+    aliases = {call.outputs[0] for call in graph.operations if call.call == "Transpose" and call.inputs[0] in reshaped}
+    operands = [x for call in graph.operations for x in call.inputs]
+    assert reshaped
+    assert all(call.inputs.count(x) <= 1 for call in graph.operations for x in reshaped)
+    assert all(operands.count(x) == 1 for x in aliases)
+    assert trial.complaint(False, least_db=55) is None
+
+
 @pytest.mark.sim
 def test_a_fault_with_no_rule_is_found_at_export_and_avoided(net, monkeypatch, tmp_path):
     guarded = vx.guarded

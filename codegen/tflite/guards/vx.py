@@ -234,6 +234,14 @@ class _Hazards:
             and (is_shared or len(self._readers[x]) > 1)
         )
 
+    def _repeats_a_reshape(self, call: Operation, at: int) -> bool:
+        return self._maker(call.inputs[at]) == "Reshape" and call.inputs[at] in call.inputs[:at]
+
+    def _has_a_shared_alias(self, x: Tensor) -> bool:
+        """Whether several calls read it through a transpose that moves nothing."""
+        aliases = [call.outputs[0] for call in self._readers[x] if call.call == "Transpose" and _is_a_reshape(call)]
+        return any(self._is_shared(alias) or self._has_a_shared_alias(alias) for alias in aliases)
+
     def _needs_a_copy(self, call: Operation, at: int) -> bool:
         x, is_a_copy = call.inputs[at], _is_a_copy(self._calls.nodes.get(call))
         reads_a_lost_slice = self._maker(x) == "StridedSlice" and self._is_lost(self._makers[x]) and not is_a_copy
@@ -245,6 +253,7 @@ class _Hazards:
             or (call.call == "Pool2d" and self._maker(self._base(x, "Transpose")) == "Pad")
             or (_is_a_reshape(call) and self._is_shared(x))
             or (call.call == "Concat" and at == 0 and self._joins_phases(call))
+            or self._repeats_a_reshape(call, at)
             or self._merges_transposes(call)
             or self._would_hide(call, x)
             or (not is_a_copy and needs_a_barrier(self._neighbours, call, at, self._chip))
@@ -252,6 +261,8 @@ class _Hazards:
 
     def rewrites(self) -> Iterator[tuple[Node, Callable[[Node], Node]]]:
         for call, node in self._calls.nodes.items():
+            if call.call == "Reshape" and self._has_a_shared_alias(call.outputs[0]):
+                yield node, _copy
             if call.call == "StridedSlice" and self._is_lost(call):
                 single = [
                     axis for axis, (n, has) in enumerate(zip(node.shape, node.args[0].shape)) if n == 1 and has > 1
