@@ -45,11 +45,11 @@ corpus: sdk
 	$(BIN)/python -m scripts.benchmarks.corpus_table --write
 	$(BIN)/python -m scripts.benchmarks.npu --write
 	$(BIN)/python -m scripts.benchmarks.vision --write $(RACE)
-	$(BIN)/python -m scripts.benchmarks.rewritten --write
 	$(BIN)/python -m scripts.benchmarks.compile_time --write
 	$(BIN)/python -m scripts.benchmarks.sequences --write
 	$(BIN)/python -m scripts.benchmarks.cpu --write
 	$(BIN)/python -m scripts.benchmarks.tuning --write
+	$(BIN)/python -m scripts.benchmarks.rewritten --write
 
 fuzz: sdk
 	$(BIN)/python -m scripts.fuzz.onnx_node_tests --write
